@@ -17,12 +17,12 @@ def share(seconds):
 # Ten minutes of history, with loads that jump about: a flat line is cheaper to draw and to send.
 FULL_CHARTS = """
 display(d := nbenv.dashboard()); time.sleep(2); d._toggle()
-d._opened -= 600; d._recording._timeline = Timeline()
+d._opened -= 600; d._series._timeline = Timeline()
 for ago in range(600, 0, -1):
     taken = current_session().sampler().read()
     taken.row.update({name: dice.uniform(0, 100) for name in taken.row if name.endswith("percent")})
     taken.row["time"] = time.time() - ago
-    d._recording._add(taken)
+    d._series._add(taken)
 """
 VIEWS = {"the whole run": "d._toggle()", "the last five minutes": "d._zoom(); d._toggle()"}
 SECONDS = 120  # one turn of its slowest redrawing
@@ -38,7 +38,7 @@ def steps_a_second(seconds):
 optimizer.param_groups[0]["lr"] = 0  # so that every step does the same sums
 display(d := nbenv.dashboard(interval=0.02)); steps_a_second(4)
 def speed(live):
-    d._recording.run(1) if live else d._recording.pause()
+    d._series.run(1) if live else d._series.pause()
     return steps_a_second(0.99)  # one sample falls in each live block
 def slowdown():
     speeds = {live: speed(live) for live in random.sample([True, False], 2)}
@@ -48,7 +48,7 @@ pairs = []
 ONE_SAMPLE = """
     import statistics, time, gpustat, nvitop
     from nbenv._app.session import current_session
-    from nbenv._monitor.recording import Recording
+    from nbenv._monitor.series import LiveSeries
 
     def ms(call):
         times = []
@@ -56,14 +56,14 @@ ONE_SAMPLE = """
             time.sleep(1.05)  # past any cache of theirs or ours
             start = time.perf_counter(); call(); times.append(time.perf_counter() - start)
         return statistics.median(times) * 1000
-    tell([ms(Recording(current_session().sampler()).sample), ms(nvitop.take_snapshots), ms(gpustat.new_query)])
+    tell([ms(LiveSeries(current_session().sampler()).sample), ms(nvitop.take_snapshots), ms(gpustat.new_query)])
 """
 MANY_SAMPLES = """
     import psutil
     from nbenv._app.session import current_session
-    from nbenv._monitor.recording import Recording
+    from nbenv._monitor.series import LiveSeries
 
-    sampler, sizes = Recording(current_session().sampler()), []
+    sampler, sizes = LiveSeries(current_session().sampler()), []
     for count in (10_000, 90_000):
         for _ in range(count):
             sampler.sample()

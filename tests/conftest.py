@@ -3,6 +3,7 @@ import os
 
 import pytest
 from hypothesis import settings
+from hypothesis.internal.conjecture import engine
 
 from nbenv._app import session
 from tests.rig import needs, nvml
@@ -10,6 +11,7 @@ from tests.rig.machine import Machine
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
 settings.load_profile("seeded")
+engine.MAX_SHRINKING_SECONDS = 20  # Hypothesis has no setting for this, and would spend five minutes on a failure
 
 
 def pytest_collection_modifyitems(items):

@@ -15,7 +15,7 @@ from typing import Any, SupportsFloat, SupportsIndex, TypeVar
 
 from nbenv._app.saving import Save
 from nbenv._app.session import current_session
-from nbenv._core.facts import Saved, Storage
+from nbenv._core.facts import ProjectStorage, Saved
 from nbenv._core.records import NbenvError
 from nbenv._core.system import explain
 from nbenv._core.words import listing, size
@@ -24,8 +24,8 @@ from nbenv._frameworks import state as objects
 from nbenv._storage.drive import watch, why_not_shown
 from nbenv._storage.earlier import set_aside
 from nbenv._storage.names import absolute_path
+from nbenv._storage.saving import CheckpointSteps, swap
 from nbenv._storage.saving import checkpoints as stored
-from nbenv._storage.saving import swap
 from nbenv._storage.saving.checkpoints import Checkpoint
 from nbenv._storage.saving.refusals import Refused
 from nbenv._storage.saving.rotation import best_of, rotate
@@ -43,14 +43,13 @@ class Checkpoints:
 
     def __init__(
         self,
-        storage: Storage,
+        storage: ProjectStorage,
         state: Mapping[str, Any] | None,
         folder: str | os.PathLike[str] | None,
         keep: int | None,
         best: str | None,
         on_saved: Callable[[Checkpoint], None],
     ) -> None:
-        assert storage.paths
         if best not in ("min", "max", None):
             raise (ValueError if isinstance(best, str) else TypeError)(
                 f"best must be 'min', 'max' or None, not {best!r}."
@@ -199,7 +198,7 @@ class Checkpoints:
 
     def _examine(self, since: int = 0) -> Iterator[Saved]:
         """The newest first."""
-        swap.put_back_moved(self._folder)
+        swap.recover(self._folder)
         for step, path in stored.newest_first(self._folder):
             if step >= since:
                 saved = stored.examine(step, path)
@@ -208,21 +207,21 @@ class Checkpoints:
     def _in_folder(self, work: Callable[[], T]) -> T:
         """On Drive, which may hang, the work is watched."""
         drive = current_session().store.drive
-        point, folder = drive.resolve(self._folder) or (None, self._folder)
+        mount_point, folder = drive.resolve(self._folder) or (None, self._folder)
 
         def on_drive(job: watch.Job) -> T:
-            assert point
-            if reason := why_not_shown(point, folder):
+            assert mount_point
+            if reason := why_not_shown(mount_point, folder):
                 raise NbenvError(f"Cannot use {folder}. {reason}")
             return work()
 
         try:
-            if point is None:
+            if mount_point is None:
                 return work()
-            with drive.in_use(point):
-                return watch.run(on_drive, point)
+            with drive.in_use(mount_point):
+                return watch.run(on_drive, mount_point)
         except OSError as error:
-            cause = watch.failure_of(error) if point else f"{explain(error)}."
+            cause = watch.failure_of(error) if mount_point else f"{explain(error)}."
             raise NbenvError(f"Cannot use the checkpoints in {self._folder}. {cause}") from error
 
     # Writing
@@ -241,7 +240,7 @@ class Checkpoints:
             return
         kept: list[Path] = []
 
-        def seal(folder: Path) -> list[Path]:
+        def finish(folder: Path) -> list[Path]:
             files = self._write_state(folder, checkpoint.step) if by_hand and self._state else []
             return [*files, stored.write_manifest(folder, checkpoint.step, checkpoint.metric, self._best)]
 
@@ -250,7 +249,7 @@ class Checkpoints:
             if not self._may_replace(checkpoint) and (earlier := set_aside(target)):
                 kept.append(earlier)
 
-        with current_session().store.saving(checkpoint.path, seal=seal, make_way=make_way) as folder:
+        with current_session().store.saving(checkpoint.path, CheckpointSteps(finish, make_way)) as folder:
             folder.mkdir()
             if not by_hand:
                 self._write_state(folder, checkpoint.step)

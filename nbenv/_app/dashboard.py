@@ -19,7 +19,7 @@ from nbenv._core.records import NbenvError
 from nbenv._core.system import System
 from nbenv._core.words import clock
 from nbenv._hosts.frontends import current_shell, detect_frontend
-from nbenv._monitor.recording import Recording
+from nbenv._monitor.series import LiveSeries
 from nbenv._monitor.timeline import POINTS, thinned
 from nbenv._runs.records import Cell, cell_of, moment
 from nbenv._views import html, live, timeline, widgets
@@ -32,11 +32,11 @@ _TIMELINE_SECONDS, _LONGEST_TIMELINE_SECONDS = 5.0, 60.0
 _TIMELINE_BYTES_A_SECOND = 2000
 
 
-class _Unsaid(float):
-    """A default that can be told from the same number, given on purpose."""
+class _Default(float):
+    """A default value that can be told from the same number given on purpose, so that a rerun changes nothing."""
 
 
-_ONE_SECOND = _Unsaid(1.0)
+_ONE_SECOND = _Default(1.0)
 
 
 class Readings(UserList[dict[str, Any]]):
@@ -68,9 +68,9 @@ class Dashboard(ipywidgets.Box):  # type: ignore[misc]
         self._lock = threading.RLock()
         self._opened, self._timeline_due, self._picture_due = time.time(), 0.0, math.inf
         session.record().watch_cells()
-        self._recorder = recorder = session.record().recorder
-        self._recording = Recording(session.sampler(), self._draw, lambda: (recorder.running or {}).get("number"))
-        session.start_live(self._recording, interval)
+        self._cell_watcher = cell_watcher = session.record().cell_watcher
+        self._series = LiveSeries(session.sampler(), self._draw, lambda: (cell_watcher.running or {}).get("number"))
+        session.start_live(self._series, interval)
         session.hooks.add("post_run_cell", self._after_cell)
         self.comm.on_close(lambda message: self.stop())
 
@@ -81,7 +81,7 @@ class Dashboard(ipywidgets.Box):  # type: ignore[misc]
         """
         if self._state != "Stopped" and self._session is current_session():  # a fork must leave it alone
             self._session.hooks.remove("post_run_cell", self._after_cell)
-            self._session.stop_live(self._recording)
+            self._session.stop_live(self._series)
             for label in ("Pause", "Refresh", "Stop"):
                 self._buttons[label].disabled = True
             self._enter("Stopped")
@@ -91,12 +91,12 @@ class Dashboard(ipywidgets.Box):  # type: ignore[misc]
 
         >>> rows = nbenv.dashboard().history()
         """
-        samples = self._recording.samples()
+        samples = self._series.samples()
         columns = dict.fromkeys(column for sample in samples for column in sample)
         return [{**columns, **sample, "time": moment(sample["time"] or 0)} for sample in samples]
 
     def close(self) -> None:
-        if hasattr(self, "_recording") and self.comm:
+        if hasattr(self, "_series") and self.comm:
             self.stop()
             self._parts.close()
         super().close()
@@ -112,19 +112,19 @@ class Dashboard(ipywidgets.Box):  # type: ignore[misc]
 
     def _resume(self, interval: float) -> None:
         self._interval = interval
-        self._recording.run(interval)
+        self._series.run(interval)
         self._enter("Live")
 
     def _toggle(self) -> None:
         if self._state == "Paused":
             self._resume(self._interval)
         elif self._state == "Live":
-            self._recording.pause()
+            self._series.pause()
             self._enter("Paused")
 
     def _refresh(self) -> None:
         self._timeline_due = 0.0
-        self._recording.sample()
+        self._series.sample()
 
     def _zoom(self) -> None:
         self._shows_whole_run = not self._shows_whole_run
@@ -141,7 +141,7 @@ class Dashboard(ipywidgets.Box):  # type: ignore[misc]
                 self._draw(self._snapshot)
 
     def _after_cell(self, result: object) -> None:
-        cells = self._recorder.cells
+        cells = self._cell_watcher.cells
         if cells and (cells[-1]["seconds"] >= 1 or cells[-1]["status"] == "error"):
             self._timeline_due = 0.0
             self._picture_is_due()
@@ -160,7 +160,10 @@ class Dashboard(ipywidgets.Box):  # type: ignore[misc]
                 display(self._picture(), raw=True, display_id=self._id, update=True)
 
     def _draw_timeline(self) -> None:
-        """Less often than the tiles: the more there is to send, and the slower the chart moves, the rarer."""
+        """Redraws the timeline, if it is due.
+
+        Less often than the tiles: the more there is to send, and the slower the chart moves, the rarer.
+        """
         with self._lock:
             chart = self._chart(whole=self._shows_whole_run)
             drawn = self._timeline.value = html.frame(timeline.chart_html(chart, as_image=False))
@@ -169,7 +172,10 @@ class Dashboard(ipywidgets.Box):  # type: ignore[misc]
             self._timeline_due = time.time() + min(wait, time.time() - self._opened)
 
     def _picture(self) -> dict[str, str]:
-        """Each update marks the notebook as changed, so they grow rarer."""
+        """Draws the picture that a saved notebook keeps.
+
+        Each update marks the notebook as changed, so they grow rarer.
+        """
         chart = self._chart(whole=True)
         self._picture_due = time.time() + min(120.0, max(3.0, (time.time() - self._opened) / 2))
         caption = f"nbenv dashboard, as it was at {clock(chart.end, with_date=True)}"
@@ -177,11 +183,14 @@ class Dashboard(ipywidgets.Box):  # type: ignore[misc]
         return {"text/html": html.frame(body, f"nbenv-head {self._id}") + html.HIDE_DEAD_WIDGET, "text/plain": caption}
 
     def _chart(self, *, whole: bool) -> timeline.Chart:
-        """Before the dashboard was opened, the readings are the run record's."""
+        """Builds the chart of the whole run, or of its last minutes.
+
+        Before the dashboard was opened, the readings are the run record's.
+        """
         assert self._snapshot
-        limits, end, recorder = self._snapshot.limits, self._snapshot.time, self._recorder
-        earlier = [p for p in recorder.timeline.points if p["time"] < self._opened] if recorder.timeline else []
-        points = [*earlier, *self._recording.points(recent_only=not whole)]
+        limits, end, cell_watcher = self._snapshot.limits, self._snapshot.time, self._cell_watcher
+        earlier = [p for p in cell_watcher.timeline.points if p["time"] < self._opened] if cell_watcher.timeline else []
+        points = [*earlier, *self._series.points(recent_only=not whole)]
         start = points[0]["time"] if whole else max(points[0]["time"], end - _LAST_SECONDS)
         start = min(start, end - 10)
         return timeline.Chart(
@@ -189,14 +198,14 @@ class Dashboard(ipywidgets.Box):  # type: ignore[misc]
             end=end,
             points=thinned([point for point in points if point["time"] >= start], (end - start) / POINTS),
             cells=self._cells_between(start, end),
-            saves=[save for save in list(recorder.saves) if save["time"] <= end],
+            saves=[save for save in list(cell_watcher.saves) if save["time"] <= end],
             ram_limit=limits.ram,
             gpu_memory_limit=max((chip.memory_total or 0 for chip in limits.chips if chip.visible), default=0) or None,
         )
 
     def _cells_between(self, start: float, end: float) -> list[Cell]:
-        entries = list(self._recorder.cells)
-        if running := self._recorder.running:
+        entries = list(self._cell_watcher.cells)
+        if running := self._cell_watcher.running:
             entries.append({**running, "seconds": max(0.0, end - running["started"]), "status": "running"})
         worth_showing = (each for each in entries if each["seconds"] >= 0.05 or each["status"] == "error")
         return [cell_of(each) for each in worth_showing if start - each["seconds"] <= each["started"] <= end]
@@ -230,7 +239,7 @@ def dashboard(*, interval: float = _ONE_SECOND) -> Dashboard:
 
 
 def stop_dashboard() -> Readings:
-    """For the magic, whose user has no name for the widget."""
+    """Stops the latest dashboard and returns its readings, for the magic, whose user has no name for it."""
     latest: Dashboard | None = current_session().dashboard
     if latest is None:
         raise NbenvError("There is no dashboard to stop. `%nbenv dashboard` starts one.")

@@ -34,7 +34,7 @@ def start(session: Session, request: Request) -> Started:
         _tell_choice(session, framework)
 
     def fresh_facts() -> Facts:
-        """Packages and variables may have changed since setup()."""
+        """Reads the machine again. Packages and variables may have changed since setup()."""
         session.look(with_folders=False)
         return session.facts_for(request._replace(framework=framework))
 
@@ -56,7 +56,10 @@ def start(session: Session, request: Request) -> Started:
 
 
 def _tell_choice(session: Session, framework: str) -> None:
-    """Either could be meant, and the other's arrays cannot go on this device."""
+    """Says once whether `env.device` is torch's or JAX's, when both are imported.
+
+    Either could be meant, and the other's arrays cannot go on this device.
+    """
     notes = session.framework_notes
     if sys.modules.get("torch") and sys.modules.get("jax") and not notes.has_told_choice and is_first():
         notes.has_told_choice = True

@@ -18,7 +18,10 @@ class WorkingDirectory:
         self._came_from: Path | None = None
 
     def enter(self, project: Path, *, is_on_drive: bool) -> None:
-        """The place of a project on Drive does not depend on the working directory."""
+        """Makes the project the working directory, and its modules importable.
+
+        The place of a project on Drive does not depend on the working directory.
+        """
         came_from = self._origin()
         if self._entered and str(self._entered) in sys.path:
             sys.path.remove(str(self._entered))

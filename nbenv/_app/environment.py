@@ -58,9 +58,7 @@ class Environment:
 
         >>> file = env.paths.data / "train.csv"
         """
-        paths = current_session().store.current(self._project.storage).paths
-        assert paths
-        return paths
+        return current_session().store.current(self._project.storage).paths
 
     @property
     def report(self) -> Report:
@@ -118,7 +116,7 @@ class Environment:
         from nbenv._app.runs import Cells
         from nbenv._runs.records import cell_of
 
-        return Cells(map(cell_of, list(current_session().record().recorder.cells)))
+        return Cells(map(cell_of, list(current_session().record().cell_watcher.cells)))
 
     def runs(self) -> Sequence[Run]:
         """The project's runs, oldest first and this one last. Each shows its timeline in a notebook.
@@ -245,10 +243,10 @@ class Environment:
             raise NbenvError(f"The run record cannot be read. {watch.failure_of(error)}") from error
 
     def _started(self) -> Started:
-        """A framework starts on first use, and again in each rank that a launcher forks."""
+        """Starts the framework on first use, and again in each rank that a launcher forks."""
         from nbenv._app.devices import start
 
-        process = os.getpid(), current_rank()
+        process = current_session(), current_rank()
         if process not in self._started_in:
             self._started_in[process] = start(current_session(), self._project.request)
         return self._started_in[process]
@@ -277,12 +275,12 @@ class Environment:
         show_panel(current_session(), self._project, self._show or "auto")
 
     def _mime_(self) -> tuple[str, str]:
-        """For marimo, where a cell's last expression replaces what the cell has shown."""
+        """Gives marimo the panel, since there a cell's last expression replaces what the cell has shown."""
         from nbenv._views.html import page_html
 
         return "text/html", page_html(build_page(current_session().facts(self._project)))
 
 
 def _note_save(checkpoint: Checkpoint) -> None:
-    """For the timeline. Not a method, so that `Checkpoints` can be pickled."""
-    current_session().record().recorder.note_save(checkpoint.step)
+    """Marks a save on the timeline. It is not a method, so that `Checkpoints` can be pickled."""
+    current_session().record().cell_watcher.note_save(checkpoint.step)

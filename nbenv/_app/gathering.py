@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from nbenv import _checks, _hardware, _software
-from nbenv._core.facts import Facts, Frontend, Platform, Storage
+from nbenv._core.facts import Facts, Frontend, Platform
 from nbenv._core.records import Accelerator, NbenvError
 from nbenv._core.system import System, explain
 from nbenv._core.threads import PROBE_SECONDS, Deadline, gather
@@ -20,6 +20,7 @@ from nbenv._hosts.interpreter import describe_host, locale_state
 from nbenv._software import accelerate
 
 K = TypeVar("K")
+S = TypeVar("S")
 
 _HOST, _SOFTWARE, _ACCELERATE = "the system", "the installed packages", "accelerate's configuration"
 _STARTED = "the started frameworks"
@@ -30,13 +31,13 @@ def gather_facts(
     platform: Platform,
     frontend: Frontend,
     notes: running.Notes,
-    surveys: Mapping[K, Callable[[], Storage]],
+    surveys: Mapping[K, Callable[[], S]],
     *,
     packages: Sequence[str] = (),
     accelerate_config: str | None = None,
     thorough: bool = False,
-) -> tuple[Facts, dict[K, Storage]]:
-    """The facts about the machine, and the results of those `surveys` of folders that finished.
+) -> tuple[Facts, dict[K, S]]:
+    """Runs every probe. Returns the facts about the machine, and the results of the `surveys` that finished.
 
     A `thorough` look reads every installed package's requirements, which the first cell has no time for.
     """

@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Literal
 
+from nbenv._core.log import failing_alone
 from nbenv._hosts.frontends import current_shell
 
 Event = Literal["pre_run_cell", "post_run_cell", "exit"]
@@ -14,14 +15,14 @@ Callback = Callable[[Any], None]  # takes IPython's `info` before a cell, and it
 
 
 class Hooks:
-    """Each callback fails alone, and never shows in the user's cell."""
+    """Calls nbenv's callbacks around each cell. Each fails alone, and never shows in the user's cell."""
 
     def __init__(self) -> None:
         self._callbacks: dict[Event, list[Callback]] = {"pre_run_cell": [], "post_run_cell": [], "exit": []}
         self._shell: Any = None
 
     def add(self, event: Event, callback: Callback) -> None:
-        """Adding one again does nothing, and so does adding one outside IPython."""
+        """Has `callback` called at each such event. Adding one again, or outside IPython, does nothing."""
         shell = current_shell()
         if shell is not None and shell is not self._shell:
             self._shell = shell
@@ -44,5 +45,5 @@ class Hooks:
 
     def _call(self, event: Event, argument: object) -> None:
         for callback in list(self._callbacks[event]):
-            with suppress(Exception):
+            with failing_alone(f"The {event} hook"):
                 callback(argument)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from nbenv._app.report import build_page, trying
 from nbenv._app.session import Project, Session
 from nbenv._checks import diagnose
+from nbenv._core.log import log_failure
 from nbenv._core.system import explain
 from nbenv._core.words import clock, listing
 from nbenv._hosts.frontends import MARIMO, current_cell_id, current_execution, current_shell
@@ -20,14 +21,17 @@ from nbenv._views.sections import Page
 
 if TYPE_CHECKING:
     from nbenv._core.readings import Snapshot
-    from nbenv._monitor.recording import Recording
+    from nbenv._monitor.series import LiveSeries
     from nbenv._views.sparklines import Sparklines
 
 _LIVE_INTERVAL = 1.0
 
 
 def show_panel(session: Session, project: Project | None, mode: str, hints: tuple[str, ...] = ()) -> None:
-    """`mode` is auto, widget, html or text. One that the front end cannot show gives way to one that it can."""
+    """Displays the panel of a project, or of the machine alone.
+
+    `mode` is auto, widget, html or text. One that the front end cannot show gives way to one that it can.
+    """
     facts = session.facts(project)
     frontend, page = facts.frontend, build_page(facts, hints)
     mode = frontend.shows if mode == "auto" else mode
@@ -58,7 +62,7 @@ class Panel:
         # Where the front end does not say which cell is running, a project has one panel.
         self._place = current_cell_id() or (project and project.storage.folders[0].path)
         self._lock = threading.RLock()
-        self._live: Recording | None = None
+        self._live: LiveSeries | None = None
         self._message = ""
 
     def show(self, page: Page) -> None:
@@ -79,7 +83,8 @@ class Panel:
                 "Markdown": self._markdown,
             }
             self._widgets = PanelWidgets(page, {label: self._guarded(action) for label, action in actions.items()})
-        except Exception:  # ipywidgets is missing or half upgraded; the facts matter more than the buttons
+        except Exception as error:  # ipywidgets is missing or half upgraded; the facts matter more than the buttons
+            log_failure("Making the panel's widgets", error)
             self._output.update({"text/html": html.page_html(page), "text/plain": text.page_text(page)}, raw=True)
             return
         self._say("")
@@ -151,7 +156,7 @@ class Panel:
         self._say("Click the text to select it, and copy it into your bug report.")
 
     def _toggle_live(self) -> None:
-        from nbenv._monitor.recording import Recording
+        from nbenv._monitor.series import LiveSeries
         from nbenv._views.sparklines import Sparklines
 
         if self._live:
@@ -159,7 +164,7 @@ class Panel:
             self._refresh()
         else:
             self._message = ""
-            self._live = Recording(self._session.sampler(), partial(self._draw_live, Sparklines()))
+            self._live = LiveSeries(self._session.sampler(), partial(self._draw_live, Sparklines()))
             self._session.start_live(self._live, _LIVE_INTERVAL)
             self.redraw()
 
@@ -178,13 +183,16 @@ class Panel:
         self._say(f"{done} Solved: {listing(solved)}." if solved else done)
 
     def _say(self, message: str) -> None:
-        self._message, copies = message, self._page.storage.log_copies
+        self._message, copies = message, self._page.project.log_copies if self._page.project else None
         if copies and copies.last:
             message = f"{message} Logs last copied to Drive at {clock(copies.last)}.".strip()
         self._widgets.show_status(message)
 
     def _guarded(self, action: Callable[[], None]) -> Callable[[], None]:
-        """An exception in a button's handler goes to a log that nobody has open."""
+        """Wraps a button's action so that the panel shows its failure.
+
+        An exception in a button's handler goes to a log that nobody has open.
+        """
 
         def run() -> None:
             try:
@@ -192,6 +200,7 @@ class Panel:
             except KeyboardInterrupt:
                 self._say("Interrupted.")
             except Exception as error:
+                log_failure("A button", error)
                 self._say(f"That failed: {explain(error)}.")
 
         return run

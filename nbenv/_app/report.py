@@ -12,7 +12,7 @@ from typing import Any
 from nbenv._app.session import current_session
 from nbenv._checks import diagnose
 from nbenv._core.facts import Facts, Frontend
-from nbenv._core.records import ReportData
+from nbenv._core.records import ReportFields
 from nbenv._core.redaction import without_exported_secrets
 from nbenv._core.words import framework_label, listing
 from nbenv._frameworks import prepare
@@ -20,7 +20,7 @@ from nbenv._views import text
 from nbenv._views.sections import Page
 
 
-class Report(ReportData):
+class Report(ReportFields):
     """Everything that nbenv knows about this machine. `str()`, HTML, Markdown and the dict are views of it.
 
     >>> nbenv.report().to_dict()["schema"]
@@ -78,7 +78,7 @@ def report(
 
 
 def build_page(facts: Facts, hints: tuple[str, ...] = ()) -> Page:
-    return Page(build_report(facts), facts.storage, prepare.changes(), hints, facts.read_at)
+    return Page(build_report(facts), facts.storage, prepare.changes(), hints, facts.read_at, facts.record_fault)
 
 
 def build_report(facts: Facts) -> Report:

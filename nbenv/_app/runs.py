@@ -13,7 +13,7 @@ from nbenv._checks.runs import environment
 from nbenv._core.facts import Facts
 from nbenv._core.words import duration
 from nbenv._runs import changes, endings, journal
-from nbenv._runs.records import Cell, Change, RunData, run_fields
+from nbenv._runs.records import Cell, Change, RunFields, run_fields
 from nbenv._runs.run import host_image
 from nbenv._views import escape, html, tables, timeline
 
@@ -40,7 +40,7 @@ class Changes(_Table[Change]):
     layout = tables.CHANGES
 
 
-class Run(RunData):
+class Run(RunFields):
     """One kernel's or one script's time in a project, from `env.runs()`. In a notebook it shows its timeline.
 
     `ending` is "running", "ended", "stopped" (while no cell ran), "out-of-memory", "crashed", "killed", "vanished"
@@ -81,7 +81,7 @@ class Runs(_Table[Run]):
 
 
 def read_runs(folders: Sequence[Path], *, machines_vanish: bool, this_id: str | None = None) -> Runs:
-    """Oldest first, but this process's own last. It writes nothing."""
+    """Reads the runs in these folders, oldest first but this process's own last. It writes nothing."""
     runs = []
     for run_id, path in journal.find_runs(folders).items():
         with suppress(KeyError, TypeError, ValueError, OverflowError, OSError):  # a journal that makes no sense

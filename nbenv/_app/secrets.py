@@ -36,7 +36,10 @@ class Secret(str):
 
 
 def find_secret(name: object, default: object, project: Path, platform: Platform, silent_vaults: dict[str, str]) -> Any:
-    """A `default` of `...` means none. `silent_vaults` has the vaults that have timed out, each with its advice."""
+    """Looks for a secret in the environment, the host's vault and `.env` files.
+
+    A `default` of `...` means none. `silent_vaults` has the vaults that have timed out, each with its advice.
+    """
     if not isinstance(name, str):
         raise TypeError(f"name must be a string, not {type(name).__name__}.")
     if not re.fullmatch(r"[^\s=\0]+", name):

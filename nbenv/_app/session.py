@@ -15,7 +15,8 @@ from weakref import WeakSet
 from nbenv._app.entering import WorkingDirectory
 from nbenv._app.gathering import current_tpus, gather_facts
 from nbenv._app.hooks import Hooks
-from nbenv._core.facts import Facts, Frontend, LastRun, Platform, Request, Storage, Trial
+from nbenv._core.facts import Facts, Frontend, LastRun, MachineStorage, Platform, ProjectStorage, Request, Trial
+from nbenv._core.log import failing_alone
 from nbenv._core.system import System
 from nbenv._core.threads import within
 from nbenv._core.words import Say
@@ -29,8 +30,8 @@ from nbenv._storage.survey import default_caches
 
 if TYPE_CHECKING:
     from nbenv._app.record import RunRecord
-    from nbenv._monitor.recording import Recording
     from nbenv._monitor.sampler import Sampler
+    from nbenv._monitor.series import LiveSeries
 
 _DISK = "the disk"
 
@@ -38,10 +39,11 @@ _DISK = "the disk"
 class Project:
     """One call of `setup()`: what it asked for, and its folders as they were last seen."""
 
-    def __init__(self, request: Request, storage: Storage) -> None:
+    def __init__(self, request: Request, storage: ProjectStorage) -> None:
         self.request, self.storage = request, storage
         self.notices: tuple[str, ...] = ()  # hints that are told even to someone who asked for silence
         self.last_run: LastRun | None = None
+        self.record_fault: str | None = None
 
     def __str__(self) -> str:
         return f"the folders of {self.storage.folders[0].path}"
@@ -49,8 +51,7 @@ class Project:
 
 class Session:
     def __init__(self, forked_from: Session | None = None) -> None:
-        """A fork keeps what its parent knew, but none of its threads, locks, hooks or widgets."""
-        self.pid = os.getpid()
+        """Makes a Session. A fork's keeps what its parent knew, but none of its threads, locks, hooks or widgets."""
         self.hooks = Hooks()
         self.store: Store = Store(self.redraw, forked_from.store if forked_from else None)
         self.framework_notes: running.Notes = forked_from.framework_notes if forked_from else running.Notes()
@@ -69,7 +70,7 @@ class Session:
         self._is_thorough = False  # only a first cell is short of time, and a later look must not lose a finding
         self._sampler_lock = threading.Lock()
         self._record: RunRecord | None = None
-        self._live: list[Recording] = []
+        self._live: list[LiveSeries] = []
 
     @property
     def platform(self) -> Platform:
@@ -89,7 +90,7 @@ class Session:
         """
         system = prepare.users_system()
         platform = detect_platform(system)
-        surveys: dict[Project | str, Callable[[], Storage]] = {}
+        surveys: dict[Project | str, Callable[[], Any]] = {}
         if with_folders:
             surveys[_DISK] = partial(self.store.survey_machine, platform, system)
             for project in self._projects:
@@ -107,7 +108,9 @@ class Session:
         )
         for project in self._projects:
             project.storage = surveyed.get(project, project.storage)
-        facts = facts._replace(storage=surveyed.get(_DISK, self._machine.storage if self._machine else Storage()))
+        facts = facts._replace(
+            storage=surveyed.get(_DISK, self._machine.storage if self._machine else MachineStorage())
+        )
         if not packages and not accelerate_config:  # those are for one report alone
             self._machine = facts
         self.redraw()
@@ -117,11 +120,12 @@ class Session:
         """The latest look, for one project or for the machine alone."""
         if project is None:
             return self._with_trials(self._machine or self.look())
-        return self.facts_for(project.request, self.store.current(project.storage))._replace(last_run=project.last_run)
+        facts = self.facts_for(project.request, self.store.current(project.storage))
+        return facts._replace(last_run=project.last_run, record_fault=project.record_fault)
 
-    def facts_for(self, request: Request, storage: Storage | None = None) -> Facts:
+    def facts_for(self, request: Request, storage: ProjectStorage | None = None) -> Facts:
         machine = self._machine or self.look(with_folders=False)
-        return self._with_trials(machine._replace(request=request, storage=storage or Storage()))
+        return self._with_trials(machine._replace(request=request, storage=storage or MachineStorage()))
 
     def set_up(self, request: Request, say: Say) -> Project:
         is_script = is_called_from("IPython.core.magics.execution", "run")  # `%run`, which is like `!python`
@@ -135,7 +139,7 @@ class Session:
         project.notices = (*storage.hints, *notices) if notebooks else notices
         if not is_script:
             self._notebooks_project = project
-        if request.chdir and storage.paths:
+        if request.chdir:
             self.working_directory.enter(storage.paths.project, is_on_drive=storage.drive is not None)
         self._projects.add(project)
         prepare.apply(self.facts(project), self.framework_notes)
@@ -150,7 +154,7 @@ class Session:
         return project
 
     def try_frameworks(self, facts: Facts, progress: Callable[[Sequence[str]], None]) -> Facts:
-        """The doctor's trials, in child processes."""
+        """Runs the doctor's trials in child processes, and returns the facts with their outcomes."""
         from nbenv._frameworks.trials import run_trials
 
         for trial in run_trials(facts, current_tpus, progress):
@@ -162,7 +166,7 @@ class Session:
 
     def redraw(self) -> None:
         for panel in list(self.panels):
-            with suppress(Exception):  # one that cannot be drawn is no reason to fail what changed the state
+            with failing_alone("Drawing a panel"):  # which is no reason to fail what changed the state
                 panel.redraw()
 
     def sampler(self) -> Sampler:
@@ -180,25 +184,31 @@ class Session:
         self._record = self._record or RunRecord(self.hooks, self.store, self.sampler, self._look_at_latest_project)
         return self._record
 
-    def start_live(self, recording: Recording, interval: float) -> None:
-        """For a recording that is on screen."""
-        self._live.append(recording)
+    def start_live(self, series: LiveSeries, interval: float) -> None:
+        """Starts taking readings for a view that is on screen."""
+        self._live.append(series)
         self.hooks.add("post_run_cell", self._after_cell)
-        recording.run(interval)
-        recording.sample()
+        series.run(interval)
+        series.sample()
 
-    def stop_live(self, recording: Recording) -> None:
-        self._live.remove(recording)
-        recording.pause()
+    def stop_live(self, series: LiveSeries) -> None:
+        self._live.remove(series)
+        series.pause()
+
+    def leave_to_parent(self) -> None:
+        """Stops, in a forked process, the work that only the parent should do: its journal and its log copies."""
+        self.store.leave_to_parent()
+        if self._record:
+            self._record.leave_to_parent()
 
     def _keep_record(self, project: Project) -> None:
         if project.request.record:
-            project.last_run = self.record().open(self.facts(project))
+            project.last_run = self.record().open(self.facts(project), project.storage)
+            project.record_fault = self.record().fault
         elif self._record:
             self._record.turn_off()
 
-    def _move_caches(self, storage: Storage, where: str) -> tuple[str, ...]:
-        assert storage.paths
+    def _move_caches(self, storage: ProjectStorage, where: str) -> tuple[str, ...]:
         before = os.environ.get(JAX_CACHE)
         notices = tuple(dict.fromkeys(move_caches(where, storage.paths)))
         with suppress(AttributeError, KeyError):  # JAX reads its variable on import, but can be told later
@@ -227,13 +237,16 @@ class Session:
         self.store.after_cell()
         # Colab may not deliver a thread's updates while the kernel is idle.
         if self._live and detect_frontend(System(), current_shell(), self.platform) is COLAB:
-            for recording in self._live:
-                if recording.is_running:
-                    recording.sample()
+            for series in self._live:
+                if series.is_running:
+                    series.sample()
 
 
 def _still_holds(trial: Trial, then: Facts, now: Facts) -> bool:
-    """A failure stands until its package changes. Any other outcome also depends on the devices it was offered."""
+    """Whether the outcome of one of the doctor's trials is still true.
+
+    A failure stands until its package changes. Any other outcome also depends on the devices it was offered.
+    """
     name = trial.framework
     if now.software.complete and then.software.builds.get(name) != now.software.builds.get(name):
         return False
@@ -249,7 +262,15 @@ _session = Session()
 
 
 def current_session() -> Session:
-    global _session
-    if _session.pid != os.getpid():
-        _session = Session(forked_from=_session)
     return _session
+
+
+def _after_fork() -> None:
+    """Gives a forked process a Session of its own. Nothing else in nbenv watches for a fork."""
+    global _session
+    _session.leave_to_parent()
+    _session = Session(forked_from=_session)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

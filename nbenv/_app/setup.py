@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar
 from nbenv._app.environment import Environment
 from nbenv._app.panel import show_panel
 from nbenv._app.session import current_session
+from nbenv._core.frameworks import CHOICES, FRAMEWORKS
 from nbenv._core.records import NbenvError
 from nbenv._core.system import System
 from nbenv._core.words import listing
@@ -22,7 +23,8 @@ from nbenv._views import text
 T = TypeVar("T")
 Folder = str | os.PathLike[str]
 
-FRAMEWORKS = {"torch": "torch", "pt": "torch", "pytorch": "torch", "jax": "jax", "mlx": "mlx", None: None}
+FRAMEWORK_NAMES = {word: name for name in CHOICES for word in (name, *FRAMEWORKS[name].aliases)}
+_FRAMEWORKS: dict[str | None, str | None] = dict([*FRAMEWORK_NAMES.items(), (None, None)])
 ACCELERATORS = {"auto": "auto", "fastest": "auto", "gpu": "gpu", "tpu": "tpu", "cpu": "cpu"} | {
     backend: backend for backend in ("cuda", "mps", "xla")
 }
@@ -71,7 +73,7 @@ def setup(
     with session.working_directory.as_before_entering():
         request = read_request(project, model, root, detect_platform(System()), use_drive)
     request = request._replace(
-        framework=one_of("framework", framework, FRAMEWORKS),
+        framework=one_of("framework", framework, _FRAMEWORKS),
         accelerator=one_of("accelerator", accelerator, ACCELERATORS),
         drive=use_drive,
         chdir=one_of("chdir", chdir, _YES_OR_NO),
@@ -114,7 +116,10 @@ def one_of(argument: str, value: object, choices: Mapping[Any, T]) -> T:
 
 
 def _may_record() -> bool:
-    """Of a launch only the first rank does, and no worker of multiprocessing, which ends without a word."""
+    """Whether this process should keep a journal.
+
+    Of a launch only the first rank does, and no worker of multiprocessing, which ends without a word.
+    """
     processes = sys.modules.get("multiprocessing.process")
     if os.environ.get("NBENV_RECORD", "").strip().lower() in ("0", "false", "no", "off"):
         return False

@@ -24,17 +24,17 @@ _NAME = r"[${\s]*(?:str\(|os\.path\.join\()?([A-Za-z_][\w.]*)"
 
 
 def warn_of_split_paths(info: Any) -> None:
-    """Before a cell."""
+    """Warns, before a cell runs, of shell lines that would split the project's path at a space."""
     project = current_session().latest_project
     folders = [folder.path for folder in project.storage.folders if " " in str(folder.path)] if project else []
-    if folders and project and project.storage.paths:
+    if folders and project:
         root = project.storage.paths.root
         for warning in _warnings(info.raw_cell, current_shell().user_ns, [root] if " " in str(root) else folders):
             print(warning, file=sys.stderr, flush=True)
 
 
 def _warnings(code: str, variables: Mapping[str, object], folders: Sequence[Path]) -> Iterator[str]:
-    """Nothing of the user's is run: only plain names are looked up."""
+    """Yields a warning for each such line of a cell. Nothing of the user's is run: only plain names are looked up."""
     is_script = code.lstrip().startswith(("%%bash", "%%sh"))
 
     def quoted(piece: re.Match[str]) -> str:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from nbenv._checks import accelerate, advice, builds, machine, pins, python, runs, storage, tpu
 from nbenv._checks.finding import Check, Finding, chosen_frameworks
 from nbenv._core.facts import Facts
+from nbenv._core.log import log_failure
 from nbenv._core.records import Problem, Severity
 from nbenv._core.redaction import without_exported_secrets
 from nbenv._core.system import Failure, explain
@@ -31,6 +32,7 @@ def diagnose(facts: Facts) -> Diagnosis:
     try:
         findings = _with_trials(facts, findings)
     except Exception as error:
+        log_failure("Judging the doctor's trials", error)
         findings.append(_could_not_check(["framework-broken"], error))
         undecided.add("framework-broken")
     findings = _with_one_plan(findings)
@@ -45,7 +47,7 @@ def diagnose(facts: Facts) -> Diagnosis:
 
 
 def _run_checks(facts: Facts) -> tuple[list[Finding], set[str]]:
-    """The findings, and the codes whose checks had nothing to go on."""
+    """Runs every check. Returns the findings, and the codes whose checks had nothing to go on."""
     findings: list[Finding] = []
     undecided: set[str] = set()
     for check in CHECKS:
@@ -54,13 +56,17 @@ def _run_checks(facts: Facts) -> tuple[list[Finding], set[str]]:
             if not check.can_pass(facts):
                 undecided.update(check.codes)
         except Exception as error:
+            log_failure(f"The check for {check.codes[0]}", error)
             findings.append(_could_not_check(check.codes, error))
             undecided.update(check.codes)
     return findings, undecided
 
 
 def _with_one_plan(findings: list[Finding]) -> list[Finding]:
-    """A fix that replaces a framework is also the fix for whatever else that mends. Two would undo each other."""
+    """Gives one fix to the findings that the same install would mend.
+
+    A fix that replaces a framework is also the fix for whatever else that mends. Two would undo each other.
+    """
     plans: dict[str | None, str] = {}
     for finding in findings:
         if finding.replaces_it and finding.severity != "info":
@@ -83,7 +89,10 @@ def _problems(facts: Facts, findings: list[Finding]) -> tuple[Problem, ...]:
 
 
 def _severity(finding: Finding, chosen: Sequence[str]) -> Severity:
-    """Trouble with a framework that is not going to be used is an info, or a warning if it was seen to fail."""
+    """Decides how serious a finding is for this user.
+
+    Trouble with a framework that is not going to be used is an info, or a warning if it was seen to fail.
+    """
     if finding.framework is None or finding.framework in chosen:
         return finding.severity
     return "warning" if finding.was_seen else "info"
@@ -103,7 +112,7 @@ def _could_not_check(codes: Sequence[str], error: Exception) -> Finding:
 
 
 def _unread(facts: Facts) -> Iterator[Finding]:
-    """One finding for each cause, however many readings it cost."""
+    """Reports the readings that failed, with one finding for each cause."""
     by_cause: dict[tuple[str, str | None], list[Failure]] = {}
     for failure in sorted(set(facts.failures), key=lambda failure: (failure.minor, failure.what)):
         by_cause.setdefault((failure.cause, failure.fix), []).append(failure)

@@ -34,7 +34,10 @@ def misconfigured(facts: Facts) -> Iterator[Finding]:
 
 
 def _has_chips(facts: Facts) -> bool:
-    """A cluster's login node has none, and shares the file with the nodes that it is written for."""
+    """Whether this machine has accelerators to judge the configuration by.
+
+    A cluster's login node has none, and shares the file with the nodes that it is written for.
+    """
     return bool(facts.hardware.accelerators or facts.platform.accelerator_menu)
 
 

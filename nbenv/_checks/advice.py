@@ -11,7 +11,7 @@ from nbenv._core.facts import Facts
 
 
 def quote(word: str) -> str:
-    """Double quotes work in every shell and in `%pip`."""
+    """Quotes a word of a command, if it needs that. Double quotes work in every shell and in `%pip`."""
     if re.fullmatch(r"[\w@%+=:,./\\-]+" if os.name == "nt" else r"[\w@%+=:,./-]+", word):
         return word
     if os.name != "nt" and not set(word).isdisjoint('"$`\\!'):
@@ -48,14 +48,14 @@ def install(facts: Facts, *arguments: str) -> str:
 
 
 def run_install(facts: Facts, *arguments: str, removing: Sequence[str] = ()) -> str:
-    """A clause, with the restart that a kernel needs afterwards."""
+    """Words an install as a clause, with the restart that a kernel needs afterwards."""
     then = f", then {restart(facts)}" if facts.frontend.has_magics else ""
     first = f"{pip(facts, 'uninstall', '-y', *removing)} and " if removing else ""
     return online(facts, f"run {first}{pip(facts, 'install', *arguments)}{then}")
 
 
 def online(facts: Facts, clause: str) -> str:
-    """A step that needs the network, which some hosts start without."""
+    """Words a step that needs the network, which some hosts start without."""
     menu = facts.platform.internet_menu
     return f"switch Internet on under {menu} if it is off, and {clause}" if menu else clause
 
@@ -70,7 +70,7 @@ def bug_report(facts: Facts) -> str:
 def set_up_under(facts: Facts, root: Path) -> str:
     """The user's own setup() call, with another root, in backticks."""
     request = facts.request
-    arguments = [repr(facts.storage.name)] if facts.storage.name else []
+    arguments = [repr(facts.project.name)] if facts.project and facts.project.name else []
     named = {
         "model": request.model and str(request.model),
         "framework": request.framework,

@@ -8,21 +8,24 @@ from nbenv._checks import advice, compatibility
 from nbenv._checks.finding import Check, Finding, build_of, sees_a_gpu, tools_for, wanted_chips
 from nbenv._checks.installs import NO_BUILD, install_for, suitable_cudas
 from nbenv._core.facts import Facts
+from nbenv._core.frameworks import CHOICES
 from nbenv._core.records import Accelerator, Framework, Severity
 from nbenv._core.versions import dotted, release
 from nbenv._core.words import framework_label, framework_title
-from nbenv._frameworks import FRAMEWORKS
 
 _COMPARED = ("cuda", "rocm", "xpu")  # Apple's GPU needs no build of its own
 _OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
 
 
 def unfit_for_gpu(facts: Facts) -> Iterator[Finding]:
-    """At most one finding a framework, whose fix suits the driver and the GPUs together."""
+    """Finds the frameworks whose builds cannot use the GPUs.
+
+    At most one finding a framework, whose fix suits the driver and the GPUs together.
+    """
     gpus = [gpu for gpu in wanted_chips(facts, "gpu") if tools_for(facts, gpu).backend in _COMPARED]
     for framework in facts.software.frameworks:
         backends = build_of(facts, framework.name).backends
-        if not gpus or framework.name not in FRAMEWORKS or not backends:
+        if not gpus or framework.name not in CHOICES or not backends:
             continue
         served = [gpu for gpu in gpus if tools_for(facts, gpu).backend in backends]
         if not served:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from nbenv._core.facts import Build, Facts, Tools
+from nbenv._core.frameworks import FRAMEWORKS
 from nbenv._core.records import Accelerator, Framework, Severity
 from nbenv._frameworks import candidates, kind_of
 
@@ -68,6 +69,4 @@ def installed(facts: Facts, name: str) -> Framework | None:
 def family(package: str) -> str | None:
     """The framework that a package belongs to."""
     name = package.lower().replace("_", "-").partition("-")[0]
-    if name in ("torch", "torchvision", "torchaudio", "torchtext", "habana"):
-        return "torch"
-    return {"jax": "jax", "jaxlib": "jax", "mlx": "mlx"}.get(name)
+    return next((row.name for row in FRAMEWORKS.values() if name in row.family), None)

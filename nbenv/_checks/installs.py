@@ -43,7 +43,10 @@ def suitable_cudas(framework: str, gpus: Sequence[Accelerator], ceiling: tuple[i
 
 
 def _swap_torch(facts: Facts, gpu: Accelerator, cudas: Sequence[tuple[int, ...]]) -> str:
-    """pip takes one build for as good as another, and `--force-reinstall` would replace NumPy too. So it uninstalls."""
+    """Words the commands that replace torch with a build for this GPU.
+
+    pip takes one build for as good as another, and `--force-reinstall` would replace NumPy too. So it uninstalls.
+    """
     pin, flavour = "", compatibility.ROCM_FLAVOUR if gpu.vendor == "amd" else "xpu"
     if cudas:
         wanted = _wanted_torch(facts)
@@ -55,7 +58,10 @@ def _swap_torch(facts: Facts, gpu: Accelerator, cudas: Sequence[tuple[int, ...]]
 
 
 def _wanted_torch(facts: Facts) -> str:
-    """The release that an add-on pins, else the installed one, which other packages may be built for."""
+    """Chooses the release of torch to install.
+
+    The release that an add-on pins, else the installed one, which other packages may be built for.
+    """
     for each in facts.software.mismatches:
         if (
             each.needs == "torch"
@@ -73,7 +79,10 @@ def without_tag(text: str) -> str:
 
 
 def torch_domains(facts: Facts) -> list[str]:
-    """Named together with torch, pip finds versions of these that fit, instead of leaving them out of step."""
+    """Lists the installed packages that go with torch, such as torchvision.
+
+    Named together with torch, pip finds versions of these that fit, instead of leaving them out of step.
+    """
     return [name for name in ("torchvision", "torchaudio") if facts.software.packages.get(name)]
 
 
@@ -84,7 +93,10 @@ def same_torch_build(facts: Facts) -> tuple[str, ...]:
 
 
 def torch_build_for(facts: Facts, specifier: str) -> tuple[str, ...]:
-    """As `same_torch_build`, for another release. PyPI has every release, but each CUDA's index has only some."""
+    """Gives pip's options for another release of the installed build of torch.
+
+    As `same_torch_build`, for another release. PyPI has every release, but each CUDA's index has only some.
+    """
     cudas = build_of(facts, "torch").cuda
     number = release(specifier.removeprefix("=="))
     if cudas and number and not compatibility.torch_is_published(number, cudas[0]):

@@ -12,6 +12,7 @@ from nbenv._checks import advice
 from nbenv._checks.finding import build_of, family, sees_a_gpu, sees_a_tpu, wanted_chips
 from nbenv._checks.installs import install_for, same_torch_build, without_tag
 from nbenv._core.facts import Facts, Trial
+from nbenv._core.frameworks import CHOICES
 from nbenv._core.versions import release
 from nbenv._core.words import framework_label, framework_title, listing
 from nbenv._software.pins import TORCH_DOMAINS
@@ -110,7 +111,7 @@ def _numpy_2(facts: Facts, trial: Trial) -> Blanks:
 
 def _other_torch(facts: Facts, trial: Trial) -> Blanks:
     name, version = trial.framework, facts.software.packages.get("torch")
-    if version is None or name in ("torch", "jax", "mlx"):
+    if version is None or name in CHOICES:
         return None
     fix = f"Install a build of {name} that is made for torch {version}, or uninstall it."
     if name in TORCH_DOMAINS:

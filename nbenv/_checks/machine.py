@@ -87,7 +87,10 @@ def hidden(facts: Facts) -> Iterator[Finding]:
 
 
 def set_too_late(facts: Facts) -> Iterator[Finding]:
-    """A framework reads these variables once, as it starts."""
+    """Finds variables that were set after their framework had started.
+
+    A framework reads these variables once, as it starts.
+    """
     fix = f"{advice.sentence(advice.restart(facts))} Then set it before anything imports a framework."
     for mask in facts.hardware.masks:
         if view := _started_before(facts, mask):

@@ -16,7 +16,7 @@ _MOST_NAMED = 3
 
 
 def mismatched(facts: Facts) -> Iterator[Finding]:
-    """One finding for each package that is out of step, however many others say so."""
+    """Finds the packages that are out of step: one finding each, however many others say so."""
     doubled = {duplicate.package.lower().replace("_", "-") for duplicate in facts.software.duplicates}
     unmet = [each for each in facts.software.mismatches if doubled.isdisjoint((each.package, each.needs))]
     by_needed: dict[str, list[Mismatch]] = {}
@@ -40,17 +40,26 @@ def mismatched(facts: Facts) -> Iterator[Finding]:
 
 
 def _libtpu_serves_one(facts: Facts) -> bool:
-    """JAX and torch_xla never pin the same release, so a TPU image with both meets one pin at most, and works."""
+    """Whether an unmet pin on libtpu is to be expected here.
+
+    JAX and torch_xla never pin the same release, so a TPU image with both meets one pin at most, and works.
+    """
     return sees_a_tpu(facts) and not (installed(facts, "jax") and installed(facts, "torch_xla"))
 
 
 def _mended_with(pin: Mismatch) -> str | None:
-    """Installing torch also installs the Triton and the NVIDIA libraries that it pins."""
+    """Names the framework whose reinstall would meet this pin.
+
+    Installing torch also installs the Triton and the NVIDIA libraries that it pins.
+    """
     return "torch" if pin.package == "torch" and pin.needs != "numpy" else family(pin.needs)
 
 
 def _severity(facts: Facts, pin: Mismatch) -> Severity:
-    """Hosted images work with many unmet pins, so one is a warning only if there is reason to expect harm."""
+    """Decides how serious an unmet pin is.
+
+    Hosted images work with many unmet pins, so one is a warning only if there is reason to expect harm.
+    """
     if pin.optional:
         return "info"
     if not pin.is_own:
@@ -93,7 +102,7 @@ def _fix(facts: Facts, pin: Mismatch, severity: Severity, all_unmet: list[Mismat
 
 
 def _step(facts: Facts, pin: Mismatch, severity: Severity, all_unmet: list[Mismatch]) -> str:
-    """Meets the pin or, where that would break another package, upgrades whichever of the two is behind."""
+    """Words the install that meets a pin or, where that would break another package, upgrades the one behind."""
     wanted, as_it_is = pin.needs + without_tag(pin.specifier), f"{pin.needs}=={without_tag(pin.found)}"
     if pin.is_own and pin.rival and pin.needs.startswith("nvidia-"):
         if not pin.wants_newer:

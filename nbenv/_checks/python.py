@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from nbenv._checks import advice
 from nbenv._checks.finding import Check, Finding, family
 from nbenv._core.facts import Facts
+from nbenv._core.frameworks import CHOICES
 from nbenv._core.records import Severity
 from nbenv._core.words import framework_label, listing
-from nbenv._frameworks import FRAMEWORKS
 
 
 def restart_needed(facts: Facts) -> Iterator[Finding]:
@@ -56,12 +56,12 @@ def shadowed(facts: Facts) -> Iterator[Finding]:
 
 
 def wrong_kernel(facts: Facts) -> Iterator[Finding]:
-    if facts.software.complete and not facts.software.frameworks and (finding := found_elsewhere(facts, FRAMEWORKS)):
+    if facts.software.complete and not facts.software.frameworks and (finding := found_elsewhere(facts, CHOICES)):
         yield finding
 
 
 def found_elsewhere(facts: Facts, frameworks: Sequence[str]) -> Finding | None:
-    """These frameworks are not installed here, but the environment that the user activated may have them."""
+    """Finds frameworks that are not installed here, but are in the environment that the user activated."""
     other = facts.software.activated
     there = [name for name in frameworks if other and name in other.packages]
     if other is None or not there:
@@ -82,7 +82,10 @@ def found_elsewhere(facts: Facts, frameworks: Sequence[str]) -> Finding | None:
 
 
 def locale_changed(facts: Facts) -> Iterator[Finding]:
-    """NVIDIA's run-time compiler, among other libraries, leaves it so."""
+    """Finds a locale that has been changed to ASCII since Python started.
+
+    NVIDIA's run-time compiler, among other libraries, leaves it so.
+    """
     fails_on_colab = facts.frontend.name == "colab"
     if facts.locale in (None, "sound") or (facts.locale == "variable" and not fails_on_colab):
         return

@@ -10,8 +10,9 @@ from nbenv._checks.machine import set_too_late
 from nbenv._checks.python import found_elsewhere
 from nbenv._checks.trials import KEEP_IT_ON_THE_CPU, ask_for_help, cause_among, known_cause, own_words
 from nbenv._core.facts import Facts, Trial
+from nbenv._core.frameworks import CHOICES, TPU_TAKERS
 from nbenv._core.words import framework_label
-from nbenv._frameworks import FRAMEWORKS, kind_of
+from nbenv._frameworks import kind_of
 from nbenv._frameworks.starting import is_installed
 
 # nbenv cannot see these vendors' chips, nor AMD's and Intel's outside Linux. Only the framework can tell.
@@ -47,16 +48,19 @@ def not_installed(facts: Facts, framework: str) -> str | None:
 
 
 def _install(facts: Facts, requirement: str) -> str:
-    """What has never been imported needs no restart."""
+    """Words the install of a missing framework. What has never been imported needs no restart."""
     return advice.sentence(advice.online(facts, f"run {advice.pip(facts, 'install', requirement)}"))
 
 
 def too_late(facts: Facts) -> str | None:
-    """JAX and torch_xla choose their platform once in a process."""
+    """Explains that a framework has already started on another kind of device, if one has.
+
+    JAX and torch_xla choose their platform once in a process.
+    """
     accelerator, named = facts.request.accelerator, facts.request.framework
     wanted = kind_of(accelerator)
     for view in facts.running if wanted != "auto" else ():
-        owner = {"jax": "jax", "torch_xla": "torch"}.get(view.framework)
+        owner = TPU_TAKERS.get(view.framework)
         if owner is None or named not in (None, owner) or view.framework not in facts.started:
             continue
         kind = view.backend if view.backend in ("cpu", "tpu") else "gpu"
@@ -72,7 +76,7 @@ def too_late(facts: Facts) -> str | None:
 
 def why_no_choice(facts: Facts, candidates: tuple[str, ...]) -> str | None:
     if not candidates:
-        elsewhere = found_elsewhere(facts, FRAMEWORKS)
+        elsewhere = found_elsewhere(facts, CHOICES)
         fix = f"{elsewhere.message} {elsewhere.fix}" if elsewhere else _install(facts, "torch")
         return f"None of torch, JAX and MLX is installed. {fix}"
     if len(candidates) > 1:
@@ -84,7 +88,7 @@ def why_no_choice(facts: Facts, candidates: tuple[str, ...]) -> str | None:
 
 
 def _missing_hardware(facts: Facts) -> str | None:
-    """None if the hardware is there, or may be."""
+    """Explains that the wanted hardware is absent. Returns None if it is there, or may be."""
     wanted, hardware = facts.request.accelerator, facts.hardware
     kind = kind_of(wanted)
     if kind not in ("gpu", "tpu") or not hardware.complete or _may_have_unseen(facts):

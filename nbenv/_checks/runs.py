@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from nbenv._checks import advice, compatibility
 from nbenv._checks.finding import Check, Finding
 from nbenv._core.facts import Ending, Facts
+from nbenv._core.frameworks import FRAMEWORKS
 from nbenv._core.words import clock, framework_label, size
 
-FRAMEWORKS = ("torch", "torch_xla", "jax", "mlx")
 # These must go back with their framework, or they would be out of step with it.
 _COMPANIONS = ("torchvision", "torchaudio", "jaxlib", "libtpu")
 _NEAR_THE_LIMIT = 0.8
@@ -32,7 +32,7 @@ def environment(facts: Facts) -> dict[str, str | None]:
 
 
 def explain_ending(ending: Ending, subject: str) -> str:
-    """Whole sentences about `subject`, which is "The last kernel" or the like."""
+    """Tells how a run ended, in whole sentences about `subject`, which is "The last kernel" or the like."""
     where = f" in cell {ending.cell}" if ending.cell is not None else ""
     if ending.source:
         where += f" (`{ending.source.replace('`', chr(39))}`)"
@@ -86,7 +86,7 @@ def changed(facts: Facts) -> Iterator[Finding]:
 
 
 def _pins(versions: Mapping[str, str]) -> list[str]:
-    """PyPI has no tagged build such as `2.9.0+cu126`."""
+    """Writes versions as requirements for pip. PyPI has no tagged build such as `2.9.0+cu126`."""
     pins, tag = (
         [f"{name}=={version}" for name, version in versions.items()],
         versions.get("torch", "").partition("+")[2],
@@ -106,7 +106,7 @@ def _last_readings(ending: Ending) -> str:
 
 
 def _share(used: int, limit: int | None) -> str:
-    """`11.4 of 11.5 GiB`."""
+    """Writes a use and its limit, as in `11.4 of 11.5 GiB`."""
     if not limit:
         return size(used)
     unit = size(limit).partition(" ")[2]

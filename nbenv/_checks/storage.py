@@ -16,7 +16,7 @@ _WORTH_MOVING = 0.05  # of the disk
 
 
 def drive(facts: Facts) -> Iterator[Finding]:
-    fault, paths = facts.storage.drive_fault, facts.storage.paths
+    fault, paths = facts.storage.drive_fault, facts.project and facts.project.paths
     if fault:
         loss = f" Files in {paths.project} are lost when {facts.platform.lost_when}." if paths else ""
         code = "drive-stale" if fault.stale else "drive-not-mounted"
@@ -24,8 +24,8 @@ def drive(facts: Facts) -> Iterator[Finding]:
 
 
 def temporary(facts: Facts) -> Iterator[Finding]:
-    storage, platform = facts.storage, facts.platform
-    if storage.paths is None or storage.paths.persistent is not False:
+    storage, platform = facts.project, facts.platform
+    if storage is None or storage.paths.persistent is not False:
         return
     if storage.blocked:
         message = f"{storage.blocked} The project is in a temporary folder instead, and will be lost."
@@ -48,9 +48,11 @@ def temporary(facts: Facts) -> Iterator[Finding]:
 
 
 def unusable(facts: Facts) -> Iterator[Finding]:
-    """A folder that has been deleted, or made read-only, since setup() made it."""
+    """Finds folders that have been deleted, or made read-only, since setup() made them."""
+    if facts.project is None:
+        return
     for trouble in ("missing", "read-only"):
-        folders = [folder for folder in facts.storage.folders if folder.trouble == trouble]
+        folders = [folder for folder in facts.project.folders if folder.trouble == trouble]
         # What lies inside a missing folder goes without saying.
         tops = [str(f.path) for f in folders if not any(other.path in f.path.parents for other in folders)]
         if not tops:
@@ -63,14 +65,16 @@ def unusable(facts: Facts) -> Iterator[Finding]:
             )
         else:
             message, fix = f"{subject} read-only, so nothing can be saved there.", "Make it writable again"
-            root = facts.storage.spare_root
+            root = facts.project.spare_root
             fix += f", or move on with {advice.set_up_under(facts, root)}." if root else "."
         costs_checkpoints = any(folder.role == "model" for folder in folders)
         yield Finding("folder-unusable", "error" if costs_checkpoints else "warning", message, fix)
 
 
 def incomplete(facts: Facts) -> Iterator[Finding]:
-    torn, whole = facts.storage.torn, facts.storage.checkpoint
+    if facts.project is None:
+        return
+    torn, whole = facts.project.torn, facts.project.checkpoint
     if folders := [saved for saved in torn if saved.step is not None]:
         message = _not_whole(folders)
         if whole:
@@ -78,7 +82,7 @@ def incomplete(facts: Facts) -> Iterator[Finding]:
                 f"Resume from {whole.path.name}, as `env.checkpoints().latest()` and `restore()` do. "
                 "With Trainer, pass `latest()` as `resume_from_checkpoint`, and not True."
             )
-        elif facts.storage.examined_checkpoints:
+        elif facts.project.examined_checkpoints:
             fix = "There is no whole one to resume from. To start afresh, delete what is incomplete."
         else:
             fix = "`env.checkpoints().latest()` finds the newest whole one, if there is any."
@@ -98,7 +102,7 @@ def _not_whole(torn: list[Saved]) -> str:
 
 
 def disk_low(facts: Facts) -> Iterator[Finding]:
-    """The project's disks, and any other that a library's downloads are filling."""
+    """Finds nearly full disks: the project's, and any other that a library's downloads are filling."""
     storage = facts.storage
     heavy = [c for c in storage.caches if c.disk and c.size and c.size >= min(GIB, _WORTH_MOVING * c.disk.total)]
     heavy.sort(key=lambda cache: cache.size or 0, reverse=True)
@@ -107,7 +111,7 @@ def disk_low(facts: Facts) -> Iterator[Finding]:
         if not is_nearly_full(disk.free, disk.total):
             continue
         message = f"The disk that holds {disk.path} has {size(disk.free)} free, of {size(disk.total)}."
-        if storage.drive and disk in storage.disks:
+        if facts.project and facts.project.drive and disk in storage.disks:
             message += " Files bound for Drive pass through it."
         fix = f"Delete what you can spare there. {advice.pip(facts, 'cache', 'purge')} is a safe start."
         if cache := next((cache for cache in heavy if cache.disk and cache.disk.total == disk.total), None):
@@ -117,7 +121,8 @@ def disk_low(facts: Facts) -> Iterator[Finding]:
 
 
 def _how_to_move(facts: Facts, cache: Cache, full: Disk) -> str:
-    roomy = (folder for folder in facts.storage.folders if folder.free and folder.free > full.free + (cache.size or 0))
+    folders = facts.project.folders if facts.project else ()
+    roomy = (folder for folder in folders if folder.free and folder.free > full.free + (cache.size or 0))
     if role := next((folder.role for folder in roomy if folder.role in ("project", "scratch")), None):
         return f"To put new ones on a disk with room, give setup() `cache={role!r}`."
     return f"To put new ones on another disk, set {cache.variable} to a folder there before any import."
@@ -128,7 +133,7 @@ def _were_measured(facts: Facts) -> bool:
 
 
 def _saw_the_checkpoints(facts: Facts) -> bool:
-    return _drive_is_there(facts) and (facts.storage.examined_checkpoints or facts.storage.paths is None)
+    return _drive_is_there(facts) and (facts.project is None or facts.project.examined_checkpoints)
 
 
 def _drive_is_there(facts: Facts) -> bool:

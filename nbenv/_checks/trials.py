@@ -28,7 +28,10 @@ _MOST_QUOTED = 3
 
 
 def add_outcomes(facts: Facts, findings: list[Finding], check: Callable[[Facts], list[Finding]]) -> list[Finding]:
-    """`check` gives the findings that held under earlier facts."""
+    """Adds what the doctor's trials showed to the findings.
+
+    `check` gives the findings that held under earlier facts.
+    """
     findings = list(findings)
     broken = {trial.framework for trial in facts.trials if trial.error}
     for trial in facts.trials:
@@ -102,7 +105,7 @@ def _has_signature(line: str) -> bool:
 
 
 def _seen(facts: Facts, trial: Trial, owner: str | None, severity: Severity, what: str) -> Finding:
-    """A failure, as it is told if its cause stays unknown."""
+    """Words a failure as it is told if its cause stays unknown."""
     said = own_words(trial)
     message = f"{framework_label(trial.framework)} {what}{': ' if said else ''}{said}"
     message += "" if message.endswith("?") else "."
@@ -110,7 +113,10 @@ def _seen(facts: Facts, trial: Trial, owner: str | None, severity: Severity, wha
 
 
 def _add(findings: list[Finding], held: list[Finding], cause: Finding | None, seen: Finding) -> None:
-    """A cause that is among the findings takes the failure in, so that the two are one problem."""
+    """Adds a failure and its cause to the findings.
+
+    A cause that is among the findings takes the failure in, so that the two are one problem.
+    """
     if cause is None:
         findings.append(seen)
     elif cause not in held:

@@ -14,7 +14,10 @@ from nbenv._views.sections import Page
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """0 if all is well, 1 if the doctor finds an error or a request is unmet, 2 on bad usage."""
+    """Runs the `nbenv` command, and returns its exit status.
+
+    0 if all is well, 1 if the doctor finds an error or a request is unmet, 2 on bad usage.
+    """
     try:
         return _run(grammar.parse(sys.argv[1:] if arguments is None else arguments, magic=False))
     except (grammar.BadUsage, ValueError, TypeError, NbenvError) as error:

@@ -81,7 +81,7 @@ def build_parser(*, magic: bool) -> argparse.ArgumentParser:
 
 
 def parse(words: Sequence[str], *, magic: bool) -> argparse.Namespace:
-    """Raises BadUsage, or SystemExit once help has been printed."""
+    """Parses the words of the command or the magic. Raises BadUsage, or SystemExit once help has been printed."""
     if not words or (words[0].startswith("-") and words[0] not in ("-h", "--help", "--version")):
         words = ["report", *words]
     return build_parser(magic=magic).parse_args(words)
@@ -107,7 +107,7 @@ def formatted(report: Report, options: argparse.Namespace) -> str | None:
 
 
 def find_runs(options: argparse.Namespace) -> Sequence[Run]:
-    """It makes no folder, and mounts nothing."""
+    """Finds the runs of the project that the options name. It makes no folder, and mounts nothing."""
     from nbenv._app.runs import read_runs
     from nbenv._app.session import current_session
     from nbenv._runs.journal import FOLDER

@@ -170,7 +170,7 @@ def _expand(line: str, variables: dict[str, Any]) -> str:
 
 
 def _greet(result: object) -> None:
-    """The panel of `%load_ext`, which has no project."""
+    """Shows the panel of `%load_ext`, which has no project."""
     session = current_session()
     session.hooks.remove("post_run_cell", _greet)
     if session.owes_greeting:

@@ -226,10 +226,18 @@ class Saved(NamedTuple):
     flaw: str | None = None  # why it cannot be used, as a clause: "optimizer.pt is missing"
 
 
-class Storage(NamedTuple):
-    """The folders of a `setup()`, or, with no `paths`, what a report saw without making any."""
+class MachineStorage(NamedTuple):
+    """The disks and caches that a report with no project has seen."""
 
-    paths: Paths | None = None
+    disks: tuple[Disk, ...] = ()
+    caches: tuple[Cache, ...] = ()
+    drive_fault: DriveFault | None = None
+
+
+class ProjectStorage(NamedTuple):
+    """The folders that a `setup()` has made, and the disks and caches that go with them."""
+
+    paths: Paths
     name: str | None = None
     folders: tuple[Folder, ...] = ()
     disks: tuple[Disk, ...] = ()
@@ -359,8 +367,13 @@ class Facts(NamedTuple):
     trials: tuple[Trial, ...] = ()  # the doctor's
     locale: LocaleState | None = None
     request: Request = Request()
-    storage: Storage = Storage()
+    storage: MachineStorage | ProjectStorage = MachineStorage()
     last_run: LastRun | None = None
+    record_fault: str | None = None  # why the run record is off, though it was wanted
+
+    @property
+    def project(self) -> ProjectStorage | None:
+        return self.storage if isinstance(self.storage, ProjectStorage) else None
 
     @property
     def on_windows(self) -> bool:

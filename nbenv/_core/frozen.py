@@ -17,7 +17,10 @@ else:
 
 
 def _field_property(name: str, kind: object) -> property:
-    """Tab completion after `env.paths.` looks only at the class, and follows only a property's annotation."""
+    """Makes a read-only property for a field.
+
+    Tab completion after `env.paths.` looks only at the class, and follows only a property's annotation.
+    """
 
     def read(record: object) -> Any:
         return vars(record)[name]
@@ -27,7 +30,7 @@ def _field_property(name: str, kind: object) -> property:
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
-class Record:
+class Frozen:
     def __init_subclass__(cls) -> None:
         dataclass(init=False, repr=False, eq=False, kw_only=True)(cls)
         for name, field in vars(cls)["__dataclass_fields__"].items():

@@ -35,7 +35,10 @@ def is_regular(name: str) -> bool:
 
 
 def has_code(name: str) -> bool:
-    """Also true of a real namespace package, but not of the `wandb` folder that runs are logged to."""
+    """Whether importing this name would give any code.
+
+    Also true of a real namespace package, but not of the `wandb` folder that runs are logged to.
+    """
     spec = find_module(name)
     if spec is None or _is_regular(spec):
         return spec is not None

@@ -49,7 +49,7 @@ def mount_of(path: PurePath, mounts: Sequence[Mount]) -> Mount | None:
 
 
 def unescape(field: str) -> str:
-    """The kernel writes a space as `\\040`, and `#` as `\\043`."""
+    """Decodes a field of the mount table. The kernel writes a space as `\\040`, and `#` as `\\043`."""
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field) if "\\" in field else field
 
 

@@ -5,7 +5,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from nbenv._core.frozen import Record
+from nbenv._core.frozen import Frozen
 
 Severity = Literal["error", "warning", "info"]
 
@@ -21,7 +21,7 @@ class NbenvError(RuntimeError):
     """
 
 
-class Problem(Record):
+class Problem(Frozen):
     """Something that is wrong or about to go wrong, and one way to fix it.
 
     >>> fixes = [problem.fix for problem in env.problems]
@@ -33,7 +33,7 @@ class Problem(Record):
     fix: str
 
 
-class Paths(Record):
+class Paths(Frozen):
     """A project's folders, all absolute. `persistent` says whether `project` outlives this runtime.
 
     >>> env.paths.model.is_dir()
@@ -49,7 +49,7 @@ class Paths(Record):
     persistent: bool | None
 
 
-class Host(Record):
+class Host(Frozen):
     """Where this process runs (`platform`), and what shows its output (`frontend`).
 
     >>> python = env.report.host.python
@@ -67,7 +67,7 @@ class Host(Record):
     container: bool | None
 
 
-class Cpu(Record):
+class Cpu(Frozen):
     """Logical cores: the machine's, and those left by affinity, cgroups and SLURM.
 
     >>> workers = env.report.cpu.usable_cores
@@ -78,7 +78,7 @@ class Cpu(Record):
     usable_cores: int | None = None
 
 
-class Memory(Record):
+class Memory(Frozen):
     """RAM: the machine's, the limit for this process, and what is in use within that limit.
 
     >>> limit = env.report.memory.usable
@@ -90,7 +90,7 @@ class Memory(Record):
     shm: int | None = None
 
 
-class Disk(Record):
+class Disk(Frozen):
     """The file system that holds `path`. What it reserves for itself is neither used nor free.
 
     >>> free = [disk.free for disk in env.report.disks]
@@ -102,7 +102,7 @@ class Disk(Record):
     free: int
 
 
-class Partition(Record):
+class Partition(Frozen):
     """A MIG instance of an NVIDIA GPU.
 
     >>> names = [part.name for chip in env.report.accelerators for part in chip.partitions]
@@ -114,7 +114,7 @@ class Partition(Record):
     visible: bool | None
 
 
-class Accelerator(Record):
+class Accelerator(Frozen):
     """One chip. `visible` says whether a framework started now would be allowed to use it.
 
     >>> names = [chip.name for chip in env.report.accelerators if chip.visible]
@@ -139,7 +139,7 @@ class Accelerator(Record):
     hosts: int | None = None  # the machines in a TPU slice
 
 
-class EnergyMeter(Record):
+class EnergyMeter(Frozen):
     """A source of power or energy readings. One that is absent is not listed; one that is forbidden is.
 
     >>> names = [meter.name for meter in env.report.energy if meter.readable]
@@ -153,7 +153,7 @@ class EnergyMeter(Record):
     note: str | None = None
 
 
-class Framework(Record):
+class Framework(Frozen):
     """An installed framework or vendor plugin. `backend` and `devices` are None until it has been started.
 
     >>> builds = {framework.name: framework.build for framework in env.report.frameworks}
@@ -166,7 +166,7 @@ class Framework(Record):
     devices: tuple[str, ...] | None = None
 
 
-class AccelerateConfig(Record):
+class AccelerateConfig(Frozen):
     """Hugging Face accelerate's command and its configuration, with secrets masked.
 
     >>> settings = env.report.accelerate.config or {}
@@ -177,7 +177,7 @@ class AccelerateConfig(Record):
     config: Mapping[str, Any] | None = None
 
 
-class ReportData(Record):
+class ReportFields(Frozen):
     """The fields of a report. `nbenv.Report` adds the views."""
 
     schema: int = 1

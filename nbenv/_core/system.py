@@ -124,7 +124,10 @@ class System:
 
 
 def may_have_children() -> bool:
-    """One system call, where listing them takes a file for each thread. A child's exit status is left alone."""
+    """Whether this process may have a child.
+
+    One system call, where listing them takes a file for each thread. A child's exit status is left alone.
+    """
     if sys.platform == "linux":
         try:
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
@@ -134,7 +137,7 @@ def may_have_children() -> bool:
 
 
 def parse_fields(text: str, separator: str | None = None) -> dict[str, str]:
-    """Lines of `key<separator>value`. The first of a repeated key wins."""
+    """Parses lines of `key<separator>value`. The first of a repeated key wins."""
     fields: dict[str, str] = {}
     for line in text.splitlines():
         parts = line.split(separator, 1)

@@ -11,15 +11,34 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
+from nbenv._core.log import log_failure
+
 K = TypeVar("K")
 T = TypeVar("T")
 
 # Long enough for a GPU driver that has to wake up, short enough that a sick machine answers within five.
 PROBE_SECONDS = 4.0
 # Healthy calls finish sooner in a row on one thread. After this long, each gets a thread of its own.
-_PATIENCE = 0.03
+_SHARED_THREAD_SECONDS = 0.03
 _THREAD_NAME = "nbenv-probe"
 _SPARE_SECONDS = 3.0  # longer than the run record's interval
+
+
+class Cancelled(Exception):
+    """Raised in a worker whose caller has stopped waiting for it."""
+
+
+class _Worker(threading.Thread):
+    def __init__(self, work: Callable[[], None], name: str) -> None:
+        super().__init__(target=work, name=name, daemon=True)
+        self.is_abandoned = False
+
+
+def stop_if_abandoned() -> None:
+    """Raises Cancelled if nobody waits for this thread's work any more. Work under a deadline asks before it writes."""
+    thread = threading.current_thread()
+    if isinstance(thread, _Worker) and thread.is_abandoned:
+        raise Cancelled
 
 
 class Deadline:
@@ -69,7 +88,7 @@ class SpareThread:
 def gather(
     calls: Mapping[K, Callable[[], T]], deadline: Deadline, spare: SpareThread | None = None
 ) -> tuple[dict[K, T], dict[K, BaseException]]:
-    """The results of the calls that returned, and the errors of the rest: TimeoutError if still running."""
+    """Runs calls side by side. Returns their results and their errors, with TimeoutError for those still running."""
     waiting = deque(calls.items())
     outcomes: dict[K, tuple[bool, Any]] = {}
     finished = threading.Event()
@@ -90,7 +109,7 @@ def gather(
     if calls:
         start = spare.start if spare else _start
         start(work)
-        if not finished.wait(min(_PATIENCE, deadline.remaining)):
+        if not finished.wait(min(_SHARED_THREAD_SECONDS, deadline.remaining)):
             for _ in range(len(waiting)):
                 _start(work)
             finished.wait(deadline.remaining)
@@ -103,17 +122,21 @@ def gather(
             results[key] = value
         else:
             errors[key] = value
+            log_failure(f"Reading {key}", value)
     return results, errors
 
 
 def within(seconds: float, call: Callable[[], T], on_slow: Callable[[], None] | None = None) -> T:
-    """The result of one call, or its error, or TimeoutError. `on_slow` runs if it takes over two seconds."""
+    """Runs one call, and raises TimeoutError if it is too slow. `on_slow` runs if it takes over two seconds."""
     deadline = Deadline(seconds)
     running = Background(call)
-    if on_slow and not running.wait(min(2.0, seconds / 2)):
-        on_slow()
-    if not running.wait(deadline.remaining):
-        raise TimeoutError(f"it did not answer in {seconds:.2g} s")
+    try:
+        if on_slow and not running.wait(min(2.0, seconds / 2)):
+            on_slow()
+        if not running.wait(deadline.remaining):
+            raise TimeoutError(f"it did not answer in {seconds:.2g} s")
+    finally:
+        running.abandon()
     return running.result()
 
 
@@ -123,13 +146,17 @@ class Background(Generic[T]):
     def __init__(self, call: Callable[[], T], name: str = _THREAD_NAME) -> None:
         self._finished = threading.Event()
         self._error: BaseException | None = None
-        _start(lambda: self._run(call), name)
+        self._worker = _start(lambda: self._run(call), name)
 
     def wait(self, seconds: float) -> bool:
         return self._finished.wait(seconds)
 
+    def abandon(self) -> None:
+        """Has the call end at its next `stop_if_abandoned()`."""
+        self._worker.is_abandoned = True
+
     def result(self) -> T:
-        """Once it has finished: what it returned, or its error, raised."""
+        """Returns what the finished call returned, or raises its error."""
         if self._error is not None:
             raise self._error
         return self._result
@@ -142,15 +169,19 @@ class Background(Generic[T]):
         self._finished.set()
 
 
-def _start(work: Callable[[], None], name: str = _THREAD_NAME) -> None:
+def _start(work: Callable[[], None], name: str = _THREAD_NAME) -> _Worker:
+    worker = _Worker(work, name)
     try:
-        threading.Thread(target=work, name=name, daemon=True).start()
+        worker.start()
     except RuntimeError:  # no threads to be had: Pyodide, or a process limit
         work()
+    return worker
 
 
 def in_parallel(work: Callable[[T], Iterable[T]], first: list[T], threads: int) -> None:
-    """`work` may return more to do. The caller works too, and is joined by as many threads as are useful and allowed.
+    """Does `work` on each of `first` with several threads, and raises the first error.
+
+    `work` may return more to do. The caller works too, and is joined by as many threads as are useful and allowed.
 
     Not a pool, whose threads would keep Python alive on a hung mount.
     """

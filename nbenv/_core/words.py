@@ -5,15 +5,16 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable
 
+from nbenv._core.frameworks import FRAMEWORKS
+
 Say = Callable[[str], None]  # tells the user something, now
 
 GIB = 1 << 30
 MIB = 1 << 20
-_FRAMEWORK_LABELS = {"jax": "JAX", "mlx": "MLX"}
 
 
 def size(count: float) -> str:
-    """`15.0 GiB`, `64 MiB`."""
+    """Writes a number of bytes, as in `15.0 GiB` or `64 MiB`."""
     for unit, scale in (("TiB", 1 << 40), ("GiB", GIB)):
         if count >= scale:
             return f"{count / scale:.{0 if count >= 99.95 * scale else 1}f} {unit}"
@@ -24,7 +25,7 @@ def size(count: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    """`35 ms`, `4.2 s`, `3 min 05 s`, `6 h 02 min`."""
+    """Writes a length of time, as in `35 ms`, `4.2 s`, `3 min 05 s` or `6 h 02 min`."""
     if seconds < 0.9995:
         return f"{seconds * 1000:.0f} ms"
     if seconds < 59.95:
@@ -43,13 +44,13 @@ def plural(count: int, noun: str) -> str:
 
 
 def listing(items: Iterable[str], conjunction: str = "and") -> str:
-    """`a, b and c`."""
+    """Joins items as a sentence does: `a, b and c`."""
     *rest, last = items
     return f"{', '.join(rest)} {conjunction} {last}" if rest else last
 
 
 def framework_label(name: str) -> str:
-    return _FRAMEWORK_LABELS.get(name, name)
+    return FRAMEWORKS[name].label if name in FRAMEWORKS else name
 
 
 def framework_title(name: str, version: str | None) -> str:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-FRAMEWORKS = ("torch", "jax", "mlx")
+from nbenv._core.frameworks import CHOICES, TPU_TAKERS
+
 # The kind of chip that each backend's name stands for, when a user gives one as `accelerator`.
 _KINDS = {"cuda": "gpu", "mps": "gpu", "xla": "tpu"}
 
 
 def kind_of(accelerator: str) -> str:
-    """auto, cpu, gpu or tpu."""
+    """Reduces a value of `accelerator=` to auto, cpu, gpu or tpu."""
     return _KINDS.get(accelerator, accelerator)
 
 
@@ -23,10 +24,11 @@ def candidates(
     """
     if named:
         return (named,)
-    pool = [name for name in FRAMEWORKS if name in imported] or [n for n in FRAMEWORKS if n in installed]
+    pool = [name for name in CHOICES if name in imported] or [n for n in CHOICES if n in installed]
     if tpu:
-        able = [name for name in pool if name == "jax" or (name == "torch" and "torch_xla" in installed)]
-        holding = [name for name in able if {"torch": "torch_xla"}.get(name, name) in started]
+        takers = {choice: name for name, choice in TPU_TAKERS.items() if name == choice or name in installed}
+        able = [choice for choice in pool if choice in takers]
+        holding = [choice for choice in able if takers[choice] in started]
         if able:
             return tuple(holding or able)
     return tuple(pool[:1])

@@ -35,7 +35,7 @@ class Started(NamedTuple):
 
 
 def amp_dtype_name(architecture: str | None) -> str:
-    """For a CUDA compute capability such as `7.5`, or a ROCm target such as `gfx942`.
+    """Names the type for mixed precision on a CUDA compute capability (`7.5`) or a ROCm target (`gfx942`).
 
     Not `is_bf16_supported()`: a T4 says yes to that, and then emulates bfloat16 slowly.
     """
@@ -46,7 +46,10 @@ def amp_dtype_name(architecture: str | None) -> str:
 
 
 def own_index(rank: Rank, count: int) -> int:
-    """A scheduler that binds one GPU to each task leaves every rank with just device 0."""
+    """Chooses this rank's device among `count`.
+
+    A scheduler that binds one GPU to each task leaves every rank with just device 0.
+    """
     if 1 < count <= rank.local:
         message = f"Local rank {rank.local} shares a device with another rank: only {count} are visible."
         warnings.warn(message, stacklevel=2)

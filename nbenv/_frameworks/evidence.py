@@ -40,7 +40,7 @@ def telling_lines(text: str) -> tuple[str, ...]:
 
 
 def failure(name: str, error: BaseException) -> Trial:
-    """With the whole text of the exception, and of those that led to it."""
+    """Makes a failed Trial, with the whole text of the exception and of those that led to it."""
     text = "".join(traceback.format_exception(error))
     if isinstance(error, SyntaxError):  # only a frame names its file
         text += f"{error.filename} cannot be read as Python"
@@ -48,7 +48,10 @@ def failure(name: str, error: BaseException) -> Trial:
 
 
 def with_clues(trial: Trial) -> Trial:
-    """A disk that hangs, or a file that cannot be read, only leaves the cause unknown."""
+    """Adds what the installed files tell of a failure's cause.
+
+    A disk that hangs, or a file that cannot be read, only leaves the cause unknown.
+    """
     search = partial(find_clues, trial.framework, trial.words, prepare.users_environ())
     found, _ = gather({"clues": search}, Deadline(_CLUE_SECONDS))
     return trial._replace(clues=found.get("clues"))

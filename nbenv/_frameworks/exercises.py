@@ -18,7 +18,7 @@ class WrongResult(Exception):
 
 
 def exercise(framework: str, device: Any) -> None:
-    """Whatever the framework raises is passed on."""
+    """Computes a loss and its gradient on the device, and checks both. Whatever the framework raises is passed on."""
     loss, gradient = {"jax": _jax, "mlx": _mlx}.get(framework, _torch)(device)
     if (loss, gradient) != (_LOSS, _GRADIENT):
         raise WrongResult(f"a loss and a gradient came to {loss} and {gradient}, not {_LOSS} and {_GRADIENT}")
@@ -52,7 +52,7 @@ def _jax(device: Any) -> tuple[float, float]:
 
 
 def _mlx(device: Any) -> tuple[float, float]:
-    """The device is MLX's default already."""
+    """Computes with MLX, whose default the device is already."""
     import mlx.core as mx
 
     def forward(kernel: Any) -> Any:

@@ -31,7 +31,10 @@ def start(request: DeviceRequest) -> Started:
 
 @contextmanager
 def _overheard() -> Iterator[list[str]]:
-    """A plugin that fails to load is only logged. A filter hears that, and leaves it to be printed as usual."""
+    """Collects the warnings that JAX logs during the block.
+
+    A plugin that fails to load is only logged. A filter hears that, and leaves it to be printed as usual.
+    """
     log: list[str] = []
 
     def hear(record: logging.LogRecord) -> bool:

@@ -26,7 +26,10 @@ class Rank(NamedTuple):
 
 
 def current_rank() -> Rank | None:
-    """None outside a multi-process launch. Read afresh, since notebook_launcher sets it after setup()."""
+    """Reads this process's rank from its launcher's variables.
+
+    None outside a multi-process launch. Read afresh, since notebook_launcher sets it after setup().
+    """
     for names in _LAUNCHERS:
         size, world, local = map(_number, names)
         if size is None or local is None:
@@ -42,7 +45,10 @@ def current_rank() -> Rank | None:
 
 
 def _slurm_rank() -> Rank | None:
-    """A batch script and an interactive shell are told of all the job's tasks, though each is only one process."""
+    """Reads the rank from SLURM's variables, if SLURM launched several tasks.
+
+    A batch script and an interactive shell are told of all the job's tasks, though each is only one process.
+    """
     size = _number("SLURM_STEP_NUM_TASKS") or _number("SLURM_NTASKS") or 1
     local = _number("SLURM_LOCALID") or 0
     world = _number("SLURM_PROCID") or local
@@ -59,7 +65,10 @@ def _slurm_rank() -> Rank | None:
 
 
 def _is_slurm_shell() -> bool:
-    """`srun --pty` sets the variable. A step started from that shell can inherit it, but not its terminal."""
+    """Whether this runs in an interactive shell of SLURM's.
+
+    `srun --pty` sets the variable. A step started from that shell can inherit it, but not its terminal.
+    """
     if not os.environ.get("SLURM_PTY_PORT"):
         return False
     source = System().readlink(f"/proc/{_number('SLURM_TASK_PID')}/fd/0")

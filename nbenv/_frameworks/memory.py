@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+from nbenv._core.log import failing_alone
 from nbenv._frameworks import running
 
 _MOST_ITEMS = 10_000  # of one container
@@ -17,24 +17,27 @@ Block = tuple[int, bool, int]  # what tells it from others, whether it is on an 
 
 
 def held_on_accelerators(notes: running.Notes) -> int | None:
-    """Bytes, with torch's and MLX's caches, which other programs cannot use either. None if nothing has started."""
+    """Counts the accelerator memory that this process holds.
+
+    Bytes, with torch's and MLX's caches, which other programs cannot use either. None if nothing has started.
+    """
     held = running.allocated_memory(notes)
-    with suppress(Exception):
+    with failing_alone("Reading torch's reserved memory"):
         if backend := running.torch_backend():
             held["torch"] = sum(map(backend[1].memory_reserved, range(backend[1].device_count())))
-    with suppress(Exception):
+    with failing_alone("Reading MLX's cache"):
         if "mlx" in held:
             held["mlx"] += sys.modules["mlx.core"].get_cache_memory()
     return sum(held.values()) if held else None
 
 
 def empty_caches(notes: running.Notes) -> None:
-    with suppress(Exception):
+    with failing_alone("Emptying torch's cache"):
         if backend := running.torch_backend():
             backend[1].empty_cache()
         elif "torch" in notes.started and notes.started["torch"].backend == "mps":
             sys.modules["torch"].mps.empty_cache()
-    with suppress(Exception):
+    with failing_alone("Emptying MLX's cache"):
         if "mlx" in notes.started:
             sys.modules["mlx.core"].clear_cache()
 
@@ -42,7 +45,7 @@ def empty_caches(notes: running.Notes) -> None:
 def weigh(value: object) -> tuple[int, int]:
     """The bytes that a value holds in RAM, and on accelerators."""
     blocks = set()
-    with suppress(Exception):
+    with failing_alone("Weighing a variable"):
         for block in _blocks(value, _DEPTH):
             blocks.add(block)
     in_ram = sum(count for _, on_accelerator, count in blocks if not on_accelerator)
@@ -50,7 +53,10 @@ def weigh(value: object) -> tuple[int, int]:
 
 
 def _blocks(value: Any, depth: int) -> Iterator[Block]:
-    """Only known types are looked into: asking any other object for an attribute could run its code."""
+    """Yields the blocks of memory that a value holds.
+
+    Only known types are looked into: asking any other object for an attribute could run its code.
+    """
     if _is_a(value, "torch", "Tensor"):
         if value.device.type in ("cpu", "cuda", "mps", "xpu") and not value.is_sparse:
             storage = value.untyped_storage()

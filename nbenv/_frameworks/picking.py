@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from nbenv._core.log import failing_alone
 from nbenv._core.records import NbenvError
 from nbenv._core.system import explain, whole_number
 from nbenv._core.words import listing, plural
@@ -72,7 +72,7 @@ def _canonical(torch: Any, name: object) -> str:
 def _present(torch: Any, *, with_xla: bool) -> list[str]:
     present = ["cpu", "xla"] if with_xla else ["cpu"]
     for name in BACKENDS:
-        with suppress(Exception):  # a plugin that does not load offers no device
+        with failing_alone(f"Asking torch for {name} devices"):  # a plugin that does not load offers no device
             if is_usable(torch, name):
                 present.append(name)
     if "cuda" in present and torch.cuda.device_count() > 1:

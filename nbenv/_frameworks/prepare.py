@@ -52,7 +52,10 @@ def _is_for_xla(facts: Facts) -> bool:
 
 
 def _for_xla_launch(facts: Facts) -> dict[str, str | None]:
-    """Kaggle presets two variables for JAX's one process, and torch_xla.launch does not replace a preset value."""
+    """Lists the changes to variables that torch_xla.launch needs.
+
+    Kaggle presets two variables for JAX's one process, and torch_xla.launch does not replace a preset value.
+    """
     tpus = [chip for chip in facts.hardware.accelerators if chip.type == "tpu"]
     if (
         not tpus
@@ -84,7 +87,7 @@ class _OnImportOfXla:
 
 
 def _tell_imported_jax(accelerator: str, earlier_value: str | None, notes: running.Notes) -> None:
-    """JAX reads JAX_PLATFORMS once, on import."""
+    """Sets the platforms of a JAX that has been imported already. JAX reads JAX_PLATFORMS once, on import."""
     config = getattr(sys.modules.get("jax"), "config", None)
     if config is None or running.jax_is_started():
         return
@@ -100,7 +103,7 @@ def _tell_imported_jax(accelerator: str, earlier_value: str | None, notes: runni
 
 
 def changes() -> tuple[VariableChange, ...]:
-    """Those that still stand. A value that the user has set since is theirs."""
+    """Lists nbenv's changes to variables that still stand. A value that the user has set since is theirs."""
     try:
         recorded = [VariableChange(*entry) for entry in json.loads(os.environ.get(_RECORD, "[]"))]
         return tuple(change for change in recorded if os.environ.get(change.variable) == change.new)

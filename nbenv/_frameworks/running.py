@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 from nbenv._core.facts import Trial
+from nbenv._core.log import failing_alone
 
 # These take a GPU too, and are not asked whether they have.
 _OTHER_GPU_USERS = ("tensorflow", "cupy", "mlx.core")
@@ -23,25 +24,24 @@ class Notes:
 
 
 def jax_is_started() -> bool:
-    return _asks_true(lambda: sys.modules["jax._src.xla_bridge"].backends_are_initialized())
+    return _asks_true(sys.modules.get("jax._src.xla_bridge"), "backends_are_initialized")
 
 
 def xla_is_started() -> bool:
-    return _asks_true(lambda: sys.modules["torch_xla"]._XLAC._xla_runtime_is_initialized())
+    return _asks_true(sys.modules.get("torch_xla"), "_XLAC._xla_runtime_is_initialized")
 
 
 def torch_backend() -> tuple[str, Any] | None:
     """The name and module of the accelerator backend that torch has started, if any."""
     for name in ("cuda", "xpu", "mlu", "musa", "npu", "sdaa", "hpu"):
         module = getattr(sys.modules.get("torch"), "__dict__", {}).get(name)
-        with suppress(Exception):
-            if module and module.is_initialized():
-                return name, module
+        if module and _asks_true(module, "is_initialized"):
+            return name, module
     return None
 
 
 def backend_label(torch: Any, name: str) -> str:
-    """ROCm's torch calls its devices `cuda`."""
+    """Names a backend for the user. ROCm's torch calls its devices `cuda`."""
     return "rocm" if name == "cuda" and getattr(torch.version, "hip", None) else name
 
 
@@ -50,7 +50,10 @@ def device_names(module: Any) -> tuple[str, ...]:
 
 
 def usable_count(module: Any) -> int:
-    """torch counts by the mask as it is now, though CUDA goes by the mask as it was when CUDA started."""
+    """Counts the devices that torch can really use.
+
+    torch counts by the mask as it is now, though CUDA goes by the mask as it was when CUDA started.
+    """
     return min(int(module.device_count()), _true_count(module))
 
 
@@ -63,7 +66,7 @@ def _true_count(module: Any) -> int:
 def _uuids(module: Any) -> tuple[str | None, ...]:
     uuids: list[str | None] = [None] * _true_count(module)
     for index in range(usable_count(module)):
-        with suppress(Exception):  # older releases do not tell
+        with failing_alone("Reading a GPU's UUID"):  # older releases do not tell
             uuids[index] = str(module.get_device_properties(index).uuid)
     return tuple(uuids)
 
@@ -77,15 +80,15 @@ def holders() -> frozenset[str]:
 def views(notes: Notes) -> tuple[Trial, ...]:
     """The devices as each started framework sees them."""
     seen = dict(notes.started)
-    with suppress(Exception):
+    with failing_alone("Asking torch for its devices"):
         if backend := torch_backend():
             label, module = backend_label(sys.modules["torch"], backend[0]), backend[1]
             seen["torch"] = Trial("torch", label, device_names(module), gpus=_uuids(module))
-    with suppress(Exception):
+    with failing_alone("Asking torch_xla for its devices"):
         if xla_is_started():
             xla = sys.modules["torch_xla"]
             seen["torch_xla"] = Trial("torch_xla", xla.runtime.device_type().lower(), tuple(xla.real_devices()))
-    with suppress(Exception):
+    with failing_alone("Asking JAX for its devices"):
         if jax_is_started():
             devices = sys.modules["jax"].local_devices()
             seen["jax"] = Trial("jax", devices[0].platform.lower(), tuple(d.device_kind for d in devices))
@@ -111,14 +114,14 @@ def allocated_memory(notes: Notes | None = None) -> dict[str, int]:
         readers["mlx"] = lambda: modules["mlx.core"].get_active_memory()
     allocated = {}
     for name, read in readers.items():
-        with suppress(Exception):  # on the CPU, JAX and torch_xla keep no count
+        with failing_alone(f"Reading the memory of {name}"):  # on the CPU, JAX and torch_xla keep no count
             allocated[name] = int(read())
     return allocated
 
 
-def _asks_true(ask: Callable[[], object]) -> bool:
-    """These calls are private to their frameworks. One that is absent or has changed counts as no."""
-    try:
-        return bool(ask())
-    except Exception:
-        return False
+def _asks_true(module: object, function: str) -> bool:
+    """Whether a module is loaded and its function says yes. Some of these are private, so a failure counts as no."""
+    if module is not None:
+        with failing_alone(f"Calling {function}()"):
+            return bool(attrgetter(function)(module)())
+    return False

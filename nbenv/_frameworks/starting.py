@@ -6,23 +6,24 @@ import importlib
 import sys
 
 from nbenv._core.facts import Facts
+from nbenv._core.frameworks import CHOICES, FRAMEWORKS
 from nbenv._core.modules import is_regular
 from nbenv._core.versions import release
-from nbenv._frameworks import FRAMEWORKS, candidates, kind_of, running
+from nbenv._frameworks import candidates, kind_of, running
 from nbenv._frameworks.backend import DeviceRequest, Started
 from nbenv._frameworks.launch import current_rank
 
 
 def is_installed(framework: str) -> bool:
-    return is_regular("mlx.core" if framework == "mlx" else framework)  # `mlx` itself is a namespace package
+    return is_regular(FRAMEWORKS[framework].module)
 
 
 def choose(facts: Facts) -> tuple[str, ...]:
     """The `candidates`, by what is installed and imported now, which may have changed since setup()."""
     return candidates(
         facts.request.framework,
-        installed=[name for name in (*FRAMEWORKS, "torch_xla") if is_installed(name)],
-        imported=[name for name in FRAMEWORKS if sys.modules.get(name)],
+        installed=[name for name in FRAMEWORKS if is_installed(name)],
+        imported=[name for name in CHOICES if sys.modules.get(name)],
         started=running.holders(),
         tpu=kind_of(facts.request.accelerator) in ("auto", "tpu") and request_for(facts).has_tpu,
     )
@@ -38,6 +39,6 @@ def request_for(facts: Facts) -> DeviceRequest:
 
 
 def start(framework: str, request: DeviceRequest) -> Started:
-    """Whatever the framework raises is passed on."""
+    """Starts a framework on the wanted device. Whatever the framework raises is passed on."""
     started: Started = importlib.import_module(f"nbenv._frameworks.{framework}").start(request)
     return started

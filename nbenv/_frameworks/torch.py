@@ -45,7 +45,10 @@ def start(request: DeviceRequest) -> Started:
 
 
 def wants_xla(has_tpu: bool) -> bool:
-    """torch_xla without a chip runs on the CPU, more slowly than torch alone."""
+    """Whether to start torch through torch_xla.
+
+    torch_xla without a chip runs on the CPU, more slowly than torch alone.
+    """
     runtime = os.environ.get("PJRT_DEVICE")
     if has_tpu:
         return is_regular("torch_xla") and bool(runtime or is_regular("libtpu"))
@@ -96,7 +99,7 @@ def start_backend(name: str, request: DeviceRequest) -> Started:
 
 
 def is_usable(torch: Any, name: str) -> bool:
-    """Raises if a plugin is installed but does not load."""
+    """Whether torch can use this backend. Raises if a plugin is installed but does not load."""
     plugin = BACKENDS[name]
     if plugin and not hasattr(torch, name) and is_regular(plugin):
         importlib.import_module(plugin)

@@ -16,6 +16,7 @@ from typing import NoReturn
 import psutil
 
 from nbenv._core.facts import Trial
+from nbenv._core.log import failing_alone
 from nbenv._frameworks import starting
 from nbenv._frameworks import torch as torch_backend
 from nbenv._frameworks.backend import DeviceRequest
@@ -26,7 +27,10 @@ _PLUGINS = {plugin.partition(".")[0]: name for name, plugin in torch_backend.BAC
 
 
 def main(framework: str, accelerator: str, has_tpu: str, folder: str, parent: str, *companions: str) -> NoReturn:
-    """Each companion is a package's name and its module's, with `=` between them."""
+    """Tries one framework and its companions, and exits.
+
+    Each companion is a package's name and its module's, with `=` between them.
+    """
     threading.Thread(target=_exit_with, args=[int(parent)], daemon=True).start()
     request = DeviceRequest(accelerator, has_tpu == "True")
     if _step(framework, Path(folder), partial(_try, framework, request)):
@@ -36,14 +40,17 @@ def main(framework: str, accelerator: str, has_tpu: str, folder: str, parent: st
 
 
 def _step(name: str, folder: Path, attempt: Callable[[], Trial]) -> bool:
-    """Each step has a log of its own. One that leaves a log and no result is where the child crashed or hung."""
+    """Takes one step, writes down its result, and returns whether it worked.
+
+    Each step has a log of its own. One that leaves a log and no result is where the child crashed or hung.
+    """
     with (folder / f"{name}.log").open("ab") as log:
         os.dup2(log.fileno(), 2)
     try:
         trial = attempt()
     except Exception as error:
         trial = failure(name, error)
-    with suppress(Exception):
+    with failing_alone("Flushing standard error"):
         sys.stderr.flush()
     (folder / f"{name}.json").write_text(json.dumps(trial._asdict()))
     return trial.error is None
@@ -73,7 +80,10 @@ def _try(framework: str, request: DeviceRequest) -> Trial:
 
 
 def _exit_with(parent: int) -> None:
-    """For a parent that is killed. Waiting on a pipe instead would hang `import numpy` on Windows."""
+    """Ends this process when its parent ends.
+
+    For a parent that is killed. Waiting on a pipe instead would hang `import numpy` on Windows.
+    """
     with suppress(psutil.NoSuchProcess):
         psutil.Process(parent).wait()
     os._exit(1)

@@ -14,6 +14,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from nbenv._core.facts import Build, Facts, Trial
+from nbenv._core.frameworks import TPU_TAKERS
 from nbenv._core.records import Accelerator
 from nbenv._core.system import explain
 from nbenv._frameworks import prepare
@@ -21,7 +22,6 @@ from nbenv._frameworks.evidence import telling_lines, with_clues
 from nbenv._software.pins import TORCH_DOMAINS
 
 SECONDS = 120.0  # a first import from a cluster's network disk can take over a minute
-_TAKE_THE_TPU = ("torch_xla", "jax")
 # nbenv is imported before the user's folders are on the path, so that a stray file breaks only the framework.
 _BOOTSTRAP = (
     "import sys; home, path = sys.argv[1:3]; sys.path[:] = [*filter(None, sys.path), home]; import json; "
@@ -32,21 +32,22 @@ Progress = Callable[[Sequence[str]], None]
 
 
 def run_trials(facts: Facts, current_tpus: Callable[[], Sequence[Accelerator]], progress: Progress) -> list[Trial]:
-    """`progress` is told which frameworks are still to finish, each time that changes."""
+    """Tries each installed framework in a child process.
+
+    `progress` is told which frameworks are still to finish, each time that changes.
+    """
     seen = {trial.framework for trial in facts.running if trial.framework in facts.started}
     has_tpu = facts.request.accelerator != "cpu" and any(chip.type == "tpu" for chip in facts.hardware.accelerators)
     # One that holds the TPU in this process has shown that it works, and a child could not have the chip.
-    waiting = [
-        f.name for f in facts.software.frameworks if not (has_tpu and f.name in seen and f.name in _TAKE_THE_TPU)
-    ]
+    waiting = [f.name for f in facts.software.frameworks if not (has_tpu and f.name in seen and f.name in TPU_TAKERS)]
     trials: list[Trial] = []
     children: list[_Child] = []
     reported = None
     with tempfile.TemporaryDirectory(prefix="nbenv-") as folder, ExitStack() as stack:
         while waiting or children:
             for name in list(waiting):
-                takes_tpu = has_tpu and name in _TAKE_THE_TPU
-                if takes_tpu and any(child.name in _TAKE_THE_TPU for child in children):
+                takes_tpu = has_tpu and name in TPU_TAKERS
+                if takes_tpu and any(child.name in TPU_TAKERS for child in children):
                     continue
                 waiting.remove(name)
                 if takes_tpu and (reason := _why_not_the_tpu(current_tpus(), facts)):
@@ -69,7 +70,7 @@ def run_trials(facts: Facts, current_tpus: Callable[[], Sequence[Accelerator]], 
 
 def _why_not_the_tpu(tpus: Sequence[Accelerator], facts: Facts) -> str | None:
     holder = next((chip.holder_pid for chip in tpus if chip.holder_pid), None)
-    if holder or not facts.started.isdisjoint(_TAKE_THE_TPU):
+    if holder or not facts.started.isdisjoint(TPU_TAKERS):
         return f"the TPU is in use by {'this process' if holder in (None, facts.pid) else f'process {holder}'}"
     if any((chip.hosts or 1) > 1 for chip in tpus):
         return "this TPU has several hosts, which must all start together"
@@ -158,5 +159,5 @@ def _end_of(log: Path) -> str:
 
 
 def _with_framework(facts: Facts, name: str) -> Facts:
-    """Each child gets the variables that its own framework needs."""
-    return facts._replace(request=facts.request._replace(framework="torch" if name == "torch_xla" else name))
+    """Asks for one framework, so that its child gets the variables that it needs."""
+    return facts._replace(request=facts.request._replace(framework=TPU_TAKERS.get(name, name)))

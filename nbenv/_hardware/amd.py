@@ -54,7 +54,10 @@ class Card(NamedTuple):
 
 
 def _cards(system: System) -> list[Card]:
-    """In ROCm's order. A container sees all of its host's cards in sysfs, but has nodes only for its own."""
+    """Lists the AMD GPUs.
+
+    In ROCm's order. A container sees all of its host's cards in sysfs, but has nodes only for its own.
+    """
     found = []
     for number in system.listdir(_NODES) if system.exists("/dev/kfd") else ():
         node = f"{_NODES}/{number}"
@@ -147,7 +150,7 @@ def _describe(system: System, card: Card, index: int, *, visible: bool) -> Accel
 
 
 def _visible(system: System, uuids: Sequence[str | None]) -> tuple[list[int], Mask | None]:
-    """ROCR_ filters first. HIP_, or else CUDA_, picks among what is left."""
+    """Works out which GPUs the masks leave. ROCR_ filters first. HIP_, or else CUDA_, picks among what is left."""
     visible, mask = list(range(len(uuids))), None
     second = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in system.environ else "CUDA_VISIBLE_DEVICES"
     for variable, select in (("ROCR_VISIBLE_DEVICES", _select_as_rocr), (second, _select_as_hip)):
@@ -158,7 +161,10 @@ def _visible(system: System, uuids: Sequence[str | None]) -> tuple[list[int], Ma
 
 
 def _select_as_rocr(mask: str, uuids: Sequence[str]) -> list[int]:
-    """Numbers and unique starts of UUIDs mix, in any case. A repeat, or an entry that names nothing, ends the list."""
+    """Applies a mask as the ROCr runtime does.
+
+    Numbers and unique starts of UUIDs mix, in any case. A repeat, or an entry that names nothing, ends the list.
+    """
     chosen: list[int] = []
     for entry in map(str.strip, mask.upper().split(",")):
         if len(entry) > len("GPU-") and entry.startswith("GPU-"):
@@ -172,7 +178,7 @@ def _select_as_rocr(mask: str, uuids: Sequence[str]) -> list[int]:
 
 
 def _select_as_hip(mask: str, uuids: Sequence[str]) -> list[int]:
-    """They mix here too, but must be spelt exactly, and a repeat is passed over."""
+    """Applies a mask as HIP does: numbers and UUIDs mix, are spelt exactly, and a repeat is passed over."""
     chosen: list[int] = []
     for entry in mask.split(","):
         is_uuid = entry.startswith("GPU-")

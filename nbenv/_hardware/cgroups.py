@@ -89,7 +89,7 @@ def read_oom_kills(system: System, path: str) -> int | None:
 
 
 def io_pressure_files(system: System) -> list[str]:
-    """Nearest first. Only v2 has them."""
+    """Lists the files that count waits for a disk, the nearest group's first. Only v2 has them."""
     return [f"{folder}/io.pressure" for folder, version in _groups(system, "io") if version == 2]
 
 
@@ -140,6 +140,6 @@ def _below(root: str, path: str) -> list[str] | None:
 
 
 def _usual_point(system: System, version: int, controller: str, controllers: str) -> str:
-    """Where the mount table does not tell."""
+    """Gives the usual mount point of a controller, for when the mount table does not tell."""
     first, second = (f"{_BASE}/unified", _BASE) if version == 2 else (f"{_BASE}/{controllers}", f"{_BASE}/{controller}")
     return first if system.exists(first) else second

@@ -13,7 +13,7 @@ from nbenv._hardware import cgroups
 from nbenv._hardware.sensor import Sensor, percent_of_time, single
 
 if TYPE_CHECKING:
-    from nbenv._hardware.family import Family
+    from nbenv._hardware.process_tree import ProcessTree
 
 
 def probe(system: System) -> Cpu:
@@ -59,9 +59,9 @@ def _from_registry() -> str | None:
     return None
 
 
-def sensors(system: System, cores: float, family: Family) -> Iterator[Sensor]:
-    yield single("cpu_percent", percent_of_time(_busy_seconds(system, cores) or family.cpu_seconds, cores))
-    yield single("cpu_own_percent", percent_of_time(family.cpu_seconds, cores), costly=True)
+def sensors(system: System, cores: float, process_tree: ProcessTree) -> Iterator[Sensor]:
+    yield single("cpu_percent", percent_of_time(_busy_seconds(system, cores) or process_tree.cpu_seconds, cores))
+    yield single("cpu_own_percent", percent_of_time(process_tree.cpu_seconds, cores), costly=True)
 
 
 def _busy_seconds(system: System, cores: float) -> Callable[[], float | None] | None:

@@ -1,4 +1,4 @@
-"""Live readings of the disks: their room, what this process's family reads, and the waiting that it causes."""
+"""Live readings of the disks: their room, what this process tree reads, and the waiting that it causes."""
 
 from __future__ import annotations
 
@@ -8,25 +8,28 @@ from functools import partial
 
 from nbenv._core.system import System, whole_number
 from nbenv._hardware import cgroups
-from nbenv._hardware.family import Family
+from nbenv._hardware.process_tree import ProcessTree
 from nbenv._hardware.sensor import Rate, Sensor, percent_of_time, scaled, single
 
 
-def sensors(system: System, folder: Callable[[], str], family: Family) -> Iterator[Sensor]:
+def sensors(system: System, folder: Callable[[], str], process_tree: ProcessTree) -> Iterator[Sensor]:
     yield single("disk_free", lambda: (usage := system.disk_usage(folder())) and usage[2])
-    yield single("disk_read", _ReadRate(family), costly=True)
+    yield single("disk_read", _ReadRate(process_tree), costly=True)
     if waited := _waited_seconds(system):
         yield single("io_wait_percent", percent_of_time(waited))
 
 
 class _ReadRate:
-    """Bytes a second. Each of the two counts misses what the other sees, and an ordinary read is in both."""
+    """Measures how fast this process and its children read.
 
-    def __init__(self, family: Family) -> None:
-        self._family, self._by_calls, self._from_devices = family, Rate(), Rate()
+    Bytes a second. Each of the two counts misses what the other sees, and an ordinary read is in both.
+    """
+
+    def __init__(self, process_tree: ProcessTree) -> None:
+        self._process_tree, self._by_calls, self._from_devices = process_tree, Rate(), Rate()
 
     def __call__(self) -> float | None:
-        by_calls, from_devices = self._family.bytes_read() or (None, None)
+        by_calls, from_devices = self._process_tree.bytes_read() or (None, None)
         rates = (self._by_calls.update(by_calls), self._from_devices.update(from_devices))
         return max((rate for rate in rates if rate is not None), default=None)
 
@@ -48,7 +51,10 @@ def _pressure(system: System, path: str) -> float | None:
 
 
 def _idle_for_io(system: System) -> float | None:
-    """It misses a wait while other work keeps the core busy. A sandbox such as gVisor leaves it at zero for good."""
+    """Reads the time that the machine has idled while waiting for a disk.
+
+    It misses a wait while other work keeps the core busy. A sandbox such as gVisor leaves it at zero for good.
+    """
     ticks = system.read_fields("/proc/stat", limit=256).get("cpu", "").split()
     waited = whole_number(ticks[4]) if len(ticks) > 4 else None
     return waited / os.sysconf("SC_CLK_TCK") if waited else None

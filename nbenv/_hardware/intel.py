@@ -52,7 +52,7 @@ def probe(system: System, deadline: Deadline) -> Chips:
 
 
 def _memory(system: System, path: str) -> int | None:
-    """Only some builds of each driver tell."""
+    """Reads a card's total memory, which only some builds of each driver tell."""
     files = [f"{path}/drm/{card}/lmem_total_bytes" for card in system.listdir(f"{path}/drm")]
     files += [f"{path}/{tile}/physical_vram_size_bytes" for tile in ("tile0", "tile1")]
     return sum(system.read_int(file, 0) or 0 for file in files) or None

@@ -79,7 +79,7 @@ def probe(system: System, deadline: Deadline) -> Chips:
 
 
 def merge(module: Accelerator, twin: Accelerator) -> Accelerator:
-    """A newer Jetson's GPU is found through NVML too. It is one chip."""
+    """Makes one chip of a Jetson module and its GPU, which NVML finds too on newer ones."""
     return replace(twin, name=module.name, architecture=_ARCHITECTURE, unified_memory=True, memory_used=None)
 
 

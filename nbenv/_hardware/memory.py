@@ -13,7 +13,7 @@ from nbenv._hardware.sensor import Sensor, single
 
 if TYPE_CHECKING:
     from nbenv._core.readings import Limits
-    from nbenv._hardware.family import Family
+    from nbenv._hardware.process_tree import ProcessTree
 
 
 def probe(system: System) -> Memory:
@@ -57,13 +57,13 @@ def _slurm_limit(system: System) -> int | None:
     return (per_node or per_cpu * cpus) * MIB or None
 
 
-def sensors(system: System, limits: Limits, family: Family) -> Iterator[Sensor]:
+def sensors(system: System, limits: Limits, process_tree: ProcessTree) -> Iterator[Sensor]:
     total, _ = _machine_memory(system)
     limit = _binding_limit(system, total)
-    # SLURM may grant less than the kernel enforces. Only this process's family is then known to count against it.
+    # SLURM may grant less than the kernel enforces. Only this process tree is then known to count against it.
     is_only_promised = limits.ram is not None and limits.ram < ((limit and limit.size) or total or 0)
     own_columns = ("ram_own", "ram_used") if is_only_promised else ("ram_own",)
-    yield Sensor(own_columns, lambda: dict.fromkeys(own_columns, family.memory()), costly=True)
+    yield Sensor(own_columns, lambda: dict.fromkeys(own_columns, process_tree.memory()), costly=True)
     if not is_only_promised:
         yield single("ram_used", lambda: cgroups.memory_used(system, limit) if limit else _machine_memory(system)[1])
     if limits.shm:

@@ -170,7 +170,10 @@ class _Reader:
     def _ask(
         self, calls: Mapping[str, Callable[[], Any]], subject: str, deadline: Deadline, *, minor: bool = True
     ) -> dict[str, Any]:
-        """The answers. A feature that is absent is None; a call that failed has no key, and is explained."""
+        """Makes these calls to the driver, under the deadline.
+
+        The answers. A feature that is absent is None; a call that failed has no key, and is explained.
+        """
         answers, errors = gather(calls, deadline)
         if _NOT_TEXT in answers.get("name", ""):
             _fail(self.system, subject.format("name"), "the driver's answer is not UTF-8", minor=True)
@@ -292,7 +295,10 @@ def _masked(gpus: Sequence[Accelerator], mask: str, chosen: list[int], in_bus_or
 
 
 def _apply_mig_mask(gpus: Sequence[Accelerator], entries: list[str]) -> list[Accelerator]:
-    """An entry is `MIG-<uuid>`, or `MIG-GPU-<the GPU's uuid>/<gi>/<ci>`. One that names nothing ends the list."""
+    """Marks the MIG instances that a mask leaves visible.
+
+    An entry is `MIG-<uuid>`, or `MIG-GPU-<the GPU's uuid>/<gi>/<ci>`. One that names nothing ends the list.
+    """
     if any(gpu.driver and release(gpu.driver) < _FIRST_WITH_SEVERAL_INSTANCES for gpu in gpus):
         entries = entries[:1]
     instances = [part for gpu in gpus for part in gpu.partitions]
@@ -329,7 +335,7 @@ def sensors(context: SensorContext) -> Iterator[Sensor]:
 
 
 def load_sensors(system: System, gpu: Accelerator, chip: Chip) -> Iterator[Sensor]:
-    """For a GPU whose other readings come from elsewhere."""
+    """Yields the sensors of load alone, for a GPU whose other readings come from elsewhere."""
     if library := _load(system):
         yield single(f"{chip.key}_percent", _LiveGpu(library, gpu.index).percent)
 
@@ -350,7 +356,10 @@ def _gpu_sensors(context: SensorContext, live: _LiveGpu, gpu: Accelerator, chip:
 
 
 def _pids_can_be_trusted(system: System) -> bool:
-    """The driver gives the host's pids, which in a container or under WSL name other processes, or none."""
+    """Whether the driver's pids name this system's processes.
+
+    The driver gives the host's pids, which in a container or under WSL name other processes, or none.
+    """
     if system.platform != "linux":
         return True
     return not in_wsl(system) and system.readlink("/proc/self/ns/pid") == _FIRST_PID_NAMESPACE
@@ -394,7 +403,7 @@ class _LiveGpu:
         return int(library.nvmlDeviceGetTemperature(self.handle, library.NVML_TEMPERATURE_GPU))
 
     def throttled(self) -> float:
-        """1 by heat, 2 by a power brake or another hardware slowdown, else 0."""
+        """Tells why the GPU is slowed: 1 by heat, 2 by a power brake or another hardware slowdown, else 0."""
         try:
             reasons = self._library.nvmlDeviceGetCurrentClocksEventReasons(self.handle)
         except self._library.NVMLError:  # new in the 535 driver; the other goes in CUDA 14

@@ -56,7 +56,10 @@ def probe(system: System) -> list[EnergyMeter]:
 
 
 def _is_mirror(system: System, name: str, path: str, other: Package) -> bool:
-    """Each die of some AMD processors shows the whole socket's counter. Other processors' dies have their own."""
+    """Whether two zones show the same counter.
+
+    Each die of some AMD processors shows the whole socket's counter. Other processors' dies have their own.
+    """
     socket, is_die, _ = name.partition("-die-")
     if not is_die or other.name.partition("-die-")[0] != socket:
         return False

@@ -8,7 +8,7 @@ from nbenv._core.system import System
 
 
 class Sensor(NamedTuple):
-    """`read` returns readings by column name. Three kinds of key are not columns:
+    """A source of live readings. `read` returns readings by column name. Three kinds of key are not columns:
 
     `watts:<part>` and `joules:<part>` (a running count) go to the energy book, and `holders:<chip>` to the view.
     """
@@ -52,7 +52,7 @@ class Rate:
 
 
 def percent_of_time(seconds: Callable[[], float | None], cores: float = 1) -> Callable[[], float | None]:
-    """From a running count of seconds, spent on so many cores."""
+    """Makes a reader of load, from a running count of the seconds spent on so many cores."""
     rate = Rate()
 
     def read() -> float | None:

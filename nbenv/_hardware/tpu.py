@@ -111,7 +111,7 @@ def _nodes(system: System, index: int, functions: Collection[pci.PciDevice]) -> 
 
 
 def _holders(system: System) -> dict[str, int]:
-    """Device node: the pid that has it open. Other users' processes cannot be seen."""
+    """Maps each device node to the pid that has it open. Other users' processes cannot be seen."""
     holders: dict[str, int] = {}
     for pid in filter(str.isdigit, system.listdir("/proc")):
         for descriptor in system.listdir(f"/proc/{pid}/fd"):
@@ -136,7 +136,10 @@ def sensors(context: SensorContext) -> Iterator[Sensor]:
 
 
 class _Reader:
-    """tpu-info does the asking, in a child process: gRPC in the kernel would make every later fork unsafe."""
+    """Reads a TPU's metrics.
+
+    tpu-info does the asking, in a child process: gRPC in the kernel would make every later fork unsafe.
+    """
 
     def __init__(self, chips: Sequence[Chip], resources: ExitStack) -> None:
         self._chips, self._resources = chips, resources

@@ -40,14 +40,14 @@ def current_shell() -> Any:
 
 
 def current_execution() -> object:
-    """Equal throughout one run of one cell, and None outside IPython."""
+    """Identifies the present run of a cell. Returns None outside IPython."""
     shell = current_shell()
     # The count alone stands still for a request that is kept out of the history.
     return shell and (shell.execution_count, _request(shell).get("header", {}).get("msg_id"))
 
 
 def current_cell_id() -> str | None:
-    """The same each time that one cell is run, where the front end tells."""
+    """Identifies the present cell across its runs, where the front end tells."""
     metadata = _request(current_shell()).get("metadata", {})
     cell_id: str | None = metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")
     return cell_id
@@ -88,7 +88,10 @@ def _in_marimo() -> bool:
 
 
 def is_called_from(module: str, *functions: str) -> bool:
-    """IPython does not say why it is calling, but its frames are on the stack."""
+    """Whether one of these functions of a module is on the stack.
+
+    IPython does not say why it is calling, but its frames are on the stack.
+    """
     frame: FrameType | None = sys._getframe()
     while frame and not (frame.f_code.co_name in functions and frame.f_globals.get("__name__") == module):
         frame = frame.f_back

@@ -27,7 +27,7 @@ def in_wsl(system: System) -> bool:
 
 
 def describe_host(platform: Platform, frontend: Frontend, system: System | None) -> Host:
-    """Without a `system`, only what the interpreter knows of itself."""
+    """Describes the system and the interpreter. Without a `system`, only what the interpreter knows of itself."""
     is_conda = system is not None and os.path.isdir(os.path.join(sys.prefix, "conda-meta"))
     return Host(
         platform=platform.name,
@@ -44,7 +44,10 @@ def describe_host(platform: Platform, frontend: Frontend, system: System | None)
 
 
 def locale_state(system: System) -> LocaleState | None:
-    """None on any thread but the one that runs cells, since each thread can have a locale of its own."""
+    """Tells whether the locale has been changed to ASCII, and how.
+
+    None on any thread but the one that runs cells, since each thread can have a locale of its own.
+    """
     if threading.current_thread() is not threading.main_thread():
         return None
     # Replacing this function is the usual workaround.

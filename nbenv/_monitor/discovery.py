@@ -19,13 +19,15 @@ from nbenv._core.system import System
 from nbenv._core.threads import PROBE_SECONDS, Deadline, gather
 from nbenv._hardware import cpu, memory, rapl
 from nbenv._hardware import disk as disks
-from nbenv._hardware.family import Family
+from nbenv._hardware.process_tree import ProcessTree
 from nbenv._hardware.sensor import Sensor
 from nbenv._storage.survey import measure
 
 
 class Instruments:
-    """`limits` is replaced when the project moves or a failed chip recovers, so read it anew for each sample.
+    """The machine's sensors, and the limits that their readings are measured against.
+
+    `limits` is replaced when the project moves or a failed chip recovers, so read it anew for each sample.
 
     Close `resources` whenever the sampling stops. The sensors work again afterwards.
     """
@@ -49,7 +51,10 @@ class Instruments:
 
 
 def discover(system: System, disk: Path | None = None) -> Instruments:
-    """`disk` is the project's folder. Without it, the variables that a `setup()` has exported name the project."""
+    """Finds the machine's sensors.
+
+    `disk` is the project's folder. Without it, the variables that a `setup()` has exported name the project.
+    """
     deadline = Deadline(PROBE_SECONDS)
     extras: dict[str, Callable[[], Any]] = {
         "cores": partial(cpu.usable_cores, system),
@@ -60,12 +65,12 @@ def discover(system: System, disk: Path | None = None) -> Instruments:
     chips = tuple(chip for pairs in by_vendor.values() for _, chip in pairs)
     disk_path, disk_total = found.get("disk", (os.sep, None))
     limits = Limits(found.get("cores"), ram.usable, disk_total, disk_path, ram.shm, chips)
-    instruments, family = Instruments(limits, [], system, ExitStack()), Family(reuse_seconds=0.01)
+    instruments, process_tree = Instruments(limits, [], system, ExitStack()), ProcessTree(reuse_seconds=0.01)
 
     groups: list[Callable[[], list[Sensor]]] = [
-        lambda: list(cpu.sensors(system, limits.cores or 1, family)),
-        lambda: list(memory.sensors(system, limits, family)),
-        lambda: list(disks.sensors(system, lambda: instruments.limits.disk_path, family)),
+        lambda: list(cpu.sensors(system, limits.cores or 1, process_tree)),
+        lambda: list(memory.sensors(system, limits, process_tree)),
+        lambda: list(disks.sensors(system, lambda: instruments.limits.disk_path, process_tree)),
         lambda: list(rapl.sensors(system)),
     ]
     for vendor, pairs in by_vendor.items():

@@ -14,8 +14,11 @@ class _Point(NamedTuple):
     watts: float | None
 
 
-class EnergyBook:
-    """A part's own counter is used where it has one. Otherwise its power is integrated over time."""
+class EnergyTotals:
+    """Adds up the energy that each part has used.
+
+    A part's own counter is used where it has one. Otherwise its power is integrated over time.
+    """
 
     def __init__(self) -> None:
         self.joules: float | None = None
@@ -27,7 +30,7 @@ class EnergyBook:
         self._last.clear()
 
     def enter(self, now: float, joules: Mapping[str, float], watts: Mapping[str, float]) -> float | None:
-        """Returns the present power."""
+        """Adds one round of readings, and returns the present power."""
         self.counted = list(dict.fromkeys((*watts, *joules)))
         powers = []
         for part in self.counted:

@@ -6,8 +6,8 @@ import contextvars
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
+from nbenv._core.log import failing_alone
 from nbenv._frameworks import running
 from nbenv._hardware.sensor import Sensor
 from nbenv._monitor.discovery import Instruments
@@ -46,7 +46,10 @@ class Sampler:
         return taken
 
     def read_essentials(self) -> Round:
-        """For the run record, which is always on and must cost little. A viewer's round serves, if it is fresh."""
+        """Takes a round of only the essential readings.
+
+        For the run record, which is always on and must cost little. A viewer's round serves, if it is fresh.
+        """
         latest, self._latest = self._latest, None
         if latest and self._subscriptions and time.monotonic() - latest.clock < _FRESH_SECONDS:
             return latest
@@ -76,15 +79,15 @@ class Sampler:
 
     def _run(self) -> None:
         while due := self._wait_for_due():
-            with suppress(Exception):  # a traceback from here would land in somebody else's cell
+            with failing_alone("A round of readings"):  # a traceback from here would land in somebody else's cell
                 taken = self.read()
                 for subscription in due:
                     if subscription in self._subscriptions:
-                        with suppress(Exception):
+                        with failing_alone("Showing a round of readings"):
                             subscription.on_round(taken)
 
     def _wait_for_due(self) -> list[Subscription]:
-        """Empty once nobody subscribes, which ends the thread."""
+        """Waits until subscribers are due, and returns them. It returns none once nobody subscribes."""
         with self._changed:
             while self._subscriptions:
                 now = time.monotonic()
@@ -103,7 +106,7 @@ class Sampler:
 
 
 def _is_essential(sensor: Sensor) -> bool:
-    """A TPU is left out, since reading one takes a child process."""
+    """Whether the run record reads this sensor. A TPU is left out, since reading one takes a child process."""
     if not sensor.columns:
         return not sensor.costly  # the energy meters
     column = sensor.columns[0]

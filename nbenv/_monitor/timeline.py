@@ -12,7 +12,7 @@ Point = dict[str, float]
 
 
 def point_of(row: Mapping[str, float | None], chip_keys: Sequence[str]) -> Point:
-    """From a row of readings. A missing reading is left out."""
+    """Makes a timeline's point from a row of readings. A missing reading is left out."""
 
     def highest(reading: str) -> float | None:
         return max((value for key in chip_keys if (value := row.get(f"{key}_{reading}")) is not None), default=None)

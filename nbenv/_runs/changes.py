@@ -6,14 +6,17 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from nbenv._checks.runs import FRAMEWORKS
+from nbenv._core.frameworks import FRAMEWORKS
 from nbenv._software.distributions import normalise, read_installed
 
 _FIRST = ("Python", "image", "accelerator", "driver", *FRAMEWORKS)
 
 
 def current_packages() -> dict[str, Any]:
-    """The versions come from the folders' names: opening 700 files would take too long."""
+    """Lists every installed version, and what has been imported.
+
+    The versions come from the folders' names: opening 700 files would take too long.
+    """
     installed, versions = read_installed(), {}
     for name, found in installed.by_name.items():
         named = found[0].folder.rpartition(".")[0].partition("-")[2].partition("-")[0]
@@ -25,7 +28,7 @@ def current_packages() -> dict[str, Any]:
 def compare(
     environments: tuple[Mapping[str, Any], Mapping[str, Any]], earlier_packages: Mapping[str, Any] | None
 ) -> Iterator[tuple[str, str | None, str | None]]:
-    """Name, before and after: the machine and the frameworks first, then what either run imported."""
+    """Yields each difference as name, before and after: the machine and frameworks first, then what was imported."""
     before, now = environments
     for name in _FIRST:
         if name in before and name in now and before[name] != now[name]:

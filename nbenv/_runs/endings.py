@@ -24,7 +24,7 @@ def this_process() -> dict[str, Any]:
 
 
 def ending_of(lines: Sequence[Line], *, machines_vanish: bool) -> Ending:
-    """`machines_vanish` holds on a host that gives each session a new machine."""
+    """Works out how a run ended. `machines_vanish` holds on a host that gives each session a new machine."""
     run, (last_kind, last) = lines[0][1], lines[-1]
     if last_kind == "end":
         return Ending(**{"script": run.get("script"), **{name: last[name] for name in Ending._fields if name in last}})
@@ -48,7 +48,7 @@ def ending_of(lines: Sequence[Line], *, machines_vanish: bool) -> Ending:
 
 
 def _last_state(lines: Sequence[Line]) -> tuple[Ending, int | None]:
-    """With the count of out-of-memory kills at that moment."""
+    """Finds the last that was heard from a run, with the count of out-of-memory kills at that moment."""
     run = lines[0][1]
     idle = ending = Ending("unknown", float(run["started"]), run.get("script"))._replace(
         ram_limit=run.get("ram_limit"), gpu_memory_limit=run.get("gpu_memory_limit")
@@ -86,7 +86,7 @@ def _crash(path: str | None) -> tuple[str, list[str]] | None:
 
 
 def _machine() -> str:
-    """The same for processes that see the same pids, until the machine is restarted."""
+    """Identifies this machine. Processes that see the same pids get the same answer, until it is restarted."""
     system = System()
     if boot := system.read("/proc/sys/kernel/random/boot_id"):
         return f"{boot[:8]} {system.readlink('/proc/self/ns/pid')}"

@@ -6,8 +6,8 @@ import gc
 import sys
 import traceback
 from collections.abc import Mapping
-from contextlib import suppress
 
+from nbenv._core.log import failing_alone
 from nbenv._core.words import MIB, listing, size
 from nbenv._frameworks import memory, running
 from nbenv._runs.usage import Meter
@@ -16,7 +16,7 @@ _NAMED = 5
 
 
 def free_memory(variables: Mapping[str, object], notes: running.Notes) -> str:
-    """Returns what to tell the user."""
+    """Frees what can be freed, and returns what to tell the user."""
     ram, held = Meter().read(ask_children=False).ram or 0, memory.held_on_accelerators(notes)
     _release_last_error()
     gc.collect()
@@ -28,7 +28,10 @@ def free_memory(variables: Mapping[str, object], notes: running.Notes) -> str:
 
 
 def _release_last_error() -> None:
-    """A failed call's locals live for as long as its traceback does, and IPython keeps that in several places."""
+    """Clears the frames of the last error.
+
+    A failed call's locals live for as long as its traceback does, and IPython keeps that in several places.
+    """
     errors: list[BaseException | None] = [getattr(sys, "last_value", None)]
     for error in errors:
         if error is None:
@@ -36,7 +39,7 @@ def _release_last_error() -> None:
         errors += [other for other in (error.__cause__, error.__context__) if not any(other is each for each in errors)]
         traceback.clear_frames(error.__traceback__)
         for frame, _ in traceback.walk_tb(error.__traceback__):
-            with suppress(Exception):
+            with failing_alone("Releasing a frame's variables"):
                 len(frame.f_locals)  # before Python 3.13, this also empties the copy that printing the error made
 
 

@@ -26,7 +26,10 @@ _WRITE_FAILED = ("PytorchStreamWriter failed writing file", "unexpected pos")  #
 
 
 def hint_for(error: BaseException, look: Callable[[], Facts]) -> str | None:
-    """`look` reads the machine afresh, and is called only for an error that is recognised."""
+    """Words a hint for an error, if nbenv recognises it.
+
+    `look` reads the machine afresh, and is called only for an error that is recognised.
+    """
     if isinstance(error, NbenvError):  # it has said its piece
         return None
     look = cache(look)
@@ -80,7 +83,10 @@ def _out_of_gpu_memory(facts: Facts) -> str | None:
 
 
 def _full_disk(facts: Facts, file: object, *, is_quota: bool) -> str | None:
-    """Errno 28 also comes from limits that have nothing to do with a disk, so the disk is looked at."""
+    """Words a hint about the disk that is full, if one is.
+
+    Errno 28 also comes from limits that have nothing to do with a disk, so the disk is looked at.
+    """
     disks, mounts = list(facts.storage.disks), read_mounts(System())
     if isinstance(file, (str, os.PathLike)):
         folder = Path(os.path.abspath(file)).parent

@@ -31,7 +31,7 @@ Line = tuple[str, dict[str, Any]]
 
 
 def find_runs(folders: Iterable[Path]) -> dict[str, Path]:
-    """By id, oldest first. Of two files of one run, the one in the later folder counts."""
+    """Finds the journals, by id and oldest first. Of two files of one run, the one in the later folder counts."""
     found = {}
     for folder in folders:
         with suppress(OSError):
@@ -44,7 +44,10 @@ def path_of(folder: Path, run_id: str) -> Path:
 
 
 def read(path: Path, *, edges_only: bool = False) -> list[Line]:
-    """Empty if it is no journal that this version can read. `edges_only` leaves out the middle of a long one."""
+    """Reads a journal's lines.
+
+    Empty if it is no journal that this version can read. `edges_only` leaves out the middle of a long one.
+    """
     try:
         with path.open("rb") as file:
             data = file.readline(_EDGE_BYTES)
@@ -67,7 +70,7 @@ def append_to_another(path: Path, kind: str, entry: dict[str, Any]) -> None:
 
 
 class Writer:
-    """What it has written survives SIGKILL. A line that cannot be written is left out.
+    """Appends to a journal. What it has written survives SIGKILL. A line that cannot be written is left out.
 
     It keeps no file open, which would stop the disk from being unmounted and, on Windows, the project from being moved.
     """

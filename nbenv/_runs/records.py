@@ -7,14 +7,14 @@ from typing import Any
 
 from nbenv._checks.runs import explain_ending
 from nbenv._core.facts import Ending
-from nbenv._core.frozen import Record
+from nbenv._core.frozen import Frozen
 from nbenv._core.redaction import without_exported_secrets
 from nbenv._monitor.timeline import SERIES, Timeline
+from nbenv._runs.cell_watcher import KEPT_CELLS
 from nbenv._runs.journal import Line
-from nbenv._runs.recorder import KEPT_CELLS
 
 
-class Cell(Record):
+class Cell(Frozen):
     """One run of one cell, from `env.cells()`. The figures include the kernel's children.
 
     `status` is "ok", "error" or "interrupted". In an earlier run, the cell that it died in is "died", and one that is
@@ -37,7 +37,7 @@ class Cell(Record):
     verdict: str | None = None
 
 
-class Change(Record):
+class Change(Frozen):
     """Something that differs from an earlier run, from `env.changes()`. None means that it was not there.
 
     >>> before = {change.name: change.before for change in env.changes()}
@@ -48,7 +48,7 @@ class Change(Record):
     after: str | None
 
 
-class RunData(Record):
+class RunFields(Frozen):
     """The fields of a run. `nbenv.Run` adds the views."""
 
     id: str
@@ -74,7 +74,10 @@ def cell_of(entry: Mapping[str, Any]) -> Cell:
 
 
 def run_fields(run_id: str, lines: Sequence[Line], ending: Ending, now: float) -> dict[str, Any]:
-    """Raises KeyError, TypeError or ValueError if the journal makes no sense."""
+    """Makes the fields of a Run from its journal.
+
+    Raises KeyError, TypeError or ValueError if the journal makes no sense.
+    """
     header, timeline = lines[0][1], Timeline()
     cells, saves, unfinished = [], [], None
     for kind, entry in lines:

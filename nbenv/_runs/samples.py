@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from nbenv._core.readings import Limits
 from nbenv._core.words import MIB, size
-from nbenv._monitor.energy import EnergyBook
+from nbenv._monitor.energy import EnergyTotals
 from nbenv._monitor.reader import Round
 from nbenv._monitor.timeline import Point, point_of
 
@@ -20,7 +20,7 @@ class CellSamples:
     def __init__(self, limits: Limits) -> None:
         self._cores = limits.cores
         self._chips = [chip.key for chip in limits.chips if chip.visible and chip.key.startswith("gpu")]
-        self._energy = EnergyBook()
+        self._energy = EnergyTotals()
         self._rounds = 0
         self._first_clock = self._last_clock = 0.0
         self._power: float | None = None
@@ -56,7 +56,10 @@ class CellSamples:
         return self._sums[name] / self._counts[name] if self._counts[name] else None
 
     def energy(self, seconds: float) -> float | None:
-        """Joules. The mean power between the first and the last reading is taken for the whole cell."""
+        """Estimates the energy of the whole cell.
+
+        Joules. The mean power between the first and the last reading is taken for the whole cell.
+        """
         watched = self._last_clock - self._first_clock
         watts = self._energy.joules / watched if self._energy.joules and watched > 0.5 else self._power
         return None if watts is None else watts * seconds
@@ -81,7 +84,10 @@ class CellSamples:
         return None
 
     def _waited_on_reads(self, cores: float) -> str | None:
-        """It must have read for most of the time: a cell that imports torch and then sleeps has a high mean too."""
+        """Words the verdict that the cell waited for its data, if it did.
+
+        It must have read for most of the time: a cell that imports torch and then sleeps has a high mean too.
+        """
         if (self.mean("reading") or 0) <= 0.5:
             return None
         reads = size(self.mean("disk_read") or 0)
@@ -89,7 +95,10 @@ class CellSamples:
 
 
 def _is_reading(rate: float | None, waiting_percent: float | None) -> bool | None:
-    """A cell that sleeps, or waits for the network, reads next to nothing."""
+    """Whether a sample shows the cell reading from a disk.
+
+    A cell that sleeps, or waits for the network, reads next to nothing.
+    """
     if rate is None:
         return None
     return rate >= MIB or (rate >= MIB / 16 and (waiting_percent or 0) >= 20)

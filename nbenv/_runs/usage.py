@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from nbenv._core.system import System, number_after
 
 if TYPE_CHECKING:
-    from nbenv._hardware.family import Family
+    from nbenv._hardware.process_tree import ProcessTree
 
 
 class Usage(NamedTuple):
@@ -20,10 +20,13 @@ class Usage(NamedTuple):
 
 
 class Meter:
-    """Its own figures are always fresh. Asking living children is slow, so theirs stand until there is a reason."""
+    """Reads the processor time and the RAM of this process and its children.
+
+    Its own figures are always fresh. Asking living children is slow, so theirs stand until there is a reason.
+    """
 
     def __init__(self) -> None:
-        self._family: Family | None = None
+        self._process_tree: ProcessTree | None = None
         self._children = ""
         self._childrens_ram, self._childrens_seconds = 0, 0.0
 
@@ -39,15 +42,18 @@ class Meter:
         return Usage(seconds, own and own + self._childrens_ram, own_peak, _peak("CHILDREN"), self._childrens_ram)
 
     def count_childrens_time(self) -> None:
-        """After a pause, so that what a child did between two cells is billed to neither."""
+        """Reads the children's processor time afresh.
+
+        After a pause, so that what a child did between two cells is billed to neither.
+        """
         has_children = self._children or self._childrens_ram
         self._childrens_seconds = max(0.0, self._members().cpu_seconds() - sum(os.times()[:4])) if has_children else 0.0
 
-    def _members(self) -> "Family":
-        from nbenv._hardware.family import Family
+    def _members(self) -> "ProcessTree":
+        from nbenv._hardware.process_tree import ProcessTree
 
-        self._family = self._family or Family()
-        return self._family
+        self._process_tree = self._process_tree or ProcessTree()
+        return self._process_tree
 
 
 def _own_memory() -> tuple[int | None, int]:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from nbenv._core.facts import Software
+from nbenv._core.frameworks import FRAMEWORKS
 from nbenv._core.modules import list_folder
 from nbenv._core.records import AccelerateConfig, Framework
 from nbenv._core.system import System
@@ -20,7 +21,6 @@ PACKAGES = (
     *("torch", "torch_xla", "torchvision", "torchaudio", "libtpu", "jax", "jaxlib", "mlx", "numpy"),
     *("accelerate", "lightning", "pytorch-lightning", "zeus", "transformers", "tensorflow", "ipywidgets"),
 )
-_FRAMEWORK_MODULES = ("torch", "torch_xla", "jax", "mlx.core")
 
 
 def unknown(extra_packages: Sequence[str] = ()) -> Software:
@@ -30,7 +30,7 @@ def unknown(extra_packages: Sequence[str] = ()) -> Software:
         frameworks=(),
         features=dict.fromkeys(availability.FEATURES, False),
         accelerate=AccelerateConfig(),
-        imported=frozenset(name.partition(".")[0] for name in _FRAMEWORK_MODULES if sys.modules.get(name)),
+        imported=frozenset(name for name, row in FRAMEWORKS.items() if sys.modules.get(row.module)),
         complete=False,
     )
 
@@ -85,8 +85,11 @@ def _versions(installed: Installed, extra_packages: Sequence[str]) -> dict[str, 
 
 
 def _framework_versions(frameworks: Sequence[Framework] | None) -> dict[str, str | None]:
-    """These have torch's build tag, and leave out a framework of which only metadata is left."""
+    """Gives each framework's version as its build has it.
+
+    These have torch's build tag, and leave out a framework of which only metadata is left.
+    """
     if frameworks is None:
         return {}
     versions = {framework.name: framework.version for framework in frameworks}
-    return {name: versions.get(name) for name in ("torch", "torch_xla", "jax", "mlx")}
+    return {name: versions.get(name) for name in FRAMEWORKS}

@@ -11,7 +11,7 @@ from nbenv._core.system import System, explain
 
 
 class BadConfig(Exception):
-    """The message says what is wrong with the file, and quotes none of it."""
+    """A configuration that cannot be read. The message says what is wrong, and quotes none of the file."""
 
 
 def default_file(system: System) -> str:
@@ -20,7 +20,10 @@ def default_file(system: System) -> str:
 
 
 def probe(system: System, explicit: str | None) -> AccelerateConfig:
-    """Raises BadConfig for an explicit file. A broken default is recorded as a failure."""
+    """Finds accelerate's command, and reads its configuration.
+
+    Raises BadConfig for an explicit file. A broken default is recorded as a failure.
+    """
     beside_python = shutil.which("accelerate", path=os.path.dirname(sys.executable))
     executable = beside_python or system.which("accelerate")
     path = explicit or default_file(system)

@@ -27,7 +27,7 @@ _SLIPS = {
 
 
 def read_config(path: str) -> dict[str, Any]:
-    """Raises OSError, or ValueError with the cause."""
+    """Reads a configuration in YAML or JSON. Raises OSError, or ValueError with the cause."""
     if not stat.S_ISREG(os.stat(path).st_mode):
         raise ValueError("it is not a regular file")
     with open(path, "rb") as file:
@@ -74,7 +74,10 @@ def _parse_yaml(text: str) -> Any:
 
 
 def _slip(text: str, mark: yaml.Mark | None) -> str | None:
-    """The parser may stumble one line after the slip."""
+    """Names a common typing mistake near a YAML error, if there is one.
+
+    The parser may stumble one line after the slip.
+    """
     lines = text.split("\n")
     for number in (mark.line, mark.line - 1) if mark else ():
         for pattern, words in _SLIPS.items():
@@ -84,7 +87,10 @@ def _slip(text: str, mark: yaml.Mark | None) -> str | None:
 
 
 def _check_size(text: str) -> None:
-    """PyYAML's loader has no limits, and deep nesting crashes the process."""
+    """Refuses YAML that is too large or too deep.
+
+    PyYAML's loader has no limits, and deep nesting crashes the process.
+    """
     depth = 0
     for count, event in enumerate(yaml.parse(text, _Loader)):
         if isinstance(event, yaml.CollectionStartEvent):
@@ -98,7 +104,10 @@ def _check_size(text: str) -> None:
 
 
 def _scalar(text: str) -> Any:
-    """A number only if it would be written the same way again. YAML 1.1's `NO` and `0123` stay text."""
+    """Gives unquoted text its meaning.
+
+    A number only if it would be written the same way again. YAML 1.1's `NO` and `0123` stay text.
+    """
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     for kind in (int, float) if len(text) < 24 and text[-1].isdigit() else ():
@@ -111,7 +120,7 @@ def _scalar(text: str) -> Any:
 
 
 class _Loader(getattr(yaml, "CBaseLoader", yaml.BaseLoader)):  # type: ignore[misc]
-    """It obeys no tag, and leaves the meaning of unquoted text to `_scalar`."""
+    """A YAML loader that obeys no tag, and leaves the meaning of unquoted text to `_scalar`."""
 
 
 _Loader.add_implicit_resolver("!unquoted", re.compile(""), None)

@@ -49,7 +49,7 @@ def available(requirement: str) -> bool:
 
 
 def distribution_of(name: str, installed: Installed) -> Distribution | None:
-    """By distribution name or import name."""
+    """Finds a distribution by its own name or by an import name."""
     if distribution := installed.get(name):
         return distribution
     top = name.partition(".")[0]
@@ -60,7 +60,7 @@ def distribution_of(name: str, installed: Installed) -> Distribution | None:
 
 
 def features(torch_version: str | None, system: System) -> dict[str, bool]:
-    """All but `tpu`, which is a matter of hardware."""
+    """Tells which optional features are there, all but `tpu`, which is a matter of hardware."""
     excluded = _NOT_ON_WINDOWS if system.platform == "win32" else ()
     flags = {name: name not in excluded and has_code(module) for name, module in _FEATURE_MODULES.items()}
     flags["native_amp"] = release(torch_version) >= (1, 6)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from nbenv._core.facts import Build
+from nbenv._core.frameworks import FRAMEWORKS
 from nbenv._core.modules import find_module, list_folder
 from nbenv._core.records import Framework
 from nbenv._core.system import System, parse_fields
@@ -23,12 +24,6 @@ _TORCH_PLUGINS = {
 # The word in the name of a JAX or MLX plugin, and its backend.
 _PLUGIN_BACKENDS = {"cuda": "cuda", "rocm": "rocm", "oneapi": "xpu", "metal": "metal", "cpu": "cpu"}
 _MIXED_CASE = {"rocm": "ROCm", "metal": "Metal"}
-# How the names of the distributions that a framework runs on begin.
-_RUNTIME_PARTS = {
-    "torch_xla": ("libtpu",),
-    "jax": ("jaxlib", "jax-cuda", "jax-rocm", "jax-oneapi", "jax-metal", "libtpu"),
-    "mlx": ("mlx-cpu", "mlx-cuda", "mlx-metal"),
-}
 _CUDA_LIBRARIES = ("nvidia-cu", "nvidia-nccl", "nvidia-nv")
 
 
@@ -78,7 +73,8 @@ def _installed_frameworks(installed: Installed, system: System) -> Iterator[tupl
 
 def _installed_at(framework: str, backends: frozenset[str], installed: Installed) -> float | None:
     own = distribution_name(framework), "numpy"
-    parts = _RUNTIME_PARTS.get(framework, ()) + (_CUDA_LIBRARIES if "cuda" in backends else ())
+    runtime = FRAMEWORKS[framework].runs_on if framework in FRAMEWORKS else ()
+    parts = runtime + (_CUDA_LIBRARIES if "cuda" in backends else ())
     names = [name for name in installed.by_name if name in own or name.startswith(parts)]
     return max((changed_at(each) for name in names for each in installed.by_name[name]), default=None) or None
 
@@ -94,7 +90,10 @@ def _version(name: str, installed: Installed, system: System) -> str | None:
 
 
 def _torch(installed: Installed, system: System) -> tuple[str | None, list[_Backend]]:
-    """PyPI's metadata says `2.14.1` of every build. torch/version.py says which it is."""
+    """Reads torch's version and backends.
+
+    PyPI's metadata says `2.14.1` of every build. torch/version.py says which it is.
+    """
     declared, distribution = _version("torch", installed, system), installed.get("torch")
     if distribution and "torch" in installed.entries[distribution.directory]:
         folder: str | None = os.path.join(distribution.directory, "torch")
@@ -130,7 +129,7 @@ def _jax_backends(installed: Installed) -> list[_Backend]:
 
 
 def _backends(names: Iterable[str], prefix: str) -> list[_Backend]:
-    """CUDA 12 from `jax-cuda12-plugin` or `mlx-cuda-12`."""
+    """Reads backends from plugins' names, such as CUDA 12 from `jax-cuda12-plugin` or `mlx-cuda-12`."""
     found = set()
     for name in names:
         if name.startswith(prefix):

@@ -25,7 +25,10 @@ _DRIVER = ("libcuda.", "libnvidia-")  # no wheel has these, so a folder that sup
 
 
 def find_clues(package: str, words: str, environ: Mapping[str, str]) -> Clues:
-    """`words` are what the package said as it failed."""
+    """Looks among the installed files for the cause of a package's failure.
+
+    `words` are what the package said as it failed.
+    """
     installed = read_installed()
     own = [distribution_name(package)]
     if package == "jax":
@@ -66,7 +69,10 @@ def _is_named(lack: Lack, words: str) -> bool:
 
 
 def _damage(distribution: Distribution, words: str, *, is_own: bool) -> Iterator[Damage]:
-    """Python files of a mere requirement count only if the failure names them."""
+    """Yields the files that are not as they were installed.
+
+    Python files of a mere requirement count only if the failure names them.
+    """
     if "conda" in "".join(distribution.lines("INSTALLER")):  # it rewrites files, and not their record
         return
     for row in csv.reader(distribution.lines("RECORD")):
@@ -86,7 +92,7 @@ def _damage(distribution: Distribution, words: str, *, is_own: bool) -> Iterator
 
 
 def _is_changed(path: Path, size: int | None, digest: str) -> bool:
-    """Cut short or, given a digest, different in any way."""
+    """Whether a file is cut short or, given a digest, different in any way."""
     if size and path.stat().st_size < size:
         return True
     if not digest.startswith("sha256="):
@@ -99,7 +105,10 @@ def _is_changed(path: Path, size: int | None, digest: str) -> bool:
 
 
 def _override(words: str, environ: Mapping[str, str]) -> Override | None:
-    """The loader's complaint names the library that lacks a symbol last, after the one that wanted it."""
+    """Finds a library that a variable has put in the place of the right one.
+
+    The loader's complaint names the library that lacks a symbol last, after the one that wanted it.
+    """
     offered = [
         Override("LD_PRELOAD", path, os.path.basename(path))
         for path in environ.get("LD_PRELOAD", "").replace(":", " ").split()

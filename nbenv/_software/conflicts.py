@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from nbenv._core.facts import Activated, Duplicate, Shadow, Stale
+from nbenv._core.frameworks import CHOICES
 from nbenv._core.modules import list_folder, namespace_of
 from nbenv._core.system import System
 from nbenv._core.versions import release
@@ -113,7 +114,10 @@ def foreign_pip(system: System) -> str | None:
 
 
 def activated(system: System) -> Activated | None:
-    """Jupyter keeps the variables of the shell that started it, whichever kernel it runs."""
+    """Finds the environment that the shell had activated, if it is not this interpreter's.
+
+    Jupyter keeps the variables of the shell that started it, whichever kernel it runs.
+    """
     prefix = os.path.normpath(system.env("VIRTUAL_ENV") or system.env("CONDA_PREFIX") or sys.prefix)
     if prefix == sys.prefix or _same_file(prefix, sys.prefix):
         return None
@@ -125,7 +129,7 @@ def activated(system: System) -> Activated | None:
         homes = [f"lib/{name}" for name in list_folder(f"{prefix}/lib") if name.startswith("python3")]
     entries = (entry for home in homes for entry in list_folder(os.path.join(prefix, home, "site-packages")))
     names = frozenset(entry.partition("-")[0] for entry in entries)
-    return Activated(prefix, python, names & {"torch", "jax", "mlx", "ipykernel"})
+    return Activated(prefix, python, names & {*CHOICES, "ipykernel"})
 
 
 def _same_file(one: str, other: str) -> bool:
@@ -168,7 +172,10 @@ def _process_start() -> float:
 
 
 def _differ(loaded: str, on_disk: str) -> bool:
-    """OpenCV calls itself 4.10.0 in distribution 4.10.0.84, and PyPI's torch has a tag only once loaded."""
+    """Whether two versions really differ.
+
+    OpenCV calls itself 4.10.0 in distribution 4.10.0.84, and PyPI's torch has a tag only once loaded.
+    """
     # Metadata spells NVIDIA's `+nv24.08` as `+nv24.8`.
     tags = {
         re.sub(r"[-_.]0*", ".", version.partition("+")[2].lower()) for version in (loaded, on_disk) if "+" in version

@@ -30,7 +30,7 @@ class Distribution:
 
     @cached_property
     def version(self) -> str | None:
-        """None for a leftover folder with no metadata in it."""
+        """The installed version, or None for a leftover folder with no metadata in it."""
         return next(self._header("Version"), None)
 
     @property
@@ -55,7 +55,7 @@ class Distribution:
         return {file.partition("/")[0].partition(".")[0] for file in files if file.endswith((".so", ".pyd"))}
 
     def provides(self, module: str) -> bool:
-        """By its whole path, since many distributions share `google`."""
+        """Whether it has this module, going by the whole path, since many distributions share `google`."""
         path = module.replace(".", "/")
         return (
             any(line.startswith((f"{path}/", f"{path}.")) for line in self.lines("RECORD")) or module in self.modules()

@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from functools import cache
 
 from nbenv._core.facts import Companion, Mismatch, Pin
+from nbenv._core.frameworks import FRAMEWORKS
 from nbenv._core.versions import dotted, release, satisfies
 from nbenv._software.distributions import Distribution, Installed, changed_at, normalise
 
 TORCH_DOMAINS = ("torchvision", "torchaudio", "torchtext")
 _TORCH_PLUGINS = ("torch-xla", "torch-npu", "torch-mlu", "torch-musa", "torch-sdaa", "habana-torch-plugin")
-_FRAMEWORKS = ("torch", "torch-xla", "jax", "jaxlib", "mlx")
+_FRAMEWORKS = (*map(normalise, FRAMEWORKS), "jaxlib")
 # How the name of everything that `_is_binding` can care about starts.
 _WATCHED = ("torch", "pytorch", "triton", "jax", "libtpu", "mlx", "numpy", "nvidia", "cuda")
 _LATEST_INSTALLS = 12  # how many of them a first cell has time to read
@@ -21,7 +22,10 @@ _FIRST_TORCH_FOR_NUMPY_2 = (2, 3)
 
 
 def mismatches(installed: Installed, thorough: bool) -> tuple[Mismatch, ...]:
-    """Unless `thorough`, it reads only the frameworks' own packages and the latest installs, while those are sound."""
+    """Finds the requirements that are not met.
+
+    Unless `thorough`, it reads only the frameworks' own packages and the latest installs, while those are sound.
+    """
     names = sorted(filter(_is_own, installed.by_name))
     if thorough:
         names += sorted(installed.by_name)
@@ -90,7 +94,10 @@ def _declared(name: str, installed: Installed, thorough: bool) -> Iterator[Pin]:
 
 
 def _is_binding(pin: Pin) -> bool:
-    """An extra's pin matters only for what a framework loads if it is there. JAX's `ci` extra pins an old jaxlib."""
+    """Whether a pin matters enough to be checked.
+
+    An extra's pin matters only for what a framework loads if it is there. JAX's `ci` extra pins an old jaxlib.
+    """
     if _is_backend(pin.needs):
         return _is_own(pin.package)
     if pin.needs.startswith("nvidia-"):
@@ -100,7 +107,10 @@ def _is_binding(pin: Pin) -> bool:
 
 
 def _through_toolkit(pin: Pin, installed: Installed) -> Iterator[Pin]:
-    """Since 2.11, torch pins most of NVIDIA's libraries as extras of this otherwise empty package."""
+    """Yields the pins that a pin on cuda-toolkit stands for.
+
+    Since 2.11, torch pins most of NVIDIA's libraries as extras of this otherwise empty package.
+    """
     toolkit, extras = installed.get(pin.needs), pin.extras.replace(" ", "").split(",")
     if toolkit and toolkit.version and not _is_unmet(toolkit.version, pin.specifier):
         for inner in _pins(pin.needs, toolkit):
@@ -142,7 +152,7 @@ def _is_tight(pin: Pin, distribution: Distribution) -> bool:
 
 
 def _samples(specifier: str) -> list[str]:
-    """Versions that meet it, from the ends of its ranges. There is none only if no version can."""
+    """Lists versions that meet a specifier, from the ends of its ranges. There is none only if no version can."""
     ends = ["0", *re.findall(r"(?<![\w.+])[0-9]+(?:\.[0-9]+)*", specifier)]
     return [version for end in ends for version in (end, f"{end}.0.1") if not _is_unmet(version, specifier)]
 

@@ -42,7 +42,10 @@ LIBRARIES = (
 
 
 def move_caches(where: str, paths: Paths) -> Iterator[str]:
-    """`where` is "project" or "scratch". Yields a sentence for each cache that stays, and why."""
+    """Points the libraries' caches to one of the project's folders.
+
+    `where` is "project" or "scratch". Yields a sentence for each cache that stays, and why.
+    """
     ours = {}
     with suppress(ValueError):
         ours = json.loads(os.environ.get(_RECORD, "{}"))
@@ -68,7 +71,7 @@ def installed_caches() -> Iterator[tuple[Library, Path]]:
 
 
 def weigh(folder: Path) -> int:
-    """Bytes, as far as they can be counted in a second."""
+    """Counts a folder's bytes, as far as they can be counted in a second."""
     total, deadline = 0, time.monotonic() + _WEIGH_SECONDS
     for parent, _, names in os.walk(folder):
         for name in names:

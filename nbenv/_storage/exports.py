@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from nbenv._core.facts import Storage
+from nbenv._core.facts import ProjectStorage
 from nbenv._core.records import Paths
 
 VARIABLES = {
@@ -29,8 +29,7 @@ class Parent(NamedTuple):
     is_this_process: bool = False  # the notebook whose `%run` is running a script
 
 
-def as_parent(storage: Storage) -> Parent:
-    assert storage.paths
+def as_parent(storage: ProjectStorage) -> Parent:
     folders = {role: getattr(storage.paths, role) for role in VARIABLES}
     root_variable = os.environ.get("NBENV_ROOT", "")
     return Parent(

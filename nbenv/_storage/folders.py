@@ -11,6 +11,7 @@ from pathlib import Path
 
 from nbenv._core.mounts import mount_of, read_mounts
 from nbenv._core.system import System, explain
+from nbenv._core.threads import stop_if_abandoned
 
 
 class Blocked(Exception):
@@ -18,7 +19,7 @@ class Blocked(Exception):
 
 
 def make_folders(writable: Iterable[Path], readable: Iterable[Path] = ()) -> None:
-    """Makes all of them or none. Other processes may be making the same ones."""
+    """Makes all of these folders, or none. Other processes may be making the same ones."""
     made: list[Path] = []
     try:
         for folder in writable:
@@ -53,6 +54,7 @@ def _make(folder: Path, made: list[Path]) -> None:
         return
     if folder.parent != folder:
         _make(folder.parent, made)
+    stop_if_abandoned()
     try:
         folder.mkdir()
         made.append(folder)
@@ -67,7 +69,10 @@ def _make(folder: Path, made: list[Path]) -> None:
 
 
 def _require_writable(folder: Path) -> None:
-    """Asks instead of writing a test file, which on Drive would end up in the Trash."""
+    """Raises Blocked if a folder is read-only, or its disk is full.
+
+    Asks instead of writing a test file, which on Drive would end up in the Trash.
+    """
     if not os.access(folder, os.W_OK | os.X_OK):
         raise Blocked(f"{folder} is read-only.")
     if hasattr(os, "statvfs"):
@@ -91,9 +96,13 @@ def _temporary_bases(system: System) -> Iterator[Path]:
 
 
 def _private_folder(base: Path) -> Path:
-    """Anyone can write to /tmp, so a folder there is used only if it is this user's own."""
+    """Makes this user's own folder in a temporary one.
+
+    Anyone can write to /tmp, so a folder there is used only if it is this user's own.
+    """
     user = os.getuid() if hasattr(os, "getuid") else None
     folder = base / ("nbenv" if user is None else f"nbenv-{user}")
+    stop_if_abandoned()
     try:
         folder.mkdir(mode=0o700, exist_ok=True)
         status = folder.lstat()

@@ -19,7 +19,10 @@ _DRIVE_TOPS = ("MyDrive", "My Drive", "Shareddrives", "Shared drives")
 
 
 def read_request(project: object, model: object, root: object, platform: Platform, use_drive: object) -> Request:
-    """Raises ValueError or TypeError for a bad argument. Makes nothing."""
+    """Checks the arguments of setup() that name folders.
+
+    Raises ValueError or TypeError for a bad argument. Makes nothing.
+    """
     request = Request(folder_name(project, "project"), folder_name(model, "model"))
     root = _root_for(platform, root) if isinstance(root, Mapping) else root
     if root is not None:
@@ -81,7 +84,10 @@ def folder_name(value: object, argument: str) -> PurePosixPath | None:
 
 
 def absolute_path(value: object, argument: str, base: Path | None = None) -> Path:
-    """Links are left alone, since following one may touch a hung mount, unless a `..` depends on them."""
+    """Checks a path that the user gave, and makes it absolute.
+
+    Links are left alone, since following one may touch a hung mount, unless a `..` depends on them.
+    """
     text = _text(value, argument)
     if not text.strip() or "\0" in text:
         raise ValueError(f"{argument}={text!r} is not a path.")

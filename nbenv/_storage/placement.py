@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from nbenv._core.facts import DriveFault, Platform, Request, Storage
+from nbenv._core.facts import DriveFault, Platform, ProjectStorage, Request
 from nbenv._core.records import NbenvError
 from nbenv._core.system import System
 from nbenv._core.threads import within
@@ -36,7 +36,7 @@ class Placement:
         self.drive_fault: DriveFault | None = None
         self.blocked: str | None = None
 
-    def make(self, parent: Parent | None) -> Storage:
+    def make(self, parent: Parent | None) -> ProjectStorage:
         request = self.request
         inherited = self._inherit(parent) if parent else None
         hints: tuple[str, ...] = ()
@@ -66,10 +66,13 @@ class Placement:
         )
 
     def _used_before(self, inherited: Layout) -> Path | None:
-        """In 0.1, a script under `%run` went by its own arguments. What it saved then must still be found."""
-        request, point = self.request, self.drive.mounted_at()
-        if request.root is None and self.platform.is_colab and request.drive is not False and point:
-            folders = self._folders(point / "MyDrive" / DRIVE_ROOT, request.name or UNNAMED)
+        """Finds a folder with files that this script's own arguments lead to.
+
+        In 0.1, a script under `%run` went by its own arguments. What it saved then must still be found.
+        """
+        request, mount_point = self.request, self.drive.mounted_at()
+        if request.root is None and self.platform.is_colab and request.drive is not False and mount_point:
+            folders = self._folders(mount_point / "MyDrive" / DRIVE_ROOT, request.name or UNNAMED)
         else:
             folders = self._folders(request.root or Path(self.platform.default_root or Path.cwd()), request.name)
         notebooks = set(inherited.folders.values())
@@ -118,7 +121,7 @@ class Placement:
             return None
         from nbenv._storage.logs.home import claim
 
-        point, name, hints = my_drive.parent, request.name, []
+        mount_point, name, hints = my_drive.parent, request.name, []
         if request.root is None:
             root = my_drive / DRIVE_ROOT
             if name is None:
@@ -128,13 +131,13 @@ class Placement:
             root = request.root
             # A second mount would break the first, so a path under another mount point follows Drive.
             root_located = self._locate(root)
-            if root_located and root_located[0] != point:
-                root = point / root_located[1]
-                hints.append(f"Google Drive is already mounted at {point}, so the root is there.")
+            if root_located and root_located[0] != mount_point:
+                root = mount_point / root_located[1]
+                hints.append(f"Google Drive is already mounted at {mount_point}, so the root is there.")
         folders = self._folders(root, name)
         with suppress(Blocked):  # with no local disk at all, the logs stay with the project
             folders["logs"] = claim(name or folders["project"].name, folders["project"], self.system)
-        return Layout(root, folders, point, hints=tuple(hints))
+        return Layout(root, folders, mount_point, hints=tuple(hints))
 
     def _off_drive(self) -> Layout:
         request = self.request
@@ -165,13 +168,13 @@ class Placement:
             return within(2.0, lambda: self.drive.locate(path)) if self.platform.is_colab else None
         return None
 
-    def _connect(self, point: Path) -> Path | None:
+    def _connect(self, mount_point: Path) -> Path | None:
         from nbenv._storage.drive import mounting
 
         if self.drive_fault:  # one attempt, and one wait, for each setup()
             return None
         try:
-            return mounting.connect(self.drive, point, self.say, " drive=False skips this.")
+            return mounting.connect(self.drive, mount_point, self.say, " drive=False skips this.")
         except mounting.DriveUnavailable as failure:
             if self.request.drive is True:
                 raise NbenvError(str(failure)) from failure.__cause__
@@ -183,22 +186,22 @@ class Placement:
         model = project / "model" / (self.request.model or "")
         return {"project": project, "data": project / "data", "model": model, "logs": project / "logs"}
 
-    def _make(self, layout: Layout) -> Storage:
+    def _make(self, layout: Layout) -> ProjectStorage:
         folders = layout.folders
 
-        def make() -> Storage:
+        def make() -> ProjectStorage:
             for role in ("project", "data", "model") if self.platform.is_colab else ():
                 folder = folders[role]
                 located = self.drive.locate(folder)
                 if located and located[0] != self.drive.mounted_at():
                     raise Blocked(f"{folder} is where Google Drive gets mounted, and Drive is not there now.")
-            project, point = folders["project"], layout.drive
-            if point and project.is_relative_to(point) and (why := why_not_shown(point, project)):
+            project, mount_point = folders["project"], layout.drive
+            if mount_point and project.is_relative_to(mount_point) and (why := why_not_shown(mount_point, project)):
                 raise Blocked(why)
             scratch = temporary_folder("scratch", folders["project"], self.system)
             # A data folder is often a link to a shared dataset that nobody may change.
             make_folders([folders["model"], folders["logs"]], readable=[folders["data"]])
-            _mend_killed_saves(folders["project"] / "model", self.system)
+            _recover_killed_saves(folders["project"] / "model", self.system)
             everything = {**folders, "scratch": scratch}
             return survey(
                 layout.root, everything, self.platform, self.system, temporary=layout.temporary, with_caches=False
@@ -229,7 +232,7 @@ class Placement:
             raise self._nowhere(blocked) from None
         return Layout(root, self._folders(root, self.request.name), temporary=True)
 
-    def _make_last_resort(self, layout: Layout) -> Storage:
+    def _make_last_resort(self, layout: Layout) -> ProjectStorage:
         try:
             return self._make(layout)
         except Blocked as blocked:
@@ -242,8 +245,8 @@ class Placement:
 def likely_folders(project: str | None, platform: Platform, drive: Drive) -> list[Path]:
     """Where a project with this name, or in this folder, may lie already. Nothing is made or mounted."""
     roots = [Path(os.path.expanduser(root)) for root in (os.environ.get("NBENV_ROOT"), platform.default_root) if root]
-    if point := drive.mounted_at():
-        roots.insert(0, point / "MyDrive" / DRIVE_ROOT)
+    if mount_point := drive.mounted_at():
+        roots.insert(0, mount_point / "MyDrive" / DRIVE_ROOT)
     if project is None:
         inherited = os.environ.get("NBENV_PROJECT_DIR")
         return [Path(inherited)] if inherited else list(dict.fromkeys([Path.cwd(), *roots]))
@@ -262,12 +265,12 @@ def _holds_files(folder: Path, apart_from: set[Path]) -> bool:
     return False
 
 
-def _mend_killed_saves(model: Path, system: System) -> None:
-    """Before the user looks for a checkpoint that a killed save had moved aside."""
+def _recover_killed_saves(model: Path, system: System) -> None:
+    """Puts back what killed saves had moved aside, before the user looks for a checkpoint."""
     if any(name.startswith(".nbenv-") for name in system.listdir(str(model))):
-        from nbenv._storage.saving.swap import mend
+        from nbenv._storage.saving.swap import recover_noted
 
-        mend(model)
+        recover_noted(model)
 
 
 def _working_directory() -> Path | None:

@@ -9,9 +9,9 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from nbenv._core.facts import WEIGHTS_SUFFIXES, LogCopies, Platform, Request, Saved, Storage
+from nbenv._core.facts import WEIGHTS_SUFFIXES, LogCopies, MachineStorage, Platform, ProjectStorage, Request, Saved
 from nbenv._core.records import NbenvError
 from nbenv._core.system import System
 from nbenv._core.threads import Background, Deadline, within
@@ -25,13 +25,17 @@ from nbenv._storage.survey import default_caches, default_disks, spare_root, sur
 if TYPE_CHECKING:
     from nbenv._storage.logs.copying import LogCopy
     from nbenv._storage.logs.schedule import LogSchedule
+    from nbenv._storage.saving import CheckpointSteps
 
 # For the first cell to look at checkpoints. What it has found by then, the newest first, is reported.
 _CHECKPOINT_SECONDS = 1.5
 
 
 class Store:
-    """A project is a `Storage`, which is plain data, so that an Environment can be pickled. This acts on it."""
+    """Acts on the projects' files.
+
+    A project is a `ProjectStorage`, which is plain data, so that an Environment can be pickled. This acts on it.
+    """
 
     def __init__(self, on_change: Callable[[], None], forked_from: Store | None = None) -> None:
         self.drive: Drive = forked_from.drive if forked_from else Drive()
@@ -41,10 +45,9 @@ class Store:
         self.said: set[str] = set()  # the topics of what is said only once
         self._last_placed: tuple[Request, Path] | None = None
 
-    def place(self, request: Request, platform: Platform, say: Say, inherit: Parent | None = None) -> Storage:
+    def place(self, request: Request, platform: Platform, say: Say, inherit: Parent | None = None) -> ProjectStorage:
         """Makes a project's folders, exports them to child processes, and starts copying its logs."""
         storage = Placement(request, platform, self.drive, say).make(inherit or self.exports.parent)
-        assert storage.paths
         self.exports.export(
             storage.paths, storage.name, temporary=storage.temporary, drive_declined=storage.drive_declined
         )
@@ -53,19 +56,18 @@ class Store:
         hints = (*storage.hints, *self._note_a_move(request, storage.paths.project))
         return _with_checkpoints(storage._replace(hints=hints))
 
-    def survey_machine(self, platform: Platform, system: System) -> Storage:
-        """For a report with no project: the disk that one would get, and whether a mounted Drive is dead."""
-        point, fault = self.drive.mounted_at() if platform.is_colab else None, None
+    def survey_machine(self, platform: Platform, system: System) -> MachineStorage:
+        """Looks at the disk that a project would get, and at whether a mounted Drive is dead."""
+        mount_point, fault = self.drive.mounted_at() if platform.is_colab else None, None
         try:
-            fault = self.drive.ask(point) if point else None
+            fault = self.drive.ask(mount_point) if mount_point else None
         except TimeoutError as error:
-            system.fail(f"Google Drive at {point}", error, minor=True)
-        return Storage(
+            system.fail(f"Google Drive at {mount_point}", error, minor=True)
+        return MachineStorage(
             disks=default_disks(platform, system), caches=default_caches(platform, system), drive_fault=fault
         )
 
-    def survey_again(self, storage: Storage, platform: Platform, system: System) -> Storage:
-        assert storage.paths
+    def survey_again(self, storage: ProjectStorage, platform: Platform, system: System) -> ProjectStorage:
         if storage.drive and (self.drive.mounted_at() != storage.drive or self.drive.ask(storage.drive)):
             return storage  # its folders are out of reach, not missing
         folders = {folder.role: folder.path for folder in storage.folders}
@@ -75,9 +77,8 @@ class Store:
         storage = _with_checkpoints(storage)
         return storage._replace(paths=fresh.paths, folders=fresh.folders, disks=fresh.disks, caches=fresh.caches)
 
-    def current(self, storage: Storage) -> Storage:
+    def current(self, storage: ProjectStorage) -> ProjectStorage:
         """The last survey, with what has been learnt of Drive since. It touches no file system that can hang."""
-        assert storage.paths
         paths = storage.paths
         if copy := self._log_copy(storage):
             storage = storage._replace(log_copies=LogCopies(copy.last_copy, copy.failing))
@@ -88,12 +89,14 @@ class Store:
         folders = tuple(f._replace(persistent=False, why=why) if f.persistent else f for f in storage.folders)
         return storage._replace(paths=replace(paths, persistent=False), folders=folders, drive_fault=fault)
 
-    def saving(self, path: Any, **steps: Any) -> AbstractContextManager[Path]:
+    def saving(
+        self, path: str | os.PathLike[str], steps: CheckpointSteps | None = None
+    ) -> AbstractContextManager[Path]:
         from nbenv._storage.saving import save
 
-        return save(path, self.drive, self.exports, self._copy_logs_soon, **steps)
+        return save(path, self.drive, self.exports, self._copy_logs_soon, steps)
 
-    def also_copy(self, storage: Storage, local_folder: Path, destination: Path) -> None:
+    def also_copy(self, storage: ProjectStorage, local_folder: Path, destination: Path) -> None:
         """Has the journals in a local folder copied to Drive whenever the logs are. Off Drive it does nothing."""
         if storage.drive:
             schedule = self._log_schedule()
@@ -102,20 +105,20 @@ class Store:
     def between_copies(self, local_folder: Path, work: Callable[[], None]) -> None:
         """Starts work on Drive in the background. It takes turns with that folder's copies, and so with flush()."""
         from nbenv._storage.drive.watch import Job
-        from nbenv._storage.logs.copying import turn
+        from nbenv._storage.logs.copying import copy_lock
 
-        def in_turn() -> None:
-            with turn(local_folder, Job()):
+        def with_lock() -> None:
+            with copy_lock(local_folder, Job()):
                 work()
 
-        Background(in_turn, "nbenv-files")
+        Background(with_lock, "nbenv-files")
 
-    def sync(self, storage: Storage) -> None:
+    def sync(self, storage: ProjectStorage) -> None:
         if copy := self._log_copy(storage):
             self._copy_now(copy)
             self._log_schedule().copy_journals(verify=True)
 
-    def restore_logs(self, storage: Storage) -> None:
+    def restore_logs(self, storage: ProjectStorage) -> None:
         copy = self._log_copy(storage)
         if copy is None:
             return
@@ -124,8 +127,8 @@ class Store:
 
         self.drive.resolve(copy.project)
         try:
-            with self.drive.in_use(copy.point):
-                left = watch.run(partial(restore, copy), copy.point)
+            with self.drive.in_use(copy.mount_point):
+                left = watch.run(partial(restore, copy), copy.mount_point)
         except OSError as error:
             raise NbenvError(f"The logs were not all brought to {copy.source}. {watch.failure_of(error)}") from error
         if left:
@@ -136,23 +139,22 @@ class Store:
                 stacklevel=3,
             )
 
-    def flush(self, storage: Storage, platform: Platform) -> None:
+    def flush(self, storage: ProjectStorage, platform: Platform) -> None:
         from nbenv._storage.drive import mounting, watch
 
-        assert storage.paths
         if not storage.drive and (storage.drive_fault or storage.blocked) and platform.is_colab:
             warnings.warn(
                 f"nbenv: {storage.paths.project} is not on Google Drive, so flush() cannot keep it.", stacklevel=3
             )
         # The user may have saved to Drive from a project that lives elsewhere.
         may_use_drive = is_colab_shell(current_shell()) and not storage.drive_declined
-        point = storage.drive or (self.drive.mounted_at() if may_use_drive else None)
-        if point is None:
+        mount_point = storage.drive or (self.drive.mounted_at() if may_use_drive else None)
+        if mount_point is None:
             return
-        self.drive.resolve(point)
+        self.drive.resolve(mount_point)
         try:
-            with self.drive.in_use(point):
-                watch.run(lambda job: my_drive(point), point)
+            with self.drive.in_use(mount_point):
+                watch.run(lambda job: my_drive(mount_point), mount_point)
         except OSError as error:
             raise NbenvError(f"Nothing was flushed. {watch.failure_of(error)}") from error
         self._log_copy(storage)  # an unpickled project's own copy is not among the others until it is asked for
@@ -165,16 +167,16 @@ class Store:
         schedule.copy_journals(verify=True)
         try:
             with schedule.paused():
-                fault = mounting.flush_and_remount(self.drive, point)
+                fault = mounting.flush_and_remount(self.drive, mount_point)
         except KeyboardInterrupt:
-            if self.drive.mounted_at() != point:
+            if self.drive.mounted_at() != mount_point:
                 self._warn_of_no_drive(
-                    point, "flush() was stopped while Google Drive was unmounted.", f"{SET_UP_AGAIN}."
+                    mount_point, "flush() was stopped while Google Drive was unmounted.", f"{SET_UP_AGAIN}."
                 )
             raise
         if fault:
             cause = f"Google Drive finished its uploads, but could not be mounted again. {fault.cause}"
-            self._warn_of_no_drive(point, cause, fault.fix)
+            self._warn_of_no_drive(mount_point, cause, fault.fix)
         if uncopied:
             raise NbenvError(f"{uncopied[0]} Everything else was flushed.")
 
@@ -182,6 +184,10 @@ class Store:
         """Starts a copy of the logs and the journals in the background."""
         if self._logs:
             self._logs.copy_soon()
+
+    def leave_to_parent(self) -> None:
+        if self._logs:
+            self._logs.leave_to_parent()
 
     def before_cell(self) -> None:
         if self._logs:
@@ -191,16 +197,19 @@ class Store:
         if self._logs:
             self._logs.after_cell()
 
-    def _warn_of_no_drive(self, point: Path, cause: str, fix: str) -> None:
+    def _warn_of_no_drive(self, mount_point: Path, cause: str, fix: str) -> None:
         self._on_change()
         warnings.warn(
-            f"nbenv: {cause} saving(), sync() and stage() now refuse paths under {point}. Plain writes there cannot be "
-            f"intercepted: they would go to this runtime's own disk, and be lost. {fix}",
+            f"nbenv: {cause} saving(), sync() and stage() now refuse paths under {mount_point}. Plain writes there "
+            f"cannot be intercepted: they would go to this runtime's own disk, and be lost. {fix}",
             stacklevel=4,
         )
 
     def _note_a_move(self, request: Request, project: Path) -> tuple[str, ...]:
-        """After `%cd`, or once Drive is back, the same words lead to other folders."""
+        """Words a hint if the same arguments led to other folders last time.
+
+        After `%cd`, or once Drive is back, the same words lead to other folders.
+        """
         before, there = self._last_placed or (request, project)
         self._last_placed = request, project
         if there != project and request.root == before.root and request.name in (None, before.name):
@@ -213,20 +222,23 @@ class Store:
         self._logs = self._logs or LogSchedule(self.drive, self._on_change)
         return self._logs
 
-    def _log_copy(self, storage: Storage) -> LogCopy | None:
-        if storage.drive is None or storage.paths is None or storage.paths.logs.is_relative_to(storage.drive):
+    def _log_copy(self, storage: ProjectStorage) -> LogCopy | None:
+        if storage.drive is None or storage.paths.logs.is_relative_to(storage.drive):
             return None
         return self._log_schedule().log_copy(storage.paths.logs, storage.paths.project, storage.drive)
 
-    def _copy_logs_soon(self, point: Path) -> None:
-        """So that the logs on Drive are as new as what was saved. A child process copies those of its parent."""
+    def _copy_logs_soon(self, mount_point: Path) -> None:
+        """Starts a copy of the logs, after a save to Drive.
+
+        So that the logs on Drive are as new as what was saved. A child process copies those of its parent.
+        """
         projects = {(paths.logs, paths.project) for paths in self.exports.exported}
         if parent := self.exports.parent:
             projects.add((parent.folders["logs"], parent.folders["project"]))
         for logs, project in projects:
-            if project.is_relative_to(point) and not logs.is_relative_to(point):
+            if project.is_relative_to(mount_point) and not logs.is_relative_to(mount_point):
                 schedule = self._log_schedule()
-                schedule.keep_copying(schedule.log_copy(logs, project, point))
+                schedule.keep_copying(schedule.log_copy(logs, project, mount_point))
                 schedule.copy_soon()
 
     def _copy_now(self, copy: LogCopy) -> None:
@@ -239,8 +251,7 @@ class Store:
             raise NbenvError(f"The logs in {copy.source} were not copied. {watch.failure_of(error)}") from error
 
 
-def _with_checkpoints(storage: Storage) -> Storage:
-    assert storage.paths
+def _with_checkpoints(storage: ProjectStorage) -> ProjectStorage:
     model, deadline = storage.paths.model, Deadline(_CHECKPOINT_SECONDS)
     found: list[Saved] = []
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from nbenv._core.facts import Cache, Folder, Platform, Storage
+from nbenv._core.facts import Cache, Folder, Platform, ProjectStorage
 from nbenv._core.mounts import Mount, mount_of, read_mounts
 from nbenv._core.records import Disk, Paths
 from nbenv._core.system import System
@@ -29,7 +29,7 @@ def survey(
     *,
     temporary: bool,
     with_caches: bool = True,
-) -> Storage:
+) -> ProjectStorage:
     """Labels each of a project's folders by where it really lies: any of them may be a link."""
     mounts = read_mounts(system)
     labelled = {}
@@ -48,13 +48,13 @@ def survey(
     verdicts = (labelled["project"].persistent, labelled["model"].persistent)
     paths = Paths(root=root, **folders, persistent=False if False in verdicts else all(verdicts) or None)
     caches = default_caches(platform, system) if with_caches else ()
-    return Storage(
+    return ProjectStorage(
         paths, caches=caches, folders=tuple(labelled.values()), disks=tuple(disks.values()), temporary=temporary
     )
 
 
 def default_disks(platform: Platform, system: System) -> tuple[Disk, ...]:
-    """For a report with no project: the disk that one would get."""
+    """Measures the disk that a project would get, for a report that has none."""
     with suppress(OSError):
         if disk := measure(Path(platform.default_root or Path.cwd()), read_mounts(system), system):
             return (disk,)
@@ -101,7 +101,7 @@ def _trouble(folder: Path, role: str) -> Literal["missing", "read-only"] | None:
 
 
 def judge(path: Path, platform: Platform, mounts: Sequence[Mount], system: System) -> tuple[bool | None, str]:
-    """Kept (True), lost (False) or unknown, and why, for a path whose links are resolved."""
+    """Tells whether a resolved path is kept (True), lost (False) or unknown (None), and why."""
     mount = mount_of(path, mounts) or Mount("", "")
     if mount.is_drive:
         return True, "on Google Drive"

@@ -41,7 +41,7 @@ def page_html(page: Page, *, open_details: bool = False) -> str:
 
 
 def main_html(page: Page, *, with_meters: bool = True) -> str:
-    """All but the details."""
+    """Draws all of the panel but the details."""
     shown = [each for each in SECTIONS if not each.is_detail and (with_meters or not each.has_meters)]
     bodies = ("".join(_row(row, page) for row in each.rows(page)) for each in shown)
     return _title(page) + "".join(map(_problem, page.report.problems)) + "".join(map(section, filter(None, bodies)))
@@ -122,13 +122,13 @@ def _row(row: Row, page: Page) -> str:
 
 
 def _path(path: str, page: Page) -> str:
-    project = str(page.storage.paths.project) if page.storage.paths else ""
+    project = str(page.project.paths.project) if page.project else ""
     shown = "…" + path[len(project) :] if project and path.startswith(project + os.sep) else path
     return f'<span title="{escape.html(path)}" style="{MONO};{_WRAP}">{escape.html(shown)}</span>'
 
 
 def _columns(left: str, right: str) -> str:
-    """Side by side, or, where there is no room for that, one above the other."""
+    """Lays two parts out side by side or, where there is no room for that, one above the other."""
     column = "display:flex;align-items:baseline;min-width:0"
     return (
         '<span style="flex:1 1 0;min-width:0;display:flex;flex-wrap:wrap;align-items:baseline">'

@@ -69,7 +69,10 @@ class Gauge(NamedTuple):
 
 
 def snapshot_html(snapshot: Snapshot, state: str, interval: float, charts: Sparklines) -> str:
-    """A live one fades, and says so, unless the next drawing replaces it in time and so starts that wait anew."""
+    """Draws one round of live readings.
+
+    A live one fades, and says so, unless the next drawing replaces it in time and so starts that wait anew.
+    """
     chips = snapshot.limits.chips
     blocks = []
     if len(chips) > _ROOMY_UP_TO:
@@ -187,7 +190,7 @@ def _holders(holders: Sequence[Holder]) -> str:
 
 
 def _parts(counted: Sequence[str]) -> str:
-    """`8 GPUs, CPU and DRAM`."""
+    """Names the parts whose energy is counted, as in `8 GPUs, CPU and DRAM`."""
     kinds = [part.partition(" ")[0] for part in counted]
     names = [f"{kinds.count(k)} {k}s" if k != "DRAM" and kinds.count(k) > 1 else k for k in dict.fromkeys(kinds)]
     return f"counts {listing(names)}" if names else "nothing reports it"

@@ -21,7 +21,10 @@ _FOLD = (
 
 
 class PanelWidgets:
-    """Starts with as few widgets as it can. The others are made when there is something to put in them."""
+    """The panel's details and buttons.
+
+    Starts with as few widgets as it can. The others are made when there is something to put in them.
+    """
 
     def __init__(self, page: Page, actions: Mapping[str, Callable[[], None]]) -> None:
         self._set = widgets.WidgetSet()
@@ -38,7 +41,10 @@ class PanelWidgets:
         self._details.value = html.frame(html.details_html(page))
 
     def show_if_output_is_stale(self, body: str, panel_class: str, drawing_class: str) -> None:
-        """After a page reload, and under Voila, an output can no longer be updated. This copy then takes its place."""
+        """Keeps a copy of the panel in the widget, hidden while the cell's own output is current.
+
+        After a page reload, and under Voila, an output can no longer be updated. This copy then takes its place.
+        """
         stale, copy = f".{panel_class}:not(.{drawing_class})", f"{panel_class}-copy"
         style = f"<style>{stale},.{copy}{{display:none}}body:has({stale}) .{copy}{{display:block}}</style>"
         self._show("copy", style + html.frame(body, copy))

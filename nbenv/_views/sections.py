@@ -5,22 +5,26 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from nbenv._core.facts import Folder, Storage, VariableChange
-from nbenv._core.records import Accelerator, EnergyMeter, Host, Problem, ReportData
+from nbenv._core.facts import Folder, MachineStorage, ProjectStorage, VariableChange
+from nbenv._core.frameworks import FRAMEWORKS
+from nbenv._core.records import Accelerator, EnergyMeter, Host, Problem, ReportFields
 from nbenv._core.words import clock, framework_label, framework_title, plural, size
 from nbenv._hosts.frontends import frontend_label
 from nbenv._hosts.platforms import platform_label
 
-_MAIN_FRAMEWORKS = ("torch", "torch_xla", "jax", "mlx")
-
 
 class Page(NamedTuple):
-    report: ReportData
-    storage: Storage = Storage()
+    report: ReportFields
+    storage: MachineStorage | ProjectStorage = MachineStorage()
     changes: tuple[VariableChange, ...] = ()
     hints: tuple[str, ...] = ()
     read_at: float | None = None
+    record_fault: str | None = None
     has_summary: bool = True  # without one, the details also give what it would have said
+
+    @property
+    def project(self) -> ProjectStorage | None:
+        return self.storage if isinstance(self.storage, ProjectStorage) else None
 
 
 class Row(NamedTuple):
@@ -50,8 +54,13 @@ def join(*parts: object) -> str:
 
 def summary(page: Page) -> list[str]:
     report = page.report
-    frameworks = [framework_title(f.name, f.version) for f in report.frameworks if f.name in _MAIN_FRAMEWORKS]
-    return [*filter(None, [page.storage.name]), _where(report.host), _accelerators(report), *frameworks]
+    frameworks = [framework_title(f.name, f.version) for f in report.frameworks if f.name in FRAMEWORKS]
+    return [
+        *filter(None, [page.project and page.project.name]),
+        _where(report.host),
+        _accelerators(report),
+        *frameworks,
+    ]
 
 
 def status(page: Page) -> tuple[str, str]:
@@ -60,18 +69,27 @@ def status(page: Page) -> tuple[str, str]:
     words = [plural(counts[severity], severity) for severity in ("error", "warning") if counts[severity]]
     if words:
         return "error" if counts["error"] else "warning", ", ".join(words)
-    if page.storage.folders:
+    if page.project:
         return "ok", "Ready"
     return "ok", plural(counts["info"], "note") if counts["info"] else "No problems"
 
 
 def _project_rows(page: Page) -> Iterator[Row]:
-    """The project's fate is said once, and again only for a folder whose own differs. So is a disk's free space."""
-    folders = page.storage.folders
+    if page.project:
+        yield from _folder_rows(page.project)
+    if page.changes:
+        yield Row("Set", [_change(change) for change in page.changes])
+    for hint in (*(page.project.hints if page.project else ()), *page.hints):
+        yield Row("Hint", [hint], has_commands=True)
+
+
+def _folder_rows(storage: ProjectStorage) -> Iterator[Row]:
+    """A row for each folder. A fate or a disk's free space is said once, and again only where it differs."""
+    folders = storage.folders
     disks_told: set[str | None] = set()
     for folder in folders:
-        verdict, why = _fate(folder, page.storage)
-        goes_with_project = folder is not folders[0] and (verdict, why) == _fate(folders[0], page.storage)
+        verdict, why = _fate(folder, storage)
+        goes_with_project = folder is not folders[0] and (verdict, why) == _fate(folders[0], storage)
         if goes_with_project and not folder.trouble and folder.role != "scratch":
             yield Row(folder.role.capitalize(), path=str(folder.path))
             continue
@@ -79,15 +97,11 @@ def _project_rows(page: Page) -> Iterator[Row]:
         notes = why, free not in disks_told and free
         disks_told.add(free)
         yield Row(folder.role.capitalize(), notes, path=str(folder.path), verdict=verdict)
-    if saved := page.storage.checkpoint:
+    if saved := storage.checkpoint:
         yield Row("Checkpoint", [saved.path.name, saved.metric is not None and f"metric {saved.metric:.4g}"])
-    if page.changes:
-        yield Row("Set", [_change(change) for change in page.changes])
-    for hint in (*page.storage.hints, *page.hints):
-        yield Row("Hint", [hint], has_commands=True)
 
 
-def _fate(folder: Folder, storage: Storage) -> tuple[tuple[str, str], str]:
+def _fate(folder: Folder, storage: ProjectStorage) -> tuple[tuple[str, str], str]:
     if folder.trouble:
         return ("error", folder.trouble), ""
     if folder.role == "logs" and storage.log_copies and not folder.persistent:
@@ -109,7 +123,10 @@ def _change(change: VariableChange) -> str:
 
 
 def _hardware_rows(page: Page) -> Iterator[Row]:
-    """Like chips share a row. A model is named here only if the summary could not say which is which."""
+    """Yields the rows of the chips, the CPU, RAM and disks.
+
+    Like chips share a row. A model is named here only if the summary could not say which is which.
+    """
     report = page.report
     groups: dict[object, list[Accelerator]] = {}
     for chip in report.accelerators:
@@ -165,15 +182,13 @@ def _device_rows(page: Page) -> Iterator[Row]:
 def _software_rows(page: Page) -> Iterator[Row]:
     report, builds = page.report, []
     for framework in report.frameworks:
-        is_in_summary = page.has_summary and framework.name in _MAIN_FRAMEWORKS
+        is_in_summary = page.has_summary and framework.name in FRAMEWORKS
         title = framework_title(framework.name, None if is_in_summary else framework.version)
         builds.append(f"{title}: {framework.build or 'unknown'}")
     if builds:
         yield Row("Builds", builds)
     packages = report.packages.items()
-    yield Row(
-        "Packages", [f"{name} {version}" for name, version in packages if version and name not in _MAIN_FRAMEWORKS]
-    )
+    yield Row("Packages", [f"{name} {version}" for name, version in packages if version and name not in FRAMEWORKS])
     if absent := [name for name, version in packages if not version]:
         yield Row("Not found", [", ".join(absent)])
     yield Row("Features", [", ".join(name for name, on in report.features.items() if on) or "none"])
@@ -188,7 +203,9 @@ def _host_rows(page: Page) -> Iterator[Row]:
     fates = {True: "kept", False: "lost with this runtime", None: "may be lost"}
     for cache in page.storage.caches:
         yield Row("Cache", [cache.owner, cache.path, fates[cache.persistent]])
-    if page.report.host.frontend == "colab" and page.storage.paths:
+    if page.record_fault:
+        yield Row("Run record", [f"off, since it could not be started ({page.record_fault})"])
+    if page.report.host.frontend == "colab" and page.project:
         line = 'GitHub rejects a notebook that Colab has saved with a widget. `setup(show="html")` makes none.'
         yield Row("Hint", [line], has_commands=True)
 
@@ -220,7 +237,7 @@ def _where(host: Host) -> str:
     return platform if is_own else f"{frontend} on {platform}"
 
 
-def _accelerators(report: ReportData) -> str:
+def _accelerators(report: ReportFields) -> str:
     counts = Counter(chip.name or f"unnamed {chip.type.upper()}" for chip in report.accelerators)
     if not counts:
         in_doubt = any(
@@ -273,7 +290,7 @@ def _briefly(names: Sequence[str]) -> str:
 
 
 def _ranges(numbers: Sequence[int]) -> str:
-    """`0–3, 6`."""
+    """Writes numbers as ranges, as in `0–3, 6`."""
     runs: list[list[int]] = []
     for number in numbers:
         if runs and runs[-1][-1] == number - 1:

@@ -31,7 +31,10 @@ class Sparklines:
 
 
 class _Line:
-    """Each step is relative to the one before, so that it still holds when the chart has moved on."""
+    """The path of one small chart.
+
+    Each step is relative to the one before, so that it still holds when the chart has moved on.
+    """
 
     def __init__(self, top: float) -> None:
         self.top = top

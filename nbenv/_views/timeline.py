@@ -52,7 +52,10 @@ class _Lane(NamedTuple):
 
 
 def chart_html(chart: Chart, *, as_image: bool) -> str:
-    """With the costliest cells beside it. An image has no hover, but also shows on GitHub and when untrusted."""
+    """Draws a run's timeline.
+
+    With the costliest cells beside it. An image has no hover, but also shows on GitHub and when untrusted.
+    """
     svg, height = _svg(chart, as_image=as_image)
     if as_image:
         data = base64.b64encode(svg.encode()).decode()
@@ -123,7 +126,10 @@ def _figures(cell: Cell) -> str:
 
 
 def _labels(wanted: Sequence[tuple[float, str]], y: int) -> Iterator[str]:
-    """Those that have room, the earlier in `wanted` first. Where the picture is wide, more of them do."""
+    """Places the labels of a row.
+
+    Those that have room, the earlier in `wanted` first. Where the picture is wide, more of them do.
+    """
     placed: list[tuple[float, str]] = []
     for pixels, classes in ((_NARROW, "m"), (_WIDE, "m w")):
         for share, words in wanted:
@@ -140,7 +146,10 @@ def _reach(words: str, pixels: int) -> float:
 
 
 def _marks(chart: Chart) -> Iterator[str]:
-    """A shape, so that neither depends on its colour. Of those on one spot, the last stands for all."""
+    """Draws the marks of saves and of a death.
+
+    A shape, so that neither depends on its colour. Of those on one spot, the last stands for all.
+    """
     marks = {}
     for save in chart.saves:
         if save["time"] >= chart.start:
@@ -176,7 +185,7 @@ def _lane(chart: Chart, lane: _Lane, y: int) -> str:
 
 
 def _stretches(points: Sequence[Point], chart: Chart) -> Iterator[list[Point]]:
-    """A time without readings is a gap, not a line."""
+    """Splits the points wherever readings are missing. A time without readings is a gap, not a line."""
     if not points:
         return
     gaps = [later["time"] - earlier["time"] for earlier, later in pairwise(points)]

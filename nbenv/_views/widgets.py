@@ -63,6 +63,9 @@ def status_html(words: str) -> str:
 
 
 def bundle(widget: Any) -> dict[str, Any]:
-    """Where widgets do not render, as in an export or an untrusted notebook, it shows nothing."""
+    """Makes the output that displays a widget.
+
+    Where widgets do not render, as in an export or an untrusted notebook, it shows nothing.
+    """
     view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
     return {"application/vnd.jupyter.widget-view+json": view, "text/html": html.frame(""), "text/plain": ""}

@@ -9,9 +9,10 @@ from pathlib import Path, PurePosixPath
 
 from nbenv._app.devices import start
 from nbenv._app.session import current_session
-from nbenv._app.setup import ACCELERATORS, FRAMEWORKS, one_of
+from nbenv._app.setup import ACCELERATORS, FRAMEWORK_NAMES, one_of
 from nbenv._checks.requests import too_late
 from nbenv._core.facts import Request
+from nbenv._core.frameworks import CHOICES, FRAMEWORKS
 from nbenv._core.mounts import read_mounts
 from nbenv._core.records import NbenvError
 from nbenv._core.system import System
@@ -27,7 +28,7 @@ from nbenv._storage.survey import judge
 
 
 def _name(value: str | None, argument: str) -> PurePosixPath | None:
-    """setup()'s own refusals point to `root=`, which MLEnv does not have."""
+    """Checks a project's or a model's name. setup()'s own refusals point to `root=`, which MLEnv does not have."""
     try:
         return folder_name(value, argument)
     except ValueError:
@@ -47,7 +48,7 @@ class MLEnv:
     def __init__(self, platform: str = "pt", accelerator: str = "fastest", old_disable_eager: bool = False) -> None:
         if isinstance(platform, str) and platform.lower() in ("tf", "tensorflow"):
             raise ValueError("nbenv does not set up TensorFlow. platform must be 'pt', 'jax' or 'mlx'.")
-        framework = one_of("platform", platform, {name: value for name, value in FRAMEWORKS.items() if value})
+        framework = one_of("platform", platform, FRAMEWORK_NAMES)
         wanted = one_of("accelerator", accelerator, ACCELERATORS)
         session = current_session()
         session.look(with_folders=False)
@@ -66,7 +67,7 @@ class MLEnv:
         started = self._start()
         version = self._version(framework)
         self.pt_version, self.jax_version, self.mlx_version = (
-            version if framework == name else None for name in ("torch", "jax", "mlx")
+            version if framework == name else None for name in CHOICES
         )
         self.is_pytorch, self.is_jax, self.is_mlx = map(bool, (self.pt_version, self.jax_version, self.mlx_version))
         self.is_cpu, self.is_gpu, self.is_tpu = (bool(started and started.kind == k) for k in ("cpu", "gpu", "tpu"))
@@ -153,7 +154,10 @@ class MLEnv:
         return paths
 
     def _start(self) -> Started | None:
-        """The framework has the last word on what is there, so hardware that nbenv cannot see is no refusal."""
+        """Starts the framework that was asked for, if there is one.
+
+        The framework has the last word on what is there, so hardware that nbenv cannot see is no refusal.
+        """
         try:
             if reason := too_late(self._facts):
                 raise NbenvError(reason)
@@ -164,7 +168,7 @@ class MLEnv:
             return None
 
     def _version(self, framework: str) -> str | None:
-        module = sys.modules.get("mlx.core" if framework == "mlx" else framework)
+        module = sys.modules.get(FRAMEWORKS[framework].module)
         return str(module.__version__) if module else None
 
     def _gpu(self, started: Started | None) -> tuple[str | None, str | None]:

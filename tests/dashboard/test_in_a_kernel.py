@@ -166,9 +166,9 @@ def test_a_long_runs_timeline_is_redrawn_less_often_than_the_tiles_but_at_once_f
         redraws = drawn.count(d._timeline)
     """)
     assert kernel.value("redraws") == 0
-    kernel.run("d._recording.pause(); d._draw_timeline()")
+    kernel.run("d._series.pause(); d._draw_timeline()")
     kernel.attempt("misspelt_name")
-    kernel.run("d._recording.sample()")
+    kernel.run("d._series.sample()")
     kernel.wait_until(lambda: "misspelt_name" in kernel.widget_html(view))
 
 

@@ -12,11 +12,11 @@ from nbenv._frameworks.running import Notes
 from nbenv._hardware.sensor import single
 from nbenv._monitor import history
 from nbenv._monitor.discovery import discover
-from nbenv._monitor.energy import EnergyBook
+from nbenv._monitor.energy import EnergyTotals
 from nbenv._monitor.hints import hints
 from nbenv._monitor.reader import Reader
-from nbenv._monitor.recording import Recording
 from nbenv._monitor.sampler import Sampler
+from nbenv._monitor.series import LiveSeries
 from nbenv._views.live import snapshot_html
 from nbenv._views.sparklines import Sparklines
 from tests.report.gallery import GALLERY
@@ -29,7 +29,7 @@ def sampler_over(root, files, variables=None, **options):
     needs.linux()
     needs.no_accelerator()
     write_files(root, files)
-    return Recording(Sampler(discover(TreeSystem(root, variables or {}, **options)), Notes()))
+    return LiveSeries(Sampler(discover(TreeSystem(root, variables or {}, **options)), Notes()))
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_rapl_wraps_around(tmp_path):
 
 
 def test_energy():
-    book = EnergyBook()
+    book = EnergyTotals()
     assert book.enter(0, {"a": 500}, {"b": 10}) is None
     assert (book.enter(2, {"a": 700}, {"b": 30}), book.joules) == (130, 240)
     book.enter(3, {}, {"b": 30})

@@ -289,17 +289,17 @@ def test_a_child_of_any_thread_counts_and_keeps_its_exit_status(machine):
     needs.linux()
     grown, status = machine.run("""
         import subprocess, sys, threading
-        from nbenv._hardware.family import Family
-        family, started, children = Family(), threading.Event(), []
-        alone = family.memory()
+        from nbenv._hardware.process_tree import ProcessTree
+        tree, started, children = ProcessTree(), threading.Event(), []
+        alone = tree.memory()
         def start():
             code = "data = b'x' * (100 << 20); print(flush=True); input(); exit(3)"
             children.append(subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1))
             children[0].stdout.readline(); started.set(); threading.Event().wait()
         threading.Thread(target=start, daemon=True).start(); started.wait()
-        grown, [child] = family.memory() - alone, children
+        grown, [child] = tree.memory() - alone, children
         os.write(child.stdin.fileno(), b"\\n"); os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
-        family.memory()
+        tree.memory()
         tell([grown / 2**20, child.wait()])
     """)
     assert grown == pytest.approx(105, abs=15) and status == 3

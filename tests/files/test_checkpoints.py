@@ -162,6 +162,7 @@ def test_a_torn_one_does_not_count_as_kept(env):
 DAMAGE = {
     "nbenv-state.pkl is missing": lambda folder: (folder / "nbenv-state.pkl").unlink(),
     "has 3 bytes instead of": lambda folder: os.truncate(folder / "nbenv-state.pkl", 3),
+    "has 9,999 bytes instead of": lambda folder: os.truncate(folder / "nbenv-state.pkl", 9999),
     "has neither": lambda folder: (folder / stored.MANIFEST).unlink(),
     "manifest.json is damaged": lambda folder: os.truncate(folder / stored.MANIFEST, 20),
     "nbenv-manifest.json is damaged": lambda folder: (folder / stored.MANIFEST).write_text('{"format": 1, "files": 2}'),
@@ -433,6 +434,20 @@ def test_a_checkpoint_from_a_gpu_is_restored_without_one(env, torch, monkeypatch
         torch.load(saved.path / "nbenv-state.pt")
     other = torch.nn.Linear(2, 2)
     assert env.checkpoints({"model": other}).restore() == 1 and other.weight.equal(model.weight)
+
+
+@pytest.mark.full
+def test_a_gpus_generator_goes_back_to_the_gpu(env, torch, monkeypatch):
+    gpus, put_back = torch.ones(16, dtype=torch.uint8), []
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda: gpus)
+    monkeypatch.setattr(torch.cuda, "set_rng_state", put_back.append)
+    checkpoints = env.checkpoints({"a": []})
+    checkpoints.save(1)
+    expected = torch.rand(1)
+    checkpoints.restore()
+    assert torch.rand(1) == expected and [state.tolist() for state in put_back] == [gpus.tolist()]
 
 
 @pytest.mark.full

@@ -91,6 +91,15 @@ def test_a_change_that_only_the_hash_shows_starts_over(web, env):
     assert env.stage(url, sha256=SHA256).read_bytes() == BODY
 
 
+def test_progress_earns_a_download_new_attempts(web, env):
+    def busy_twice(then):
+        return Page(status=503, then=Page(status=503, then=then))
+
+    url = web.add("/a.bin")
+    web.pages["/a.bin"] = busy_twice(Page(BODY, cuts=[CUT], then=busy_twice(Page(BODY))))
+    assert env.stage(url).read_bytes() == BODY and len(web.requests) == 6
+
+
 def test_a_server_that_always_cuts_is_given_up_on(web, env):
     with pytest.raises(nbenv.NbenvError, match="download stopped"):
         env.stage(web.add("/a.bin", BODY, ranges="no", cuts=[CUT] * 99))
@@ -110,9 +119,9 @@ def test_a_wrong_hash_keeps_nothing_new_and_loses_nothing_old(web, env):
     with pytest.raises(nbenv.NbenvError, match=r"copy that is kept has the SHA-256 .* and the server answered 404"):
         env.stage(url, sha256=SHA256)
     web.add("/a.bin", BODY)
-    with pytest.warns(UserWarning, match="earlier-1-a.bin"):
+    with pytest.warns(UserWarning, match="a.bin.earlier-1"):
         assert env.stage(url, sha256=SHA256).read_bytes() == BODY
-    assert old.with_name("earlier-1-a.bin").read_bytes() == OTHER
+    assert old.with_name("a.bin.earlier-1").read_bytes() == OTHER
 
 
 def test_a_kept_file_that_was_cut_is_not_taken_for_whole(web, env):

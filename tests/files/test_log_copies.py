@@ -30,16 +30,16 @@ NAMES = st.sampled_from(["a.log", "a.log.1", "b.csv", "sub/a.log"])
 
 class Runtime:
     def __init__(self, top, name="20260101-000000-aaaaaa"):
-        self.logs, self.point = top / name, top / "drive"
-        self.project = self.point / "MyDrive/p"
+        self.logs, self.mount_point = top / name, top / "drive"
+        self.project = self.mount_point / "MyDrive/p"
         self.copies = self.project / "logs" / name
         write_files(top, {f"{name}/{home.MARKER}": f"{name}\n'MyDrive/p'\n", "drive/MyDrive": None})
         self.drive = Drive()
-        self.drive.mounted_at = lambda: self.point
+        self.drive.mounted_at = lambda: self.mount_point
 
     def copier(self):
         """Each is as new as another process's."""
-        return LogCopy(self.logs, self.project, self.point, self.drive)
+        return LogCopy(self.logs, self.project, self.mount_point, self.drive)
 
     def sync(self, verify=False):
         self.copier().copy_changed(watch.Job(), verify=verify)
@@ -252,7 +252,7 @@ def test_only_another_projects_own_folder_is_left_out(runtime, monkeypatch):
 
 
 def test_a_journal_is_extended_or_replaced(runtime):
-    copy, inodes = JournalCopy(runtime.logs, runtime.project / "runs", runtime.point, runtime.drive), []
+    copy, inodes = JournalCopy(runtime.logs, runtime.project / "runs", runtime.mount_point, runtime.drive), []
     for text in ("1\n", "1\n2\n", "2\n"):
         runtime.write("run.jsonl", text, "w")
         copy.copy_changed(watch.Job())

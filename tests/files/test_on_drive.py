@@ -80,6 +80,23 @@ def test_a_mount_that_fails_during_a_save(kernel, project, fault, words):
         assert kernel.value("[env.sync(), env.paths.persistent]") == [None, True]
 
 
+def test_a_save_that_was_stopped_does_not_land_on_a_later_one(kernel, project):
+    kernel.run("""
+import threading
+from nbenv._storage.saving import swap
+nbenv._storage.drive.watch._CLEAN_UP_SECONDS, make_durable, go_on, stuck = 0, swap.make_durable, threading.Event(), []
+def hang_once(path):
+    swap.make_durable = make_durable
+    stuck.append(threading.current_thread())
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    go_on.wait()
+swap.make_durable = hang_once
+""")
+    assert kernel.attempt("save('stopped')").error.startswith("KeyboardInterrupt")
+    kernel.run("save('later'); go_on.set(); stuck[0].join()")
+    assert [(path.name, path.read_text()) for path in (project / "model").iterdir()] == [("best.pt", "later")]
+
+
 def test_a_full_drive(colab):
     kernel = colab.kernel()
     kernel.run(

@@ -26,7 +26,7 @@ LAYERS = (
     *("__init__", "__main__", "compat", "_commands", "_app", "_views", "_runs", "_monitor", "_checks", "_frameworks"),
     *("_storage", "_hardware", "_software", "_hosts", "_core", "_version"),
 )
-SETUP_VALUES = ("FRAMEWORKS", "ACCELERATORS", "_DRIVE", "_SHOW", "_CACHE")
+SETUP_VALUES = ("_FRAMEWORKS", "ACCELERATORS", "_DRIVE", "_SHOW", "_CACHE")
 
 
 def imports(path):

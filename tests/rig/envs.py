@@ -12,7 +12,7 @@ from pathlib import Path
 REPO = Path(__file__).resolve().parents[2]
 ENVS = REPO / ".envs"
 DEPENDENCIES = [
-    *("charset-normalizer", "filelock", "ipython", "ipywidgets", "nvidia-ml-py", "packaging", "psutil"),
+    *("filelock", "ipython", "ipywidgets", "nvidia-ml-py", "packaging", "psutil"),
     *("python-dotenv", "PyYAML", "requests", "tqdm"),
 ]
 
@@ -76,7 +76,7 @@ def build(name, *, python, pip, conda=(), linux_only=False):
 
 TEST_TOOLS = ["hypothesis", "ipykernel", "nbclient", "nbconvert", "pytest", "pytest-timeout", "pytest-xdist"]
 FLOORS = [
-    *("charset-normalizer==3.3.0", "filelock==3.12.0", "nvidia-ml-py==12.535.108", "packaging==23.0"),
+    *("filelock==3.12.0", "nvidia-ml-py==12.535.108", "packaging==23.0"),
     *("python-dotenv==1.0.0", "PyYAML==6.0", "requests==2.31.0", "tqdm==4.64.0"),
 ]
 RECIPES = {

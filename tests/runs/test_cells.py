@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from nbenv._runs.recorder import first_line
+from nbenv._runs.cell_watcher import first_line
 from tests.rig import needs
 
 MIB = 1 << 20
@@ -129,7 +129,7 @@ def test_the_gpu_is_sampled_during_a_cell_and_never_while_idle(machine):
         machine.with_gpus("gpus=2;util.0=3;util.1=80;mem_used_mib=4096;err.nvmlDeviceGetTotalEnergyConsumption=3")
     )
     kernel.run(
-        "import nbenv._runs.recorder as r; r.INTERVAL = 0.1; import nbenv._runs.samples as s; s.LONG_SECONDS = 1"
+        "import nbenv._runs.cell_watcher as r; r.INTERVAL = 0.1; import nbenv._runs.samples as s; s.LONG_SECONDS = 1"
     )
     kernel.run("while len(env.runs()[-1].readings) < 10: time.sleep(0.2)")
     cell = last_cell(kernel)

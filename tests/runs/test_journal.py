@@ -9,7 +9,7 @@ import nbenv
 from nbenv._app.session import current_session
 from nbenv._core.facts import Ending, LastRun
 from nbenv._runs import journal
-from nbenv._runs.recorder import KEPT_CELLS
+from nbenv._runs.cell_watcher import KEPT_CELLS
 from tests.rig.facts import MadeFacts
 from tests.rig.tree import write_files
 
@@ -92,11 +92,11 @@ def test_old_runs_are_dropped(here):
 
 
 def test_a_long_run_stays_within_its_cap_and_keeps_its_latest_cells(here):
-    env, recorder = setup(), current_session().record().recorder
+    env, cell_watcher = setup(), current_session().record().cell_watcher
     [path] = (here / RUNS).iterdir()
     for number in range(5000):
-        recorder.start_cell(number, "x" * 200)
-        recorder.end_cell("ok")
+        cell_watcher.start_cell(number, "x" * 200)
+        cell_watcher.end_cell("ok")
         assert path.stat().st_size < journal.MAX_BYTES + 2000
     assert [cell.number for cell in env.runs()[-1].cells] == list(range(5000 - KEPT_CELLS, 5000))
     assert env.runs()[-1].cells == env.cells() and "the latest and the costliest of 1,000" in str(env.cells())

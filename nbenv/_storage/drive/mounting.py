@@ -30,10 +30,10 @@ class DriveUnavailable(Exception):
         self.fault = DriveFault(stale, cause, fix)
 
 
-def connect(drive: Drive, point: Path, say: Say, how_to_skip: str = "") -> Path:
-    """The MyDrive folder of a Drive that answers. Mounts on `point` if there is no mount anywhere yet."""
+def connect(drive: Drive, mount_point: Path, say: Say, how_to_skip: str = "") -> Path:
+    """The MyDrive folder of a Drive that answers. Mounts on `mount_point` if there is no mount anywhere yet."""
     try:
-        folder = _connect(drive, point, say, how_to_skip)
+        folder = _connect(drive, mount_point, say, how_to_skip)
     except DriveUnavailable as failure:
         drive.last_fault = failure.fault
         raise
@@ -42,8 +42,10 @@ def connect(drive: Drive, point: Path, say: Say, how_to_skip: str = "") -> Path:
     return folder
 
 
-def flush_and_remount(drive: Drive, point: Path) -> DriveFault | None:
-    """Colab's only way to finish the uploads also unmounts Drive, so it is mounted again.
+def flush_and_remount(drive: Drive, mount_point: Path) -> DriveFault | None:
+    """Waits for Drive's uploads. Returns the fault if Drive does not come back.
+
+    Colab's only way to finish the uploads also unmounts Drive, so it is mounted again.
 
     Raises NbenvError if the uploads did not finish. Returns why Drive could not be mounted again, if so.
     """
@@ -54,9 +56,9 @@ def flush_and_remount(drive: Drive, point: Path) -> DriveFault | None:
             f"flush() unmounts Google Drive, and could not mount it again from here: {failure.fault.cause} "
             "Call it in a notebook cell."
         ) from None
-    with _stepped_off(drive, point):
+    with _stepped_off(drive, mount_point):
         try:
-            _flush_and_unmount(drive, point)
+            _flush_and_unmount(drive, mount_point)
         except NotImplementedError as error:  # so it is wherever /var/colab/mp exists
             raise NbenvError(
                 "This kind of runtime cannot flush Google Drive, which uploads in its own time. Before you give the "
@@ -64,31 +66,36 @@ def flush_and_remount(drive: Drive, point: Path) -> DriveFault | None:
             ) from error
         except Exception as error:
             if drive.mounted_at() is None:
-                _remount(drive, point)
+                _remount(drive, mount_point)
             message = f"Google Drive did not finish its uploads ({explain(error)}). Keep this runtime, and try again."
             raise NbenvError(message) from error
-        return _remount(drive, point)
+        return _remount(drive, mount_point)
 
 
-def _flush_and_unmount(drive: Drive, point: Path) -> None:
-    """It is tried up to three times, since a thread that lists or measures a folder keeps Drive busy for a moment."""
+def _flush_and_unmount(drive: Drive, mount_point: Path) -> None:
+    """Has Colab finish the uploads and unmount Drive.
+
+    It is tried up to three times, since a thread that lists or measures a folder keeps Drive busy for a moment.
+    """
     for tries_left in (2, 1, 0):
         try:
             importlib.import_module("google.colab.drive").flush_and_unmount()
             return
         except ValueError:
             time.sleep(0.25)
-            if not tries_left or drive.mounted_at() != point:  # with no Drive, the next try would pass for a flush
+            if (
+                not tries_left or drive.mounted_at() != mount_point
+            ):  # with no Drive, the next try would pass for a flush
                 raise
 
 
-def _connect(drive: Drive, point: Path, say: Say, how_to_skip: str) -> Path:
+def _connect(drive: Drive, mount_point: Path, say: Say, how_to_skip: str) -> Path:
     existing = drive.mounted_at()
     if existing is None:
         _require_mountable()
-        _require_empty(point)
+        _require_empty(mount_point)
         say(f"nbenv: mounting Google Drive, so that your files outlive this runtime.{how_to_skip}")
-        return _mount(drive, point, say)
+        return _mount(drive, mount_point, say)
     try:
         return _await_answer(existing, say)
     except OSError as error:
@@ -101,69 +108,72 @@ def _connect(drive: Drive, point: Path, say: Say, how_to_skip: str) -> Path:
         raise DriveUnavailable(f"{lost} {failure.fault.cause}", failure.fault.fix, stale=True) from failure
 
 
-def _remount(drive: Drive, point: Path) -> DriveFault | None:
-    still_listed = drive.mounted_at() == point
+def _remount(drive: Drive, mount_point: Path) -> DriveFault | None:
+    still_listed = drive.mounted_at() == mount_point
     drive.last_fault = None
     try:
         if not still_listed:
-            _require_empty(point)
-        _mount(drive, point, print, force=still_listed)
+            _require_empty(mount_point)
+        _mount(drive, mount_point, print, force=still_listed)
     except DriveUnavailable as failure:
         drive.last_fault = failure.fault
     return drive.last_fault
 
 
-def _mount(drive: Drive, point: Path, say: Say, *, force: bool = False) -> Path:
+def _mount(drive: Drive, mount_point: Path, say: Say, *, force: bool = False) -> Path:
     """Has Colab mount Drive, on this thread, and returns MyDrive once the mount is seen to work."""
     try:
-        with _stepped_off(drive, point):
-            importlib.import_module("google.colab.drive").mount(str(point), force_remount=force)
+        with _stepped_off(drive, mount_point):
+            importlib.import_module("google.colab.drive").mount(str(mount_point), force_remount=force)
     except Exception as error:
         cause, fix = _translate(error)
         if drive.stranded:
             cause += f" Until Drive is back, the working directory is {drive.stranded[0]}, not {drive.stranded[1]}."
         raise DriveUnavailable(cause, fix) from error
     try:
-        if drive.mounted_at() != point:
+        if drive.mounted_at() != mount_point:
             raise OSError("it is not in the mount table")
-        return _await_answer(point, say)
+        return _await_answer(mount_point, say)
     except OSError as error:
-        cause = f"Colab reported Google Drive as mounted, but {point} does not work ({explain(error)})."
+        cause = f"Colab reported Google Drive as mounted, but {mount_point} does not work ({explain(error)})."
         raise DriveUnavailable(cause, f"Choose Runtime > Restart session and {_RUN_AGAIN}.") from error
 
 
 @contextmanager
-def _stepped_off(drive: Drive, point: Path) -> Iterator[None]:
-    """A working directory on Drive keeps it from being unmounted. It is returned to once Drive is back."""
+def _stepped_off(drive: Drive, mount_point: Path) -> Iterator[None]:
+    """Moves the working directory off Drive for the block.
+
+    A working directory on Drive keeps it from being unmounted. It is returned to once Drive is back.
+    """
     with suppress(OSError):
         here = Path.cwd()
-        if here.is_relative_to(point):
-            os.chdir(point.parent)
-            drive.stranded = point.parent, here
+        if here.is_relative_to(mount_point):
+            os.chdir(mount_point.parent)
+            drive.stranded = mount_point.parent, here
     try:
         yield
     finally:
-        _step_back(drive, point)
+        _step_back(drive, mount_point)
 
 
-def _step_back(drive: Drive, point: Path) -> None:
+def _step_back(drive: Drive, mount_point: Path) -> None:
     with suppress(OSError):
-        if drive.stranded and drive.mounted_at() == point:
+        if drive.stranded and drive.mounted_at() == mount_point:
             waiting_in, came_from = drive.stranded
             if Path.cwd() == waiting_in:
                 os.chdir(came_from)
             drive.stranded = None
 
 
-def _await_answer(point: Path, say: Say) -> Path:
+def _await_answer(mount_point: Path, say: Say) -> Path:
     def announce() -> None:
         say(f"nbenv: waiting up to {Drive.ANSWER_SECONDS:.0f} s for Google Drive to answer...")
 
     try:
-        return within(Drive.ANSWER_SECONDS, lambda: my_drive(point), announce)
+        return within(Drive.ANSWER_SECONDS, lambda: my_drive(mount_point), announce)
     except TimeoutError:
         # No remount: Colab's mount() looks into the folder first, and would hang for good.
-        fault = hung(point)
+        fault = hung(mount_point)
         raise DriveUnavailable(fault.cause, fault.fix, stale=True) from None
 
 
@@ -181,25 +191,31 @@ def _require_mountable() -> None:
         )
 
 
-def _require_empty(point: Path) -> None:
-    """Colab asks for consent before it finds this out, and takes a stray `My Drive` folder for a mount."""
+def _require_empty(mount_point: Path) -> None:
+    """Refuses a mount point that has files in it.
+
+    Colab asks for consent before it finds this out, and takes a stray `My Drive` folder for a mount.
+    """
     try:
-        blocked = point.is_symlink() or bool(os.listdir(point))
+        blocked = mount_point.is_symlink() or bool(os.listdir(mount_point))
     except FileNotFoundError:
         return
     except OSError:
         blocked = True
     if blocked:
-        spare_names = (f"{point}-local{number or ''}" for number in itertools.count())
+        spare_names = (f"{mount_point}-local{number or ''}" for number in itertools.count())
         spare = next(name for name in spare_names if not os.path.lexists(name))
         raise DriveUnavailable(
-            f"Local files at {point} are in the way of Google Drive. They are not on Drive, and were kept.",
-            f"Move them aside with `!mv {shlex.quote(str(point))} {shlex.quote(spare)}` and {_RUN_AGAIN}.",
+            f"Local files at {mount_point} are in the way of Google Drive. They are not on Drive, and were kept.",
+            f"Move them aside with `!mv {shlex.quote(str(mount_point))} {shlex.quote(spare)}` and {_RUN_AGAIN}.",
         )
 
 
 def _translate(error: Exception) -> tuple[str, str]:
-    """The cause and the fix. Colab's exception classes are private, so they are told apart by name."""
+    """Puts one of Colab's errors into words.
+
+    The cause and the fix. Colab's exception classes are private, so they are told apart by name.
+    """
     kind, text = type(error).__name__, str(error)
     if kind == "MessageError":
         cause = f"Access to Google Drive was not granted ({text[:120]})."

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from nbenv._core.system import explain
-from nbenv._core.threads import Background, within
+from nbenv._core.threads import Background, Cancelled, stop_if_abandoned, within
 from nbenv._storage.drive import SET_UP_AGAIN, Drive
 
 T = TypeVar("T")
@@ -18,10 +18,6 @@ T = TypeVar("T")
 _TICK = 0.2
 _TICKS_BETWEEN_CHECKS = 5
 _CLEAN_UP_SECONDS = 5.0
-
-
-class Cancelled(Exception):
-    """Raised in a worker whose caller has stopped waiting for it."""
 
 
 class Job:
@@ -35,8 +31,8 @@ class Job:
             raise Cancelled
 
 
-def run(work: Callable[[Job], T], point: Path | None, on_tick: Callable[[], None] | None = None) -> T:
-    """Runs `work` for as long as it takes, unless the Drive at `point` stops answering: then raises OSError.
+def run(work: Callable[[Job], T], mount_point: Path | None, on_tick: Callable[[], None] | None = None) -> T:
+    """Runs `work` for as long as it takes, unless the Drive at `mount_point` stops answering: then raises OSError.
 
     The caller stays free to take an interrupt, which a thread that is stuck in a FUSE call is not.
     """
@@ -48,20 +44,22 @@ def run(work: Callable[[Job], T], point: Path | None, on_tick: Callable[[], None
             ticks += 1
             if on_tick:
                 on_tick()
-            if point and ticks % _TICKS_BETWEEN_CHECKS == 0:
-                require_an_answer(point)
+            if mount_point and ticks % _TICKS_BETWEEN_CHECKS == 0:
+                require_an_answer(mount_point)
     except BaseException as error:
         job.cancelled.set()
+        running.abandon()
         running.wait(0 if isinstance(error, OSError) else _CLEAN_UP_SECONDS)
         raise
     return running.result()
 
 
-def make_below(point: Path, folder: Path) -> None:
+def make_below(mount_point: Path, folder: Path) -> None:
     """Like mkdir -p, but never makes MyDrive itself: if Drive has just gone, this fails instead of blocking it."""
-    parts = folder.relative_to(point).parts
+    parts = folder.relative_to(mount_point).parts
     for depth in range(2, len(parts) + 1):
-        point.joinpath(*parts[:depth]).mkdir(exist_ok=True)
+        stop_if_abandoned()
+        mount_point.joinpath(*parts[:depth]).mkdir(exist_ok=True)
 
 
 def failure_of(error: Exception) -> str:
@@ -80,9 +78,9 @@ def failure_of(error: Exception) -> str:
     return f"Google Drive failed ({explain(error)}). {SET_UP_AGAIN} to reconnect."
 
 
-def require_an_answer(point: Path) -> None:
+def require_an_answer(mount_point: Path) -> None:
     try:
-        within(Drive.ANSWER_SECONDS, lambda: os.listdir(point))
+        within(Drive.ANSWER_SECONDS, lambda: os.listdir(mount_point))
     except TimeoutError as error:
         raise OSError(errno.ETIMEDOUT, str(error)) from None
     except OSError:

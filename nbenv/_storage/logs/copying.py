@@ -49,8 +49,8 @@ Ledger = dict[Log, Copied | None]
 
 
 @contextmanager
-def turn(source: Path, job: watch.Job) -> Iterator[None]:
-    """Keeps out every other thread and process. The lock is on the folder, so it needs no room on the disk."""
+def copy_lock(source: Path, job: watch.Job) -> Iterator[None]:
+    """Locks a folder against other copiers, threads and processes alike. The lock needs no room on the disk."""
     if sys.platform == "win32" or not source.is_dir():
         yield
         return
@@ -73,28 +73,31 @@ def turn(source: Path, job: watch.Job) -> Iterator[None]:
 class FolderCopy:
     """A local folder that is copied to Drive."""
 
-    def __init__(self, source: Path, point: Path, drive: Drive) -> None:
-        self.source, self.point, self.drive = source, point, drive
+    def __init__(self, source: Path, mount_point: Path, drive: Drive) -> None:
+        self.source, self.mount_point, self.drive = source, mount_point, drive
 
     def copy_changed(self, job: watch.Job, *, verify: bool = False) -> None:
-        """Raises the first OSError, once every file has had its turn. `verify` also looks for copies that have gone."""
-        with turn(self.source, job):
+        """Copies the files that have changed.
+
+        Raises the first OSError, once every file has had its turn. `verify` also looks for copies that have gone.
+        """
+        with copy_lock(self.source, job):
             self._copy_all(job, verify)
 
     def _copy_all(self, job: watch.Job, verify: bool) -> None:
         raise NotImplementedError
 
     def make_on_drive(self, folder: Path) -> None:
-        if self.drive.mounted_at() != self.point:
-            raise OSError(f"it is not mounted at {self.point}")
-        watch.make_below(self.point, folder)
+        if self.drive.mounted_at() != self.mount_point:
+            raise OSError(f"it is not mounted at {self.mount_point}")
+        watch.make_below(self.mount_point, folder)
 
 
 class LogCopy(FolderCopy):
     """A project's logs, which go to `<project>/logs/<this runtime>`."""
 
-    def __init__(self, source: Path, project: Path, point: Path, drive: Drive) -> None:
-        super().__init__(source, point, drive)
+    def __init__(self, source: Path, project: Path, mount_point: Path, drive: Drive) -> None:
+        super().__init__(source, mount_point, drive)
         self.project = project
         self.last_copy: float | None = None
         self.failing = False
@@ -162,7 +165,10 @@ class LogCopy(FolderCopy):
             return Copied(reader.tell(), status.st_mtime_ns, checksum, settled and status.st_ino == log.inode)
 
     def _files(self, folder: Path, trees: tuple[Path, ...]) -> Iterator[tuple[Path, os.stat_result]]:
-        """A link is followed unless it leads to Drive, or to one of the `trees` that are being copied anyway."""
+        """Yields the logs in a folder, at any depth.
+
+        A link is followed unless it leads to Drive, or to one of the `trees` that are being copied anyway.
+        """
         for name in System().listdir(str(folder)):
             entry, below = folder / name, trees
             if name.startswith(_NOT_LOGS):
@@ -200,10 +206,10 @@ class LogCopy(FolderCopy):
 
 
 class JournalCopy(FolderCopy):
-    """nbenv's own journals. One that is rewritten has lost nothing, so its copy is simply replaced."""
+    """Copies nbenv's own journals. One that is rewritten has lost nothing, so its copy is simply replaced."""
 
-    def __init__(self, source: Path, destination: Path, point: Path, drive: Drive) -> None:
-        super().__init__(source, point, drive)
+    def __init__(self, source: Path, destination: Path, mount_point: Path, drive: Drive) -> None:
+        super().__init__(source, mount_point, drive)
         self._destination = destination
         self._copied: dict[str, tuple[int, int, int]] = {}
 
@@ -234,12 +240,18 @@ def _is_current(copied: Copied | None, status: os.stat_result, copy: Path, verif
 
 
 def _bytes_to_copy(copied: Copied | None, status: os.stat_result) -> int:
-    """Small jobs go first: a table of results should not wait behind a trace, with the runtime about to end."""
+    """Estimates the work of bringing a log's copy up to date.
+
+    Small jobs go first: a table of results should not wait behind a trace, with the runtime about to end.
+    """
     return status.st_size - (copied.size if copied and copied.size < status.st_size else 0)
 
 
 def _may_be_renamed(copied: Copied | None, status: os.stat_result) -> bool:
-    """A new file may get a deleted one's inode, and even its content. A rename keeps the time too."""
+    """Whether a file may be a known log under a new name.
+
+    A new file may get a deleted one's inode, and even its content. A rename keeps the time too.
+    """
     return copied is None or status.st_size != copied.size or status.st_mtime_ns == copied.modified
 
 
@@ -249,7 +261,10 @@ class _Prefix(NamedTuple):
 
 
 def _as_prefix(copy: Path, log: BinaryIO, job: watch.Job, known: Copied | None = None) -> _Prefix | None:
-    """None unless the log starts with all that is in `copy`. What is `known` of that spares reading it from Drive."""
+    """Checks that a copy is the start of its log.
+
+    None unless the log starts with all that is in `copy`. What is `known` of that spares reading it from Drive.
+    """
     size, checksum = _size_of(copy), 0
     if size is None or size > os.fstat(log.fileno()).st_size:
         return None
@@ -281,7 +296,10 @@ def _fetch_renamed(
 
 
 def _extend(copy: Path, log: BinaryIO, prefix: _Prefix, size: int, job: watch.Job) -> int:
-    """Appending spares Drive a whole new file, and its Trash the old one."""
+    """Appends the rest of a log to its copy, and returns the checksum.
+
+    Appending spares Drive a whole new file, and its Trash the old one.
+    """
     log.seek(prefix.size)
     if size <= prefix.size:
         return prefix.checksum
@@ -313,7 +331,10 @@ def _remove(partial: Path) -> None:
 
 
 def _transfer(reader: BinaryIO, writer: BinaryIO | None, count: int, checksum: int, job: watch.Job) -> int:
-    """Reads at most `count` bytes, so that a log that keeps growing cannot keep the copy going."""
+    """Copies bytes, and returns the running checksum.
+
+    Reads at most `count` bytes, so that a log that keeps growing cannot keep the copy going.
+    """
     while count > 0 and (chunk := reader.read(min(count, _CHUNK))):
         job.check()
         checksum, count = zlib.crc32(chunk, checksum), count - len(chunk)

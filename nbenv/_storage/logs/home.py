@@ -17,7 +17,10 @@ MARKER = ".nbenv-logs"
 
 
 def claim(name: PurePosixPath | str, project: Path, system: System) -> Path:
-    """`/content/logs/<name>`, unless a project with another root has that, or it cannot be made."""
+    """Chooses and makes the local folder for a project's logs.
+
+    `/content/logs/<name>`, unless a project with another root has that, or it cannot be made.
+    """
     owner = ascii(str(project).replace("/My Drive/", "/MyDrive/", 1).split("/", 3)[-1])
     folder = LOCAL_LOGS / name
     if _read(folder)[0] not in ("", owner):
@@ -41,7 +44,7 @@ def is_claimed(folder: Path) -> bool:
 
 
 def runtime_name(folder: Path) -> str:
-    """It lasts exactly as long as the local logs do."""
+    """Names the folder on Drive that these logs are copied to. It lasts exactly as long as the local logs do."""
     if not _read(folder)[1].replace("-", "").isalnum():
         _write(folder, _read(folder)[0])
     return _read(folder)[1]

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from nbenv._storage.drive import watch
-from nbenv._storage.logs.copying import LogCopy, partial_copy, turn
+from nbenv._storage.logs.copying import LogCopy, copy_lock, partial_copy
 
 # In a runtime's folder on Drive: the runtime whose logs it went on with. If it ended before it had copied them all
 # again, the rest are still there.
@@ -19,9 +19,12 @@ _NOT_A_LOG = re.compile(r"\.nbenv-.*|.*\.earlier-\d+")
 
 
 def restore(copy: LogCopy, job: watch.Job) -> list[Path]:
-    """Returns the copies that were left on Drive since a local log has their name, unless that was known before."""
+    """Brings the last runtime's logs back from Drive.
+
+    Returns the copies that were left on Drive since a local log has their name, unless that was known before.
+    """
     copy.source.mkdir(parents=True, exist_ok=True)
-    with turn(copy.source, job):
+    with copy_lock(copy.source, job):
         own = copy.destination()
         known = _continued_by(own)
         last = known or _last_runtime(own)
@@ -75,7 +78,7 @@ def _logs_in(folder: Path) -> Iterator[Path]:
 
 
 def _bring(file: Path, log: Path, job: watch.Job) -> bool:
-    """False if something else has the name."""
+    """Copies one log back. Returns False if something else has its name."""
     if os.path.lexists(log):
         return False
     try:

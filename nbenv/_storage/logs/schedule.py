@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -11,9 +10,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from nbenv._core.threads import Background, Deadline
+from nbenv._core.log import log_failure
+from nbenv._core.threads import Background, Cancelled, Deadline
 from nbenv._storage.drive import Drive, watch
-from nbenv._storage.logs.copying import FolderCopy, JournalCopy, LogCopy, turn
+from nbenv._storage.logs.copying import FolderCopy, JournalCopy, LogCopy, copy_lock
 
 SECONDS = 180.0
 EXIT_SECONDS = 10.0
@@ -30,18 +30,19 @@ class LogSchedule:
         self._scheduled: list[FolderCopy] = []
         self._wake = threading.Event()
         self._exiting = threading.Event()
-        self._pid = os.getpid()
         self._untold: list[str] = []
         self._cell_is_running = True
 
-    def log_copy(self, source: Path, project: Path, point: Path) -> LogCopy:
-        """The same one, however often setup() is run."""
-        copy = self.logs.setdefault((source, project), LogCopy(source, project, point, self._drive))
-        copy.point = point
+    def log_copy(self, source: Path, project: Path, mount_point: Path) -> LogCopy:
+        """Returns the copier of a project's logs, which is the same however often setup() is run."""
+        copy = self.logs.setdefault((source, project), LogCopy(source, project, mount_point, self._drive))
+        copy.mount_point = mount_point
         return copy
 
-    def journal_copy(self, source: Path, destination: Path, point: Path) -> JournalCopy:
-        return self.journals.setdefault((source, destination), JournalCopy(source, destination, point, self._drive))
+    def journal_copy(self, source: Path, destination: Path, mount_point: Path) -> JournalCopy:
+        return self.journals.setdefault(
+            (source, destination), JournalCopy(source, destination, mount_point, self._drive)
+        )
 
     def keep_copying(self, copy: FolderCopy) -> None:
         if copy in self._scheduled:
@@ -52,11 +53,15 @@ class LogSchedule:
             with suppress(RuntimeError):  # with no threads to be had, sync() and the exit still copy
                 threading.Thread(target=self._loop, name="nbenv-logs", daemon=True).start()
 
+    def leave_to_parent(self) -> None:
+        """Has a forked process copy nothing as it exits."""
+        atexit.unregister(self._at_exit)
+
     def copy_soon(self) -> None:
         self._wake.set()
 
     def copy_now(self, copy: LogCopy, *, verify: bool) -> None:
-        """Raises OSError."""
+        """Copies a project's logs, and waits for it. Raises OSError."""
         before = copy.last_copy, copy.failing
         try:
             self._run(copy, verify)
@@ -69,17 +74,25 @@ class LogSchedule:
                 self._on_change()
 
     def copy_journals(self, *, verify: bool) -> None:
-        """Nobody asked for these, so a failure is not told. They are tried again each time."""
+        """Copies the journals, and waits for it.
+
+        Nobody asked for these, so a failure is not told. They are tried again each time.
+        """
         for copy in list(self.journals.values()):
-            with suppress(OSError):
+            try:
                 self._run(copy, verify)
+            except OSError as error:
+                log_failure(f"Copying {copy.source}", error)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """A copy that has a file open on Drive would keep it from being unmounted."""
-        with ExitStack() as turns:
+        """Keeps every copy from running during the block.
+
+        A copy that has a file open on Drive would keep it from being unmounted.
+        """
+        with ExitStack() as locks:
             for source in sorted({source for source, _ in (*self.logs, *self.journals)}):
-                turns.enter_context(turn(source, watch.Job()))
+                locks.enter_context(copy_lock(source, watch.Job()))
             yield
 
     def before_cell(self) -> None:
@@ -91,17 +104,20 @@ class LogSchedule:
         self.copy_soon()
 
     def _run(self, copy: FolderCopy, verify: bool) -> None:
-        with self._drive.in_use(copy.point):
-            watch.run(partial(copy.copy_changed, verify=verify), copy.point, self._make_way_for_the_exit)
+        with self._drive.in_use(copy.mount_point):
+            watch.run(partial(copy.copy_changed, verify=verify), copy.mount_point, self._make_way_for_the_exit)
 
     def _make_way_for_the_exit(self) -> None:
-        """A long copy in the background would keep the last, small changes waiting."""
+        """Cancels a background copy once Python is exiting.
+
+        A long copy in the background would keep the last, small changes waiting.
+        """
         if self._exiting.is_set() and threading.current_thread().daemon:
-            raise watch.Cancelled
+            raise Cancelled
 
     def _loop(self) -> None:
         told: set[LogCopy] = set()
-        with suppress(watch.Cancelled):
+        with suppress(Cancelled):
             while True:
                 self._wake.wait(SECONDS)
                 if self._exiting.wait(_PAUSE_SECONDS):
@@ -114,9 +130,10 @@ class LogSchedule:
             try:
                 self.copy_now(copy, verify=False)
                 told.discard(copy)
-            except watch.Cancelled:
+            except Cancelled:
                 return
             except Exception as error:
+                log_failure(f"Copying {copy.source}", error)
                 if copy not in told:
                     told.add(copy)
                     self._untold.append(
@@ -128,14 +145,15 @@ class LogSchedule:
         self.copy_journals(verify=False)
 
     def _tell(self) -> None:
-        """What a thread prints between cells may never be shown."""
+        """Prints the failures that have been kept for a running cell.
+
+        What a thread prints between cells may never be shown.
+        """
         with suppress(IndexError):
             while True:
                 print(self._untold.pop(0), file=sys.stderr, flush=True)
 
     def _at_exit(self) -> None:
-        if self._pid != os.getpid():
-            return
         self._exiting.set()
         job = watch.Job()
         running = {copy: Background(partial(copy.copy_changed, job), "nbenv-files") for copy in self._scheduled}

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from nbenv._core.records import NbenvError
 from nbenv._core.system import System, explain
@@ -17,12 +18,17 @@ from nbenv._storage.exports import Exports
 from nbenv._storage.folders import Blocked, temporary_folder
 from nbenv._storage.names import absolute_path
 from nbenv._storage.saving import refusals, swap
-from nbenv._storage.saving.refusals import Refused, objection
+from nbenv._storage.saving.refusals import Refused, why_not_replaceable
 
 _KEPT = ".nbenv-kept-"
-_PATIENCE = 2.0
+_DRIVE_SECONDS = 2.0
 
-Step = Callable[[Path], None]
+
+class CheckpointSteps(NamedTuple):
+    """What the save of a checkpoint adds to that of any folder."""
+
+    finish: Callable[[Path], list[Path]]  # is given what the block wrote, and returns the files that it has added
+    make_way: Callable[[Path], None]  # is given the target, just before the swap
 
 
 @contextmanager
@@ -31,23 +37,20 @@ def save(
     drive: Drive,
     exports: Exports,
     on_drive: Callable[[Path], None],
-    *,
-    seal: Callable[[Path], list[Path]] | None = None,
-    make_way: Step | None = None,
+    steps: CheckpointSteps | None = None,
 ) -> Iterator[Path]:
-    """`on_drive` is given the mount point, once something has been saved there.
+    """Yields a temporary path, and puts what the block writes there in the place of `path`.
 
-    A checkpoint adds two steps. `seal` is given the finished content, and returns the files that it has added.
-    `make_way` is given the target, just before the swap.
+    `on_drive` is given the mount point, once something has been saved there.
     """
     given = absolute_path(path, "path")
     drive.refuse_if_stranded(path)
-    point, target = drive.resolve(given) or (None, Path(os.path.realpath(given)))
-    if reason := _objection_in_time(target, point, drive, exports):
+    mount_point, target = drive.resolve(given) or (None, Path(os.path.realpath(given)))
+    if reason := _why_not_replaceable_soon(target, mount_point, drive, exports):
         raise ValueError(reason)
-    if point is None and refusals.is_special(target):
+    if mount_point is None and refusals.is_special(target):
         raise ValueError(f"{target} is neither a file nor a folder, so it cannot be replaced.")
-    work = _prepare(target, point)
+    work = _prepare(target, mount_point)
     new, threads, is_in_use = work / "new" / target.name, threading.enumerate(), False
     try:
         try:
@@ -57,48 +60,52 @@ def save(
                 error.add_note("nbenv: the path from saving() does not exist yet. For a folder, call its mkdir().")
             raise
         try:
-            listing = refusals.require_finished(new, threads, is_final=bool(point or seal))
+            listing = refusals.require_finished(new, threads, is_final=bool(mount_point or steps))
             refusals.require_content(new)
-            if seal:
-                listing.update(refusals.list_files(seal(new)))
-            commit = _Commit(new, listing, exports, make_way)
-            if point:
-                with drive.in_use(point):
-                    watch.run(lambda job: commit.to_drive(target, point, drive, job), point)
+            if steps:
+                listing.update(refusals.list_files(steps.finish(new)))
+            commit = _Commit(new, listing, exports, steps)
+            if mount_point:
+                with drive.in_use(mount_point):
+                    watch.run(lambda job: commit.to_drive(target, mount_point, drive, job), mount_point)
             else:
                 commit.swap_in(work, target, watch.Job())
         except (OSError, Refused) as error:
             is_in_use = isinstance(error, Refused) and error.content == "leave alone"
-            raise _failure(error, work, target, on_drive=point is not None) from error
+            raise _failure(error, work, target, on_drive=mount_point is not None) from error
     finally:
-        if not is_in_use:  # or the writer would fail too. It is swept once this process has ended
+        if not is_in_use:  # or the writer would fail too. It is removed once this process has ended
             swap.discard(work)
-    if point:
-        on_drive(point)
+    if mount_point:
+        on_drive(mount_point)
 
 
 class _Commit:
-    def __init__(self, written: Path, listing: refusals.Listing, exports: Exports, make_way: Step | None) -> None:
-        self._written, self._listing, self._exports, self._make_way = written, listing, exports, make_way
+    def __init__(
+        self, written: Path, listing: refusals.Listing, exports: Exports, steps: CheckpointSteps | None
+    ) -> None:
+        self._written, self._listing, self._exports, self._steps = written, listing, exports, steps
 
     def swap_in(self, work: Path, target: Path, job: watch.Job) -> None:
         new = work / "new" / target.name
         swap.make_durable(new)
         refusals.require_unchanged(self._written, self._listing)
         job.check()  # a save that was given up on must not land on top of a later one
-        if self._make_way:
-            self._make_way(target)
+        if self._steps:
+            self._steps.make_way(target)
         refusals.require_like_for_like(new, target)
         swap.put_in_place(work, target, self._exports.model_folders())
 
-    def to_drive(self, target: Path, point: Path, drive: Drive, job: watch.Job) -> None:
+    def to_drive(self, target: Path, mount_point: Path, drive: Drive, job: watch.Job) -> None:
         content = [path for path, _ in refusals.plain_content(self._written)]
-        if reason := objection(target, point, drive, self._exports, touch_drive=True) or why_not_shown(point, target):
+        if reason := why_not_replaceable(target, mount_point, drive, self._exports, touch_drive=True) or why_not_shown(
+            mount_point, target
+        ):
             raise Refused(reason)
-        watch.make_below(point, target.parent)
+        watch.make_below(mount_point, target.parent)
         if target.is_symlink():
             target = Path(os.path.realpath(target))
-        swap.sweep(target.parent)
+        swap.recover_and_clean(target.parent)
         work = swap.make_work_folder(target.parent)
         try:
             for path in content:  # not copytree, which fails where Drive refuses to set permissions
@@ -113,12 +120,15 @@ class _Commit:
             swap.discard(work)
 
 
-def _prepare(target: Path, point: Path | None) -> Path:
-    """For Drive, the block writes to local disk: it then cannot hang, and its work survives Drive's failing."""
+def _prepare(target: Path, mount_point: Path | None) -> Path:
+    """Makes the work folder that the block writes in.
+
+    For Drive, the block writes to local disk: it then cannot hang, and its work survives Drive's failing.
+    """
     try:
-        parent = temporary_folder("saving", target.parent, System()) if point else target.parent
+        parent = temporary_folder("saving", target.parent, System()) if mount_point else target.parent
         parent.mkdir(parents=True, exist_ok=True)
-        swap.sweep(parent)
+        swap.recover_and_clean(parent)
         return swap.make_work_folder(parent)
     except (OSError, Blocked) as error:
         cause = explain(error) if isinstance(error, OSError) else str(error).rstrip(".")
@@ -140,10 +150,10 @@ def _failure(error: OSError | Refused, work: Path, target: Path, *, on_drive: bo
 
 
 def _keep(work: Path) -> Path | None:
-    """Moves the new content to where no sweep will find it."""
+    """Moves the new content to where no later save will clear it away."""
     kept = work.with_name(_KEPT + work.name.rpartition("-")[2])
     try:
-        swap.restore(work)
+        swap.recover_one(work)
         os.rename(work / "new", kept)
         contents = list(kept.iterdir())
     except OSError:
@@ -151,8 +161,14 @@ def _keep(work: Path) -> Path | None:
     return contents[0] if len(contents) == 1 else kept
 
 
-def _objection_in_time(target: Path, point: Path | None, drive: Drive, exports: Exports) -> str | None:
-    """A Drive that hangs must not keep the block from writing. It is asked again before anything is replaced."""
+def _why_not_replaceable_soon(target: Path, mount_point: Path | None, drive: Drive, exports: Exports) -> str | None:
+    """Finds out why the target may not be replaced, giving Drive only a moment to answer.
+
+    A Drive that hangs must not keep the block from writing. It is asked again before anything is replaced.
+    """
     with suppress(TimeoutError):
-        return within(_PATIENCE, lambda: objection(target, point, drive, exports, touch_drive=point is not None))
-    return objection(target, point, drive, exports, touch_drive=False)
+        return within(
+            _DRIVE_SECONDS,
+            lambda: why_not_replaceable(target, mount_point, drive, exports, touch_drive=mount_point is not None),
+        )
+    return why_not_replaceable(target, mount_point, drive, exports, touch_drive=False)

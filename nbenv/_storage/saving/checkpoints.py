@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nbenv._core.facts import WEIGHTS_SUFFIXES, Saved
-from nbenv._core.frozen import Record
+from nbenv._core.frozen import Frozen
 from nbenv._storage.saving.refusals import plain_content
 
 MANIFEST = "nbenv-manifest.json"
@@ -33,7 +33,7 @@ _LONGEST_ZIP_COMMENT = 0xFFFF
 _LONGEST_SAFETENSORS_HEADER = 100_000_000
 
 
-class Checkpoint(Record):
+class Checkpoint(Frozen):
     """One whole checkpoint. It is also the path of its folder, wherever a path is taken.
 
     >>> checkpoint = env.checkpoints({"losses": [0.5]}).save(1, metric=0.5)
@@ -59,7 +59,7 @@ class Manifest(NamedTuple):
 
 
 class _Flaw(Exception):
-    """Its message is a clause that says why a checkpoint cannot be used."""
+    """A reason why a checkpoint cannot be used. Its message is a clause."""
 
 
 def name_of(step: int) -> str:
@@ -95,7 +95,7 @@ def write_manifest(folder: Path, step: int, metric: float | None, best: str | No
 
 
 def read_manifest(folder: Path) -> Manifest | None:
-    """None unless it is a checkpoint of ours, in a format that this release knows."""
+    """Reads a checkpoint's manifest. Returns None unless it is ours, in a format that this release knows."""
     try:
         return _read_manifest(folder)
     except (_Flaw, FileNotFoundError, NotADirectoryError):
@@ -165,7 +165,10 @@ def _examine_ours(folder: Path) -> float | None:
 
 
 def _examine_trainers(folder: Path, step: int, names: list[str]) -> float | None:
-    """Trainer writes its JSON last, but lists no files, and Drive may upload them in any order."""
+    """Checks that a checkpoint of Trainer's is whole, and returns its metric.
+
+    Trainer writes its JSON last, but lists no files, and Drive may upload them in any order.
+    """
     if _TRAINER_MARKER in names:
         raise _Flaw(f"Trainer has left {_TRAINER_MARKER} in it")
     state = _read_json(folder / _TRAINER_STATE)
@@ -207,7 +210,10 @@ def _read_json(file: Path) -> dict[str, Any]:
 
 
 def _is_cut_short(file: Path) -> bool:
-    """Only on evidence: a format that does not say where it ends, such as torch's old one, passes."""
+    """Whether a file of weights ends too early.
+
+    Only on evidence: a format that does not say where it ends, such as torch's old one, passes.
+    """
     with file.open("rb") as reader:
         size, start = os.fstat(reader.fileno()).st_size, reader.read(9)
         if file.suffix == ".safetensors":

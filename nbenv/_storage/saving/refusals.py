@@ -24,14 +24,16 @@ Listing = dict[Path, tuple[int, int]]  # the size and the time of everything in 
 
 
 class Refused(Exception):
-    """`content` says what becomes of what the block wrote."""
+    """A reason not to go on with a save. `content` says what becomes of what the block wrote."""
 
     def __init__(self, reason: str, content: Literal["keep", "discard", "leave alone"] = "keep") -> None:
         super().__init__(reason)
         self.content = content
 
 
-def objection(target: Path, point: Path | None, drive: Drive, exports: Exports, *, touch_drive: bool) -> str | None:
+def why_not_replaceable(
+    target: Path, mount_point: Path | None, drive: Drive, exports: Exports, *, touch_drive: bool
+) -> str | None:
     """Why `target` may not be replaced, if so. Without `touch_drive`, links that lie on Drive are not followed."""
     system = System()
 
@@ -47,10 +49,10 @@ def objection(target: Path, point: Path | None, drive: Drive, exports: Exports, 
     target = real(target)
     protected = [(real(folder), what) for folder, what in named]
     protected += [(Path(mount.point), "a mount point") for mount in read_mounts(system)]
-    if target.parent in (target, point):
+    if target.parent in (target, mount_point):
         protected.append((target, "the top of a disk"))
     for folder, what in protected:
-        if folder.is_relative_to(target) or (point is None and _differs_only_in_case(folder, target)):
+        if folder.is_relative_to(target) or (mount_point is None and _differs_only_in_case(folder, target)):
             return (
                 f"saving() replaces a folder whole, and {target} {'is' if folder == target else 'holds'} {what}. "
                 f"Save to a file or a subfolder, such as {target / 'checkpoint'}."
@@ -176,7 +178,7 @@ def _listing(folder: Path) -> Listing:
 
 
 def _open_for_writing(folder: Path) -> Path | None:
-    """One of this process's open files. Only Linux tells."""
+    """Finds a file in this folder that this process has open for writing. Only Linux tells."""
     system, inside = System(), os.path.join(os.path.realpath(folder), "")
     for number in system.listdir("/proc/self/fd"):
         link = f"/proc/self/fd/{number}"

@@ -26,7 +26,7 @@ from pathlib import Path
 
 from nbenv._core.mounts import mount_of, read_mounts
 from nbenv._core.system import System, whole_number
-from nbenv._core.threads import Background
+from nbenv._core.threads import Background, stop_if_abandoned
 
 _PREFIX = ".nbenv-save-"
 # Another machine's work folder may be in use, and its process cannot be asked.
@@ -40,6 +40,7 @@ _in_use: set[str] = set()  # the names of the work folders that this process has
 
 
 def make_work_folder(parent: Path) -> Path:
+    stop_if_abandoned()
     work = parent / f"{_PREFIX}{_machine()}-{os.getpid()}-{os.urandom(4).hex()}"
     _in_use.add(work.name)
     work.mkdir(mode=0o700)
@@ -77,7 +78,7 @@ def put_in_place(work: Path, target: Path, model_folders: Iterable[Path]) -> Non
 def discard(work: Path) -> None:
     """Removes a work folder, unless it holds the only copy of the old content."""
     with suppress(OSError):
-        restore(work)
+        recover_one(work)
         shutil.rmtree(work, ignore_errors=True)
         if work.exists():
             _make_writable(work)
@@ -90,6 +91,7 @@ def remove(folder: Path) -> None:
     work, held = make_work_folder(folder.parent), ExitStack()
     try:
         _hold_large_files(folder, held)
+        stop_if_abandoned()
         os.rename(folder, work / "new" / folder.name)
     finally:
         discard(work)
@@ -97,7 +99,9 @@ def remove(folder: Path) -> None:
 
 
 def _hold_large_files(folder: Path, held: ExitStack) -> None:
-    """Freeing a file's blocks takes a fifth as long as writing them. If it is open, that waits until it is closed.
+    """Opens a folder's large files, so that deleting them is quick.
+
+    Freeing a file's blocks takes a fifth as long as writing them. If it is open, that waits until it is closed.
 
     Windows cannot delete an open file, and FUSE and NFS would only hide it.
     """
@@ -109,38 +113,44 @@ def _hold_large_files(folder: Path, held: ExitStack) -> None:
                     held.enter_context(file.open("rb"))
 
 
-def sweep(parent: Path) -> None:
-    """Puts right what killed saves left in a folder."""
+def recover_and_clean(parent: Path) -> None:
+    """Puts back the folders that killed saves had moved aside, and deletes their work folders."""
     for name in System().listdir(str(parent)):
         with suppress(OSError):
             work, in_use = parent / name, _is_in_use(name)
+            stop_if_abandoned()
             if in_use is None:
-                restore(work)
+                recover_one(work)
             if in_use is False or (in_use is None and time.time() - _last_change(work) > _ABANDONED_SECONDS):
                 discard(work)
 
 
-def put_back_moved(parent: Path) -> None:
-    """Puts back the folders that killed saves had moved aside. Unlike a sweep, it deletes nothing."""
+def recover(parent: Path) -> None:
+    """Puts back the folders that killed saves had moved aside. It deletes nothing."""
     for name in System().listdir(str(parent)):
         if not _is_in_use(name):
+            stop_if_abandoned()
             with suppress(OSError):
-                restore(parent / name)
+                recover_one(parent / name)
 
 
-def mend(model: Path) -> None:
+def recover_noted(model: Path) -> None:
     """Puts back the folders that the notes in a model folder say were left between their two steps."""
     for name in System().listdir(str(model)):
         if name.startswith(_NOTE):
             with suppress(OSError):
                 work = Path(os.path.realpath(model), os.fsdecode((model / name).read_bytes()))
                 if not _is_in_use(work.name):
-                    restore(work)
+                    stop_if_abandoned()
+                    recover_one(work)
                     (model / name).unlink()
 
 
 def _is_in_use(name: str) -> bool | None:
-    """None for another machine's work folder. Anything that is not a work folder is somebody's."""
+    """Whether a process is still working in the folder of this name.
+
+    None for another machine's work folder. Anything that is not a work folder is somebody's.
+    """
     machine, _, rest = name.removeprefix(_PREFIX).partition("-")
     pid = whole_number(rest.partition("-")[0]) if name.startswith(_PREFIX) else None
     if pid is None:
@@ -162,7 +172,7 @@ def _leave_notes(work: Path, model_folders: Iterable[Path]) -> list[Path]:
     return notes
 
 
-def restore(work: Path) -> None:
+def recover_one(work: Path) -> None:
     """Undoes the first of the two steps, if the second was never taken."""
     for old in list((work / "old").iterdir()) if (work / "old").is_dir() else ():
         target = work.parent / old.name
@@ -251,7 +261,7 @@ def _is_running(pid: int) -> bool:
 
 @cache
 def _machine() -> str:
-    """The same only for processes that see the same pids."""
+    """Identifies this machine. Only processes that see the same pids get the same answer."""
     import socket
 
     system = System()

@@ -29,7 +29,7 @@ from nbenv._storage.staging import copying, destinations, unpack, verify
 from nbenv._storage.staging.destinations import Plan
 from nbenv._storage.staging.limits import Damaged, Unusable
 from nbenv._storage.staging.progress import Progress
-from nbenv._storage.staging.reading import patiently
+from nbenv._storage.staging.reading import with_retries
 from nbenv._storage.staging.unpack.archive import Archive
 from nbenv._storage.staging.urls import Url
 
@@ -64,16 +64,16 @@ def stage(
     )
     source = _read_source(given, paths.data)
     touched = [paths.data if isinstance(source, Url) else source, target]
-    point = next((found[0] for found in [drive.resolve(path) for path in touched if path] if found), None)
-    with _explained(source, point, paths.scratch), drive.in_use(point) if point else nullcontext():
-        if point:  # before any import, which would look in a working directory that may be on Drive too
-            watch.require_an_answer(point)
+    mount_point = next((found[0] for found in [drive.resolve(path) for path in touched if path] if found), None)
+    with _explained(source, mount_point, paths.scratch), drive.in_use(mount_point) if mount_point else nullcontext():
+        if mount_point:  # before any import, which would look in a working directory that may be on Drive too
+            watch.require_an_answer(mount_point)
         with Progress(source.name, progress_stream) as progress:
             if isinstance(source, Url):
                 work = _plan_download(source, paths.data, platform, request, progress)
             else:
-                work = partial(_find_and_stage, source, paths.data, platform, point, request, progress)
-            staged = watch.run(work, point, progress.tick)
+                work = partial(_find_and_stage, source, paths.data, platform, mount_point, request, progress)
+            staged = watch.run(work, mount_point, progress.tick)
     for note in progress.notes:
         warnings.warn(f"nbenv: {progress.name}: {note}.", stacklevel=3)
     return staged
@@ -100,13 +100,13 @@ def _codec(encoding: object) -> str | None:
 
 
 @contextmanager
-def _explained(source: Url | Path, point: Path | None, scratch: Path) -> Iterator[None]:
+def _explained(source: Url | Path, mount_point: Path | None, scratch: Path) -> Iterator[None]:
     try:
         yield
     except Unusable as error:
         raise NbenvError(f"Cannot stage {source}: {error}.") from error.__cause__
     except OSError as error:
-        is_drives = point and not str(error.filename).startswith(str(scratch)) and error.errno != errno.ENOSPC
+        is_drives = mount_point and not str(error.filename).startswith(str(scratch)) and error.errno != errno.ENOSPC
         place = f" at {error.filename}" if error.filename and str(error.filename) != str(source) else ""
         cause = watch.failure_of(error) if is_drives else f"{explain(error)}{place}."
         raise NbenvError(f"Cannot stage {source}: {cause}") from (None if isinstance(source, Url) else error)
@@ -140,15 +140,15 @@ def _find_and_stage(
     source: Path,
     data: Path,
     platform: Platform,
-    point: Path | None,
+    mount_point: Path | None,
     request: _Request,
     progress: Progress,
     job: watch.Job,
 ) -> Path:
     try:
-        patiently(source.stat, job)
+        with_retries(source.stat, job)
     except (FileNotFoundError, NotADirectoryError):
-        if point and source.is_relative_to(point) and (why := why_not_shown(point, source)):
+        if mount_point and source.is_relative_to(mount_point) and (why := why_not_shown(mount_point, source)):
             raise Unusable(why.rstrip(".")) from None
         found = _attached(source.relative_to(data), platform) if source.is_relative_to(data) else []
         if len(found) > 1:
@@ -172,7 +172,7 @@ def _attached(name: Path, platform: Platform) -> list[Path]:
 
 def _stage(source: Path, request: _Request, progress: Progress, job: watch.Job) -> Path:
     source = unpack.first_part(source)
-    mode = patiently(source.stat, job).st_mode
+    mode = with_retries(source.stat, job).st_mode
     is_folder = stat.S_ISDIR(mode)
     if not is_folder and not stat.S_ISREG(mode):
         raise Unusable("it is neither a file nor a folder")
@@ -203,7 +203,7 @@ def _plan_unpacking(
     source: Path, named: unpack.Format, stem: str, request: _Request, progress: Progress, job: watch.Job
 ) -> Plan:
     parts = unpack.parts_of(source, named, stem)
-    files = [("", status.st_size, status.st_mtime_ns) for status in (patiently(part.stat, job) for part in parts)]
+    files = [("", status.st_size, status.st_mtime_ns) for status in (with_retries(part.stat, job) for part in parts)]
     return Plan(
         stem.strip(".") or "archive",
         verify.fingerprint([*files, request.encoding] if request.encoding else files),

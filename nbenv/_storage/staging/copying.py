@@ -12,7 +12,7 @@ from nbenv._core.threads import in_parallel
 from nbenv._storage.drive.watch import Job
 from nbenv._storage.staging.limits import FreeSpace, Unusable, require_within_limit
 from nbenv._storage.staging.progress import Progress, Step
-from nbenv._storage.staging.reading import CHUNK, PatientFile, patiently
+from nbenv._storage.staging.reading import CHUNK, RetryingFile, with_retries
 
 _THREADS = 32
 _Visit = tuple[str, tuple[str, ...]]  # a name, and where the links on the way to it have led
@@ -26,16 +26,19 @@ class Entry(NamedTuple):
 
 
 def list_tree(top: Path, job: Job) -> list[Entry]:
-    """Links are followed, since a link into a slow mount would defeat the purpose. Broken ones are left out."""
+    """Lists all that a folder holds.
+
+    Links are followed, since a link into a slow mount would defeat the purpose. Broken ones are left out.
+    """
     entries: list[Entry] = []
 
     def visit(task: _Visit) -> Iterable[_Visit]:
         name, links_above = task
         path = os.path.join(top, name) if name else os.path.realpath(top)
-        status = patiently(lambda: os.lstat(path), job)
+        status = with_retries(lambda: os.lstat(path), job)
         if stat.S_ISLNK(status.st_mode):
             try:
-                status, real = patiently(lambda: os.stat(path), job), os.path.realpath(path)
+                status, real = with_retries(lambda: os.stat(path), job), os.path.realpath(path)
             except FileNotFoundError:
                 return ()
             if stat.S_ISDIR(status.st_mode) and real in links_above:
@@ -47,7 +50,7 @@ def list_tree(top: Path, job: Job) -> list[Entry]:
             return ()
         entries.append(Entry(name, 0, 0, status.st_mode))
         require_within_limit(len(entries))
-        return [(os.path.join(name, child), links_above) for child in patiently(lambda: os.listdir(path), job)]
+        return [(os.path.join(name, child), links_above) for child in with_retries(lambda: os.listdir(path), job)]
 
     first: _Visit = "", (os.path.realpath(top),)
     in_parallel(visit, [first], _THREADS)
@@ -55,7 +58,7 @@ def list_tree(top: Path, job: Job) -> list[Entry]:
 
 
 def copy_tree(top: Path, entries: list[Entry], target: Path, job: Job, progress: Progress) -> None:
-    """A lone file is a tree of one entry, with no name."""
+    """Copies the listed files and folders. A lone file is a tree of one entry, with no name."""
     FreeSpace(target.parent).claim(*(entry.size for entry in entries))
     step = progress.begin("Staging", sum(entry.size for entry in entries))
     for entry in entries:
@@ -71,7 +74,7 @@ def copy_tree(top: Path, entries: list[Entry], target: Path, job: Job, progress:
 
 def _copy_file(source: Path, entry: Entry, target: Path, job: Job, step: Step) -> None:
     buffer = memoryview(bytearray(min(entry.size + 1, CHUNK) if entry.size else CHUNK))
-    with PatientFile(source, job, step.advance) as reader, open(target, "wb") as writer:
+    with RetryingFile(source, job, step.advance) as reader, open(target, "wb") as writer:
         while count := reader.readinto(buffer):
             writer.write(buffer[:count])
     if entry.mode & stat.S_IXUSR:

@@ -67,7 +67,10 @@ def fill_scratch(area: Path, source: Path, plan: Plan, job: Job) -> Path:
 
 
 def fill_chosen(target: Path, area: Path, source: Path, plan: Plan, job: Job, notes: list[str]) -> Path:
-    """What is at `target` is replaced only if it is an empty folder, or our own copy with nothing changed."""
+    """Stages the source in the folder that the user chose.
+
+    What is at `target` is replaced only if it is an empty folder, or our own copy with nothing changed.
+    """
     if target.exists() and (os.path.ismount(target) or target.samefile(os.curdir)):
         raise Unusable(f"{target} is the working directory or a mount. Give a `to=` inside it, such as 'data'")
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -116,7 +119,10 @@ def _key(path: Path | str) -> str:
 
 
 def _work_path(folder: Path, prefix: str) -> Path:
-    """Clears what killed calls left. The name is random, so that no link in an archive can lead out and back by it."""
+    """Chooses a hidden path to work in.
+
+    Clears what killed calls left. The name is random, so that no link in an archive can lead out and back by it.
+    """
     for leftover in folder.glob(f"{prefix}*"):
         _remove(leftover)
     return folder / f"{prefix}{os.urandom(6).hex()}"

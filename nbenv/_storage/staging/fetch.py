@@ -1,7 +1,7 @@
 """Downloads a URL into the project, once, and goes on from where a transfer was cut.
 
 <data>/downloads/<key>/<name>            the file; it gets this name only when it is whole
-<data>/downloads/<key>/.download.json    its `Record`
+<data>/downloads/<key>/.download.json    its `DownloadNote`
 <data>/downloads/<key>/.partial          what has arrived so far, with its own record in .partial.json
 
 No error of requests is ever shown or chained: they quote the URL, token and all.
@@ -16,16 +16,18 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from http.client import responses
-from itertools import chain, count
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 import requests
 import urllib3
 
+from nbenv._core.log import logger
 from nbenv._core.system import whole_number
 from nbenv._core.words import size
 from nbenv._storage.drive.watch import Job
+from nbenv._storage.earlier import set_aside
 from nbenv._storage.staging.limits import FreeSpace, NoSpace, Unusable
 from nbenv._storage.staging.locking import locked
 from nbenv._storage.staging.progress import Progress
@@ -41,29 +43,29 @@ _NEEDS_A_LOGIN = "The link needs a login, or has expired. Get a direct link, or 
 _ADVICE = {401: _NEEDS_A_LOGIN, 403: _NEEDS_A_LOGIN, 404: "Check the link: a private file may also get this answer"}
 
 
-class Record(NamedTuple):
+class DownloadNote(NamedTuple):
     name: str
     size: int | None
     version: str | None  # the server's ETag or Last-Modified
 
 
 class _Interrupted(Exception):
-    """Worth another attempt."""
+    """A failure that is worth another attempt."""
 
 
 class _StartOver(Exception):
-    """What has arrived so far is of no use."""
+    """A failure after which what has arrived so far is of no use."""
 
 
 class Download:
     def __init__(
         self, url: Url, folder: Path, sha256: str | None, area: Path, internet_menu: str | None, progress: Progress
     ) -> None:
-        """`area` is on the local disk that the file will be staged to."""
+        """Prepares a download. `area` is on the local disk that the file will be staged to."""
         self._url, self._folder, self._sha256, self._area = url, folder, sha256, area
         self._internet_menu, self._progress = internet_menu, progress
-        self._record_file = folder / ".download.json"
-        self._partial, self._partial_record = folder / ".partial", folder / ".partial.json"
+        self._note_file = folder / ".download.json"
+        self._partial, self._partial_note = folder / ".partial", folder / ".partial.json"
         self._hashes = KnownHashes(area / "hashes")
         self._has_had_an_answer = False
         self._hash_of_the_old_copy: str | None = None  # if it is not the one that was asked for
@@ -90,11 +92,11 @@ class Download:
             raise
 
     def _already_there(self, job: Job) -> Path | None:
-        record = _read_record(self._record_file)
-        if record is None:
+        note = _read_note(self._note_file)
+        if note is None:
             return None
-        path = self._folder / record.name
-        if not path.is_file() or path.stat().st_size != record.size:
+        path = self._folder / note.name
+        if not path.is_file() or path.stat().st_size != note.size:
             return None
         if self._sha256 and (found := self._hashes.sha256(path, job, self._progress)) != self._sha256:
             self._hash_of_the_old_copy = found
@@ -119,11 +121,12 @@ class Download:
             if pause is None:
                 so_far = f" after {size(self._arrived())}" if self._arrived() else ""
                 raise Unusable(f"the download stopped{so_far}, since {cause}. Run the cell again to go on")
+            logger.debug("Trying the download again in %g s, since %s.", pause, cause)
             job.cancelled.wait(pause)
 
     def _attempt(self, job: Job) -> Path:
         self._folder.mkdir(exist_ok=True)  # a rank that failed has removed it
-        begun = _read_record(self._partial_record)
+        begun = _read_note(self._partial_note)
         start = 0
         # Without a version, only the hash can show that two pieces are of one file.
         if begun and begun.size and (begun.version or self._sha256):
@@ -135,7 +138,7 @@ class Download:
                 raise _StartOver
             return self._receive(self._pieces(response, begun.name), begun, start, job)
 
-    def _request(self, start: int, begun: Record | None) -> requests.Response:
+    def _request(self, start: int, begun: DownloadNote | None) -> requests.Response:
         headers = {"Accept-Encoding": "identity"}
         if start and begun:
             headers["Range"] = f"bytes={start}-"
@@ -184,8 +187,8 @@ class Download:
         if not ("Content-Length" in headers or response.raw.chunked or self._sha256 or format_of(name)):
             self._progress.notes.append("the server gave no length, so it may be cut short. `sha256=` would show that")
         self._partial.unlink(missing_ok=True)
-        record = Record(name, length, _version(response))
-        return self._receive(chain([first], pieces), record, 0, job)
+        note = DownloadNote(name, length, _version(response))
+        return self._receive(chain([first], pieces), note, 0, job)
 
     def _pieces(self, response: requests.Response, name: str) -> Iterator[bytes]:
         try:
@@ -195,15 +198,15 @@ class Download:
         if response.raw.length_remaining:  # urllib3 1 does not mind
             raise _Interrupted("the connection was closed early")
 
-    def _receive(self, pieces: Iterator[bytes], record: Record, start: int, job: Job) -> Path:
-        self._require_space(record, start)
+    def _receive(self, pieces: Iterator[bytes], note: DownloadNote, start: int, job: Job) -> Path:
+        self._require_space(note, start)
         if start:
             os.truncate(self._partial, start)
         else:
-            self._partial_record.write_text(json.dumps(record._asdict()))
-        self._progress.name = record.name
+            self._partial_note.write_text(json.dumps(note._asdict()))
+        self._progress.name = note.name
         digest = hash_of(self._partial, job, self._progress) if start and self._sha256 else hashlib.sha256()
-        step = self._progress.begin("Downloading", record.size, start)
+        step = self._progress.begin("Downloading", note.size, start)
         with self._partial.open("ab") as file:
             for piece in pieces:
                 job.check()
@@ -211,35 +214,33 @@ class Download:
                 step.advance(len(piece))
                 if self._sha256:
                     digest.update(piece)
-        if record.size is not None and self._arrived() != record.size:
+        if note.size is not None and self._arrived() != note.size:
             raise _Interrupted("the server sent another length than it announced")
         if self._sha256 and digest.hexdigest() != self._sha256:
             if start:
                 raise _StartOver
             self._partial.unlink()
-            self._partial_record.unlink()
+            self._partial_note.unlink()
             raise WrongHash(digest.hexdigest(), self._sha256)
-        return self._finish(record._replace(size=self._arrived()))
+        return self._finish(note._replace(size=self._arrived()))
 
-    def _require_space(self, record: Record, start: int) -> None:
-        if record.size is None:
+    def _require_space(self, note: DownloadNote, start: int) -> None:
+        if note.size is None:
             return
         try:
-            FreeSpace(self._folder).claim(record.size - start)
-            if format_of(record.name):
-                FreeSpace(self._area).claim(record.size)
+            FreeSpace(self._folder).claim(note.size - start)
+            if format_of(note.name):
+                FreeSpace(self._area).claim(note.size)
         except NoSpace as error:
             raise NoSpace(f"{error}. Free some room, or use a larger disk") from None
 
-    def _finish(self, record: Record) -> Path:
-        path = self._folder / record.name
-        if os.path.lexists(path):  # the user may have edited it
-            earlier = (path.with_name(f"earlier-{number}-{path.name}") for number in count(1))
-            aside = path.rename(next(each for each in earlier if not each.exists()))
+    def _finish(self, note: DownloadNote) -> Path:
+        path = self._folder / note.name
+        if aside := set_aside(path):  # the user may have edited it
             self._progress.notes.append(f"it was downloaded again, and the copy that differed is now {aside}")
-        self._record_file.write_text(json.dumps(record._asdict()))
+        self._note_file.write_text(json.dumps(note._asdict()))
         self._partial.rename(path)
-        self._partial_record.unlink(missing_ok=True)
+        self._partial_note.unlink(missing_ok=True)
         if self._sha256:
             self._hashes.remember(path, self._sha256)
         return path
@@ -248,29 +249,32 @@ class Download:
         return self._partial.stat().st_size if self._partial.exists() else 0
 
 
-def _read_record(path: Path) -> Record | None:
+def _read_note(path: Path) -> DownloadNote | None:
     try:
-        record = Record(**json.loads(path.read_bytes()))
-        return record if Path(record.name).name == record.name else None
+        note = DownloadNote(**json.loads(path.read_bytes()))
+        return note if Path(note.name).name == note.name else None
     except (FileNotFoundError, ValueError, TypeError):
         return None
 
 
-def _continues(response: requests.Response, begun: Record, start: int) -> bool:
-    """Not every server heeds If-Range."""
+def _continues(response: requests.Response, begun: DownloadNote, start: int) -> bool:
+    """Whether a response goes on from what has arrived. Not every server heeds If-Range."""
     sent = response.headers.get("Content-Range", "")
     is_the_rest = sent.startswith(f"bytes {start}-") and sent.endswith(f"/{begun.size}")
     return is_the_rest and _version(response) in (None, begun.version) and not _is_encoded(response, begun.name)
 
 
 def _version(response: requests.Response) -> str | None:
-    """If-Range takes no weak ETag."""
+    """Reads the header that identifies this version of the file. If-Range takes no weak ETag."""
     tag = response.headers.get("ETag", "")
     return tag if tag and not tag.startswith("W/") else response.headers.get("Last-Modified")
 
 
 def _is_encoded(response: requests.Response, name: str) -> bool:
-    """Some servers compress though asked not to. Others say so of any .gz file, which is wanted as it is."""
+    """Whether the response has to be decompressed to give the file.
+
+    Some servers compress though asked not to. Others say so of any .gz file, which is wanted as it is.
+    """
     is_said = response.headers.get("Content-Encoding", "identity").lower() != "identity"
     return is_said and not name.lower().endswith((".gz", ".tgz"))
 

@@ -43,7 +43,7 @@ class FreeSpace:
         self._claimed_bytes = self._claimed_files = 0
 
     def claim(self, *sizes: int) -> None:
-        """For one file of each of these sizes."""
+        """Counts one file of each of these sizes, and raises NoSpace if they do not fit."""
         self._claimed_bytes += sum(-(-count // _BLOCK) * _BLOCK for count in sizes)
         self._claimed_files += len(sizes)
         require_within_limit(self._claimed_files)

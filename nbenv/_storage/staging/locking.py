@@ -13,7 +13,10 @@ from nbenv._storage.drive.watch import Job
 
 @contextmanager
 def locked(local_folder: Path, job: Job, shared_lock: Path | None = None) -> Iterator[None]:
-    """`shared_lock` lies beside the result. It is taken too where ranks on other machines could see it."""
+    """Keeps other processes from staging the same source during the block.
+
+    `shared_lock` lies beside the result. It is taken too where ranks on other machines could see it.
+    """
     local_folder.mkdir(parents=True, exist_ok=True)
     mount = mount_of(shared_lock.resolve(), read_mounts(System())) if shared_lock else None
     with ExitStack() as held:

@@ -21,7 +21,7 @@ class Step:
 
 
 class Progress:
-    """Written by the worker, and shown by its caller once the work has taken a second.
+    """The progress of one `stage()`. Written by the worker, and shown by its caller once the work has taken a second.
 
     The bar is plain text, so that no widget ends up in the notebook.
     """
@@ -69,5 +69,5 @@ class Progress:
 
 
 def _done(step: Step) -> int:
-    """A file may have grown since it was measured."""
+    """Counts a step's finished bytes, at most its total: a file may have grown since it was measured."""
     return step.done if step.total is None else min(step.done, step.total)

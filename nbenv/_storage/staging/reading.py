@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+from nbenv._core.log import logger
 from nbenv._storage.drive.watch import Job
 
 T = TypeVar("T")
@@ -17,7 +18,7 @@ PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0)
 CHUNK = 1 << 20
 
 
-def patiently(call: Callable[[], T], job: Job) -> T:
+def with_retries(call: Callable[[], T], job: Job) -> T:
     for pause in PAUSES:
         job.check()
         try:
@@ -25,13 +26,14 @@ def patiently(call: Callable[[], T], job: Job) -> T:
         except OSError as error:
             if error.errno != errno.EIO:
                 raise
+            logger.debug("Trying again in %g s after: %s", pause, error)
         job.cancelled.wait(pause)
     job.check()
     return call()
 
 
-class PatientFile(io.RawIOBase):
-    """After an error it opens the file again, and goes on from where it was."""
+class RetryingFile(io.RawIOBase):
+    """A file that is opened again after an error, and goes on from where it was."""
 
     def __init__(self, path: Path | str, job: Job, on_read: Callable[[int], None] | None = None) -> None:
         self._path, self._job, self._on_read = path, job, on_read
@@ -73,7 +75,7 @@ class PatientFile(io.RawIOBase):
                 self._drop()
                 raise
 
-        return patiently(once, self._job)
+        return with_retries(once, self._job)
 
     def _drop(self) -> None:
         file, self._file = self._file, None

@@ -47,12 +47,15 @@ class Url:
 
     @property
     def is_drive_share_link(self) -> bool:
-        """`/uc?id=` and `/export?format=` give the file itself."""
+        """Whether it leads to one of Google Drive's pages. `/uc?id=` and `/export?format=` give the file itself."""
         is_googles = self.host in ("drive.google.com", "docs.google.com")
         return is_googles and self._parts.path.rpartition("/")[2] not in ("uc", "export", "pub", "tq")
 
     def file_name(self, disposition: str, final_url: str) -> str:
-        """From the server's word, this URL or the one that it led to: an archive's name, else one with a suffix."""
+        """Chooses the name of the downloaded file.
+
+        From the server's word, this URL or the one that it led to: an archive's name, else one with a suffix.
+        """
         header = Message()
         header["Content-Disposition"] = disposition
         offered = [value for key, value in header.get_params([], "Content-Disposition") if key == "filename"]

@@ -11,7 +11,7 @@ from nbenv._core.system import System
 from nbenv._storage.drive.watch import Job
 from nbenv._storage.staging.limits import Unusable
 from nbenv._storage.staging.progress import Progress
-from nbenv._storage.staging.reading import CHUNK, PatientFile
+from nbenv._storage.staging.reading import CHUNK, RetryingFile
 
 
 class WrongHash(Unusable):
@@ -20,7 +20,7 @@ class WrongHash(Unusable):
 
 
 def read_sha256(given: object) -> str | None:
-    """As sha256sum, PowerShell or pooch writes it."""
+    """Reads a hash as sha256sum, PowerShell or pooch writes it."""
     if given is None:
         return None
     if not isinstance(given, str):
@@ -40,7 +40,7 @@ def fingerprint(facts: Iterable[object]) -> str:
 
 def hash_of(path: Path, job: Job, progress: Progress) -> hashlib._Hash:
     digest, step = hashlib.sha256(), progress.begin("Checking", path.stat().st_size)
-    with PatientFile(path, job, step.advance) as file:
+    with RetryingFile(path, job, step.advance) as file:
         while chunk := file.read(CHUNK):
             digest.update(chunk)
     return digest

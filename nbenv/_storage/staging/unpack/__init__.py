@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nbenv._core.system import explain
-from nbenv._storage.drive.watch import Cancelled
+from nbenv._core.threads import Cancelled
 from nbenv._storage.staging.limits import Damaged, Unusable
-from nbenv._storage.staging.reading import PatientFile
+from nbenv._storage.staging.reading import RetryingFile
 from nbenv._storage.staging.unpack.archive import Archive
 from nbenv._storage.staging.unpack.programs import REPACK, unpack_7z, unpack_rar
 from nbenv._storage.staging.unpack.tars import unpack_tar, unpack_zstd_tar
@@ -55,7 +55,7 @@ def format_of(name: str) -> tuple[Format, str] | None:
 
 
 def first_part(path: Path) -> Path:
-    """Any part of a split archive stands for the whole."""
+    """Finds the first part of a split archive, since any part stands for the whole."""
     name = re.sub(r"\.z\d\d$", ".zip", path.name)
     name = re.sub(r"(\.zip|\.7z)\.\d{3}$", r"\1.001", name)
     name = re.sub(r"(?<=\.part)\d{1,3}(?=\.rar$)", lambda number: "1".zfill(len(number[0])), name)
@@ -76,7 +76,7 @@ def parts_of(path: Path, named: Format, stem: str) -> list[Path]:
 def unpack(archive: Archive, named: Format) -> None:
     if named.unpack is None:
         raise Unusable(f"its kind of archive is not supported. Unpack it, and {REPACK}")
-    with PatientFile(archive.path, archive.job) as file:
+    with RetryingFile(archive.path, archive.job) as file:
         start = file.read(512) or b""
     if not start:
         raise Unusable("it is empty. Upload or download it again")

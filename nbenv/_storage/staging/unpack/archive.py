@@ -14,7 +14,7 @@ from nbenv._core.threads import in_parallel
 from nbenv._storage.drive.watch import Job
 from nbenv._storage.staging.limits import Damaged, FreeSpace
 from nbenv._storage.staging.progress import Progress
-from nbenv._storage.staging.reading import CHUNK, PatientFile
+from nbenv._storage.staging.reading import CHUNK, RetryingFile
 from nbenv._storage.staging.unpack.unpacker import Unpacker
 
 _LONGEST_LINK = 4096
@@ -34,7 +34,7 @@ class Archive(NamedTuple):
         return self.parts[0]
 
     def open(self, on_read: Callable[[int], None] | None = None) -> IO[bytes]:
-        return io.BufferedReader(PatientFile(self.path, self.job, on_read), CHUNK)
+        return io.BufferedReader(RetryingFile(self.path, self.job, on_read), CHUNK)
 
 
 class Member(NamedTuple):
@@ -50,7 +50,10 @@ _Batch = list[tuple[str, Member, list[bytes]]]
 
 
 def unpack_indexed(archive: Archive, members: Sequence[Member], read: Callable[[int], Iterable[bytes]]) -> None:
-    """`read` gives the content of the member with that number. It is called in order, and its result is used up."""
+    """Unpacks an archive whose members are known beforehand.
+
+    `read` gives the content of the member with that number. It is called in order, and its result is used up.
+    """
     unpacker, job = Unpacker(archive.target), archive.job
     # Everything that the index can give away is refused before a byte is written.
     places = [unpacker.place(member.name) for member in members]
@@ -70,7 +73,7 @@ def unpack_indexed(archive: Archive, members: Sequence[Member], read: Callable[[
             raise Damaged(f"{member.name!r} fails its checksum")
 
     def batches() -> Iterator[_Batch]:
-        """Small files are handed on. The rest is made here."""
+        """Yields batches of small files for other threads, and makes the rest itself."""
         batch: _Batch = []
         held = 0
         for number, (member, place) in enumerate(zip(members, places, strict=True)):
@@ -93,10 +96,10 @@ def unpack_indexed(archive: Archive, members: Sequence[Member], read: Callable[[
                 batch, held = [], 0
         yield batch
 
-    unwritten, turn = batches(), threading.Lock()
+    unwritten, copy_lock = batches(), threading.Lock()
 
     def write_a_batch(task: None) -> list[None]:
-        with turn:
+        with copy_lock:
             batch = next(unwritten, None)
         for place, member, chunks in batch or ():
             unpacker.file(place, chunks, executable=member.executable)

@@ -28,7 +28,7 @@ _UNRAR_OPTIONS = ("-p-", "-c-", "-cfg-", "-scfr", "--")
 
 
 def unpack_7z(archive: Archive) -> None:
-    pour_with_7z(archive, list_with_7z(archive, "a 7z archive"))
+    extract_with_7z(archive, list_with_7z(archive, "a 7z archive"))
 
 
 def unpack_rar(archive: Archive) -> None:
@@ -36,13 +36,13 @@ def unpack_rar(archive: Archive) -> None:
     if unrar is None and _find_7z() is None:
         raise Unusable(f"it is a RAR archive, which needs a program. {_GET_UNRAR}, or {REPACK}")
     if unrar is None:
-        pour_with_7z(archive, list_with_7z(archive, "a RAR archive"), remedy=_GET_UNRAR)
+        extract_with_7z(archive, list_with_7z(archive, "a RAR archive"), remedy=_GET_UNRAR)
         return
     with output_of([unrar, "lt", "-v", *_UNRAR_OPTIONS, str(archive.path)]) as listing:
         # A file that goes on in the next volume is listed there again.
         records = (each for each in _records(listing, "Name", ": ") if each.get("Ratio") not in ("-->", "<->"))
         members = [_member_from_unrar(record) for record in records]
-    _pour(archive, members, [unrar, "p", "-idq", "-ver", *_UNRAR_OPTIONS, str(archive.path)], _GET_UNRAR)
+    _extract_from_output(archive, members, [unrar, "p", "-idq", "-ver", *_UNRAR_OPTIONS, str(archive.path)], _GET_UNRAR)
 
 
 def list_with_7z(archive: Archive, what_it_is: str) -> list[Member]:
@@ -53,13 +53,16 @@ def list_with_7z(archive: Archive, what_it_is: str) -> list[Member]:
         return [_member_from_7z(record) for record in _records(listing, "Path", " = ")]
 
 
-def pour_with_7z(archive: Archive, members: Sequence[Member], remedy: str = "Install a newer 7-Zip") -> None:
-    _pour(archive, members, [_find_7z() or "7z", "x", "-so", *_7Z_OPTIONS, str(archive.path)], remedy)
+def extract_with_7z(archive: Archive, members: Sequence[Member], remedy: str = "Install a newer 7-Zip") -> None:
+    _extract_from_output(archive, members, [_find_7z() or "7z", "x", "-so", *_7Z_OPTIONS, str(archive.path)], remedy)
 
 
 @contextmanager
 def output_of(command: Sequence[str], remedy: str = "Install a newer version of it") -> Iterator[IO[bytes]]:
-    """If the program fails, its reason replaces whatever its reader made of the missing output."""
+    """Runs a program, and yields its output.
+
+    If the program fails, its reason replaces whatever its reader made of the missing output.
+    """
     # In another locale, these programs print question marks for the letters of a name.
     environ = {**os.environ, "LC_ALL": "en_US.UTF-8" if sys.platform == "darwin" else "C.UTF-8"}
     with tempfile.TemporaryFile() as errors:
@@ -96,7 +99,7 @@ def _failure(program: str, said: str, remedy: str) -> Unusable:
     return Damaged(f"{program}: {said[:200]}")
 
 
-def _pour(archive: Archive, members: Sequence[Member], command: Sequence[str], remedy: str) -> None:
+def _extract_from_output(archive: Archive, members: Sequence[Member], command: Sequence[str], remedy: str) -> None:
     with output_of(command, remedy) as content:
         unpack_indexed(archive, members, lambda number: pieces(content, members[number].size))
 
@@ -106,7 +109,7 @@ def _find_7z() -> str | None:
 
 
 def _find_unrar() -> str | None:
-    """Debian also gives this name to unrar-free, which takes other options."""
+    """Finds the real unrar. Debian also gives this name to unrar-free, which takes other options."""
     found = shutil.which("unrar")
     return None if found is None or "unrar-free" in os.path.realpath(found) else found
 

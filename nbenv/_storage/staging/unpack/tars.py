@@ -24,7 +24,10 @@ _ZSTD_WINDOW_BITS = 31  # the most that `zstd --long` writes
 
 
 def unpack_tar(archive: Archive, module: str | None = None) -> None:
-    """`module` has an `open()` that decompresses. tarfile's own streaming would not check gzip's checksum."""
+    """Unpacks a tar archive, compressed or not.
+
+    `module` has an `open()` that decompresses. tarfile's own streaming would not check gzip's checksum.
+    """
     with _open(archive) as file:
         _unpack(importlib.import_module(module).open(file) if module else file, archive)
 
@@ -51,7 +54,10 @@ def _open(archive: Archive) -> IO[bytes]:
 
 
 def _unpack(stream: Any, archive: Archive, mode: Literal["r:", "r|"] = "r:", step: Step | None = None) -> None:
-    """`r|` is for a stream that cannot seek, and `step` for one whose source is read by another process."""
+    """Unpacks the members of a tar stream.
+
+    `r|` is for a stream that cannot seek, and `step` for one whose source is read by another process.
+    """
     unpacker, space, job = Unpacker(archive.target), FreeSpace(archive.target), archive.job
     encoding = archive.encoding or "utf-8"
     try:
@@ -102,7 +108,10 @@ def _read_to_the_checksum(stream: IO[bytes], job: Job) -> None:
 
 
 class _StrictHeader(tarfile.TarInfo):
-    """tarfile takes a missing or damaged header for the end of the archive. Only a block of zeros is."""
+    """A tar header that raises when it is damaged.
+
+    tarfile takes a missing or damaged header for the end of the archive. Only a block of zeros is.
+    """
 
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> Any:

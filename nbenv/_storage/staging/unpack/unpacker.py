@@ -18,7 +18,10 @@ _APPLE_DOUBLE = b"\x00\x05\x16\x07"
 
 
 class Unpacker:
-    """Symbolic links are made last, so that no member can be written through one."""
+    """Writes an archive's members into a folder.
+
+    Symbolic links are made last, so that no member can be written through one.
+    """
 
     def __init__(self, target: Path) -> None:
         target.mkdir()
@@ -109,7 +112,10 @@ class Unpacker:
                 raise _leads_out(name)
 
     def _remove_earlier(self, name: str) -> None:
-        """Of two members with one name, the later wins, as it does with tar and unzip."""
+        """Removes the member that has this name already.
+
+        Of two members with one name, the later wins, as it does with tar and unzip.
+        """
         path = f"{self._top}/{name}"
         if os.path.isdir(path):
             raise _both(name)

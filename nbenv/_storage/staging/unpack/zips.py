@@ -57,14 +57,17 @@ def unpack_split_zip(archive: Archive) -> None:
 
 
 def _unpack_with_7z(archive: Archive, what_it_is: str, entries: list[zipfile.ZipInfo]) -> None:
-    """The names are zipfile's if it could read the index, since each version of 7z decodes them differently."""
+    """Has 7z unpack a zip that Python cannot.
+
+    The names are zipfile's if it could read the index, since each version of 7z decodes them differently.
+    """
     members = programs.list_with_7z(archive, what_it_is)
     if [member.size for member in members] == [entry.file_size for entry in entries]:
         names = member_names(entries, archive.encoding, archive.progress.notes)
         members = [member._replace(name=name) for member, name in zip(members, names, strict=True)]
     elif archive.encoding:
         archive.progress.notes.append("`encoding=` was not used, since only 7z can read the names of this split zip")
-    programs.pour_with_7z(archive, members)
+    programs.extract_with_7z(archive, members)
 
 
 def _read_end_record(file: IO[bytes]) -> tuple[int, int]:
@@ -113,7 +116,7 @@ def _read(file: IO[bytes], entry: zipfile.ZipInfo) -> Iterable[bytes]:
 
 
 def _inflate(file: IO[bytes], entry: zipfile.ZipInfo) -> Iterator[bytes]:
-    """It stops at the announced size, which is what room was claimed for."""
+    """Decompresses a member, in pieces. It stops at the announced size, which is what room was claimed for."""
     inflater, left = zlib.decompressobj(-zlib.MAX_WBITS), entry.file_size
     for packed in pieces(file, entry.compress_size):
         while left and (chunk := inflater.decompress(packed, min(CHUNK, left))):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from itertools import islice
 
 from nbenv._core.readings import CHARTED, Snapshot
-from nbenv._monitor.energy import EnergyBook
+from nbenv._monitor.energy import EnergyTotals
 from nbenv._monitor.hints import hints
 from nbenv._monitor.history import RECENT, History, Sample
 from nbenv._monitor.reader import Round
@@ -16,7 +16,7 @@ from nbenv._monitor.sampler import Sampler, Subscription
 from nbenv._monitor.timeline import Point, Timeline, point_of
 
 
-class Recording:
+class LiveSeries:
     def __init__(
         self,
         sampler: Sampler,
@@ -27,7 +27,7 @@ class Recording:
         self._timeline = Timeline()
         self._recent_points: deque[Point] = deque(maxlen=RECENT)
         self._subscription: Subscription | None = None
-        self._history, self._energy = History(), EnergyBook()
+        self._history, self._energy = History(), EnergyTotals()
         self._lock = threading.Lock()
 
     @property
@@ -47,7 +47,7 @@ class Recording:
         self._energy.interrupt()
 
     def sample(self) -> Snapshot:
-        """Takes one now, on the caller's thread."""
+        """Takes a sample now, on the caller's thread."""
         return self._add(self._sampler.read())
 
     def samples(self) -> list[Sample]:
@@ -55,7 +55,7 @@ class Recording:
             return self._history.samples()
 
     def points(self, *, recent_only: bool) -> list[Point]:
-        """The recent ones have not been thinned."""
+        """Lists the timeline's points. The recent ones have not been thinned."""
         with self._lock:
             whole = list(self._timeline.points)
             recent = list(self._recent_points) if recent_only else []
@@ -68,7 +68,7 @@ class Recording:
             power = self._energy.enter(taken.clock, taken.joules, taken.watts)
             if self._energy.joules is not None:
                 row.update(power=power, energy=self._energy.joules)
-            if not self.is_running:  # the time until the next sample is not part of the recording
+            if not self.is_running:  # the time until the next sample is not part of the series
                 self._energy.interrupt()
             history.add(row)
             point = point_of(row, [chip.key for chip in limits.chips if chip.visible])

@@ -7,9 +7,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Protocol
 
+from nbenv._core.log import failing_alone
 from nbenv._core.redaction import mask_secrets
 from nbenv._runs.usage import Meter
 
@@ -33,7 +33,7 @@ Entry = dict[str, Any]  # a cell or a save, as the journal has it
 class Listener(Protocol):
     def write(self, kind: str, entry: Entry) -> None: ...
     def catch_up(self, cell_seconds: float) -> None:
-        """Called on the thread, for slower work: after each sample, and when the cells have stopped."""
+        """Does slower work on the watcher's thread: after each sample, and when the cells have stopped."""
 
 
 class _RunningCell:
@@ -49,7 +49,7 @@ class _RunningCell:
         return time.perf_counter() - self.clock
 
 
-class Recorder:
+class CellWatcher:
     def __init__(self, sampler: Callable[[], Sampler]) -> None:
         self.cells: deque[Entry] = deque(maxlen=KEPT_CELLS)
         self.saves: deque[Entry] = deque(maxlen=KEPT_SAVES)
@@ -126,13 +126,13 @@ class Recorder:
             self._wake.clear()
             time.sleep(FIRST_SAMPLE)  # quick cells come and go unseen
             while cell := self._cell:
-                with suppress(Exception):  # a traceback from here would land in somebody's cell
+                with failing_alone("Sampling a cell"):  # a traceback from here would land in somebody's cell
                     if cell.seconds >= FIRST_SAMPLE and not cell.ended.is_set():
                         self._sample(cell)
                         self._catch_up(cell.seconds)
                 if cell.ended.wait(INTERVAL if cell.samples else FIRST_SAMPLE):
                     time.sleep(FIRST_SAMPLE)
-            with suppress(Exception):
+            with failing_alone("Recording the packages"):
                 self._catch_up(0.0)
 
     def _sample(self, cell: _RunningCell) -> None:
@@ -161,7 +161,10 @@ class Recorder:
 
 
 def first_line(code: str) -> str:
-    """The first that says what the cell does, with its secrets masked. Imports count only if there is nothing else."""
+    """Picks the line that stands for a cell.
+
+    The first that says what the cell does, with its secrets masked. Imports count only if there is nothing else.
+    """
     start = code[:4000]
     lines = (line.strip() for line in (*re.sub(_IMPORT, "", start).splitlines(), *start.splitlines()))
     line = mask_secrets(next((line for line in lines if line and not line.startswith(_SAYS_NOTHING)), ""))
