@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
-PYTEST_ARGS ?= -n 2
+# Many tests wait for a kernel or a deadline, so three workers keep two cores busy.
+PYTEST_ARGS ?= -n 3
 # The shell's own spelling of this folder: make's has a colon on Windows, which would split PATH.
 ACTIVATED := PATH="$$PWD/$(BIN):$$PATH"
 
@@ -18,10 +19,11 @@ quick: .venv/.test
 test: .venv/.test envs
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
-# The tests that need no framework and no browser, on Python 3.10 and on Colab's 3.13.
+# The quick tests and those that depend on the stack, on Python 3.10 and on Colab's 3.13.
+test-pythons: OTHERS = (quick or stack) and not full and not own_python
 test-pythons: envs
-	.envs/oldest/$(notdir $(BIN))/python -m pytest -m "not full" $(PYTEST_ARGS)
-	.envs/colab/$(notdir $(BIN))/python -m pytest -m "not full" $(PYTEST_ARGS)
+	.envs/oldest/$(notdir $(BIN))/python -m pytest -m "$(OTHERS)" $(PYTEST_ARGS)
+	.envs/colab/$(notdir $(BIN))/python -m pytest -m "$(OTHERS)" $(PYTEST_ARGS)
 
 lint: .venv/.lint
 	$(BIN)/ruff check .

@@ -15,8 +15,10 @@ engine.MAX_SHRINKING_SECONDS = 20  # Hypothesis has no setting for this, and wou
 
 
 def pytest_collection_modifyitems(items):
-    """`make quick` takes the tests that start no process."""
+    """`make quick` takes the tests that start no process. `make test-pythons` leaves out those with their own Python."""
     for item in items:
+        if {"either_stack", "colab"} & set(item.fixturenames):
+            item.add_marker("own_python")
         if "machine" not in item.fixturenames and not any(map(item.get_closest_marker, ("full", "spawns"))):
             item.add_marker("quick")
 

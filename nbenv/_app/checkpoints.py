@@ -7,7 +7,6 @@ import os
 import sys
 import tempfile
 import warnings
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
@@ -48,13 +47,17 @@ class Checkpoints:
         folder: str | os.PathLike[str] | None,
         keep: int | None,
         best: str | None,
+        *,
+        config: object,
+        trainable_only: bool,
+        is_quiet: bool,
         on_saved: Callable[[Checkpoint], None],
     ) -> None:
         if best not in ("min", "max", None):
             raise (ValueError if isinstance(best, str) else TypeError)(
                 f"best must be 'min', 'max' or None, not {best!r}."
             )
-        self._state = _checked_state(state)
+        self._state = objects.State(state, trainable_only=trainable_only)
         self._folder = storage.paths.model if folder is None else _folder_under(storage.paths.model, folder)
         self._keep = None if keep is None else _whole_number(keep, "keep", at_least=1)
         self._best, self._on_saved = best, on_saved
@@ -75,12 +78,12 @@ class Checkpoints:
             return 0
         state, random = content
         try:
-            if self._state and state is None:
+            if self._state.objects and state is None:
                 raise objects.Misfit("it was not saved with a state, so load its files yourself, from latest()")
-            objects.put_back(self._state, state or {})
+            self._state.put_back(state or {})
         except objects.Misfit as misfit:
             raise self._does_not_fit(saved, misfit) from misfit.__cause__
-        if unused := [repr(name) for name in state or () if name not in self._state]:
+        if unused := [repr(name) for name in state or () if name not in self._state.objects]:
             _warn(f"{saved.path} also holds {listing(unused)}, which the state has no place for.")
         generators.put_back(random)
         return saved.step or 0
@@ -92,7 +95,7 @@ class Checkpoints:
         >>> checkpoints.save(1, metric=0.25).path.name
         'checkpoint-1'
         """
-        if not self._state:
+        if not self._state.objects:
             raise ValueError(
                 'There is no state to save. Give one, as in `env.checkpoints({"model": model})`, or write your own '
                 "files inside `with checkpoints.saving(step) as folder:`."
@@ -181,7 +184,7 @@ class Checkpoints:
 
     def _load(self, saved: Saved) -> tuple[dict[str, Any] | None, dict[str, Any]]:
         try:
-            return objects.read(saved.path), generators.read(saved.path)
+            return self._state.read(saved.path), generators.read(saved.path)
         except objects.Misfit as misfit:
             raise self._does_not_fit(saved, misfit) from misfit.__cause__
         except ValueError as error:
@@ -235,13 +238,15 @@ class Checkpoints:
         if generators.rank():
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as unused:
                 yield Path(unused)
-            if self._state:  # every rank is asked for its state, since a sharded model gathers it from them all
-                self._exchange.offer(checkpoint.step, objects.Snapshot(self._state).device_types)
+            if self._state.objects:  # every rank is asked for its state, since a sharded model gathers it from them all
+                snapshot = self._state.snapshot()
+                self._exchange.offer(checkpoint.step, snapshot.device_types)
+                snapshot.write_own_part()
             return
         kept: list[Path] = []
 
         def finish(folder: Path) -> list[Path]:
-            files = self._write_state(folder, checkpoint.step) if by_hand and self._state else []
+            files = self._write_state(folder, checkpoint.step) if by_hand and self._state.objects else []
             return [*files, stored.write_manifest(folder, checkpoint.step, checkpoint.metric, self._best)]
 
         def make_way(target: Path) -> None:
@@ -262,9 +267,12 @@ class Checkpoints:
         self._on_saved(checkpoint)
 
     def _write_state(self, folder: Path, step: int) -> list[Path]:
-        snapshot = objects.Snapshot(self._state)
+        snapshot = self._state.snapshot()
         try:
-            return [*snapshot.write(folder), self._exchange.write(folder, step, snapshot.device_types)]
+            return [
+                *snapshot.write(folder),
+                generators.write(folder, self._exchange.collect(step, snapshot.device_types)),
+            ]
         except OSError as error:
             raise NbenvError(
                 f"Could not save step {step} in {self._folder}: {explain(error)}. Earlier checkpoints are unchanged."
@@ -319,24 +327,6 @@ def _warn(message: str) -> None:
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(("nbenv.", "contextlib")):
         frame, level = frame.f_back, level + 1
     warnings.warn(f"nbenv: {message}", stacklevel=level)
-
-
-def _checked_state(state: object) -> Mapping[str, Any]:
-    if state is None:
-        return {}
-    if not isinstance(state, Mapping):
-        raise TypeError(f'state must be a dict, such as {{"model": model}}, not {type(state).__name__}.')
-    for name, value in state.items():
-        if not isinstance(name, str):
-            raise TypeError(f"The names in state must be strings, not {name!r}.")
-        if isinstance(value, OrderedDict) and hasattr(value, "_metadata"):
-            raise TypeError(f"state[{name!r}] is what a model's state_dict() returned. Give the model itself.")
-        if not (objects.is_stateful(value) or isinstance(value, (list, dict))):
-            raise TypeError(
-                f"state[{name!r}] is a {type(value).__name__}, which cannot be restored in place. Give an object that "
-                "has state_dict() and load_state_dict(), or put the value in a list or a dict."
-            )
-    return dict(state)
 
 
 def _checked_metric(metric: Any) -> float | None:

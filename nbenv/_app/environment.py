@@ -161,10 +161,13 @@ class Environment:
         folder: str | os.PathLike[str] | None = None,
         keep: int | None = 3,
         best: str | None = None,
+        config: Any = None,
+        trainable_only: bool = False,
     ) -> Checkpoints:
         """Saves and restores a run, in `paths.model` or in `folder`. It keeps the newest `keep`, and the best.
 
-        `state` names what to save: anything with `state_dict()`, and lists and dicts. `best` is "min" or "max".
+        `state` names what to save: models, optimizers, arrays, and lists and dicts. `best` is "min" or "max".
+        `config` gives each set of settings a folder of its own. `trainable_only` leaves frozen weights out.
 
         >>> model = torch.nn.Linear(4, 1)
         >>> checkpoints = env.checkpoints({"model": model})
@@ -174,7 +177,17 @@ class Environment:
         from nbenv._app.checkpoints import Checkpoints
 
         storage = current_session().store.current(self._project.storage)
-        return Checkpoints(storage, state, folder, keep, best, on_saved=_note_save)
+        return Checkpoints(
+            storage,
+            state,
+            folder,
+            keep,
+            best,
+            config=config,
+            trainable_only=trainable_only,
+            is_quiet=self._show is None,
+            on_saved=_note_save,
+        )
 
     def stage(
         self,

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nbenv._app.hooks import Hooks
-from nbenv._core.facts import Facts, LastRun, ProjectStorage
+from nbenv._core.facts import Facts, ProjectStorage
+from nbenv._core.last_run import LastRun
 from nbenv._core.log import failing_alone, log_failure
 from nbenv._core.system import System, explain
 from nbenv._core.threads import stop_if_abandoned, within
@@ -43,6 +44,7 @@ class RunRecord:
         self.own_ids: list[str] = []
         self._hooks, self._store, self._look = hooks, store, look
         self._project: Path | None = None
+        self._folders: list[Path] = []
         self._last_runs: dict[Path, LastRun | None] = {}
         self._last_error = id(getattr(sys, "last_value", None))
         self._gives_hints = False
@@ -88,6 +90,7 @@ class RunRecord:
 
     def _start(self, facts: Facts, storage: ProjectStorage) -> None:
         project, folders = storage.paths.project, journal_folders(storage)
+        self._folders = folders
 
         def read() -> EarlierRuns:
             _make_ignored(folders[0])
@@ -136,8 +139,10 @@ class RunRecord:
         error = getattr(result, "error_before_exec", None) or getattr(result, "error_in_exec", None) or printed
         is_interrupt = result is None or isinstance(error, KeyboardInterrupt)
         self.cell_watcher.end_cell("interrupted" if is_interrupt else "ok" if error is None else "error")
-        if isinstance(error, (OSError, RuntimeError)) and self._gives_hints:
-            self._show_hint(error)
+        if isinstance(error, Exception) and self._gives_hints:
+            from nbenv._app.hints import show_hint
+
+            show_hint(error, self._look, self._folders, self.own_ids)
 
     def _on_exit(self, change: object) -> None:
         """Ends the journal as the kernel is asked to stop.
@@ -145,15 +150,6 @@ class RunRecord:
         A restart is told to the kernel first. It may be killed afterwards, if a cell keeps it busy.
         """
         self.close()
-
-    def _show_hint(self, error: BaseException) -> None:
-        from IPython.display import display
-
-        from nbenv._runs.hints import hint_for
-        from nbenv._views import escape, html
-
-        if hint := hint_for(error, self._look):
-            display({"text/html": html.hint_html(hint), "text/plain": escape.printable(f"nbenv: {hint}")}, raw=True)
 
 
 def _make_ignored(folder: Path) -> None:

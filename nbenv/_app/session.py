@@ -15,7 +15,8 @@ from weakref import WeakSet
 from nbenv._app.entering import WorkingDirectory
 from nbenv._app.gathering import current_tpus, gather_facts
 from nbenv._app.hooks import Hooks
-from nbenv._core.facts import Facts, Frontend, LastRun, MachineStorage, Platform, ProjectStorage, Request, Trial
+from nbenv._core.facts import Facts, Frontend, MachineStorage, Platform, ProjectStorage, Request, Trial
+from nbenv._core.last_run import LastRun
 from nbenv._core.log import failing_alone
 from nbenv._core.system import System
 from nbenv._core.threads import within

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping
 
 from nbenv._checks import advice, compatibility
 from nbenv._checks.finding import Check, Finding
-from nbenv._core.facts import Ending, Facts
+from nbenv._core.facts import Facts
 from nbenv._core.frameworks import FRAMEWORKS
+from nbenv._core.last_run import Ending
 from nbenv._core.words import clock, framework_label, size
 
 # These must go back with their framework, or they would be out of step with it.

@@ -3,11 +3,12 @@
 There is no `from __future__ import annotations`, with which NamedTuple would compile each annotation.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from nbenv._core.last_run import LastRun
 from nbenv._core.records import AccelerateConfig, Accelerator, Cpu, Disk, EnergyMeter, Framework, Host, Memory, Paths
 from nbenv._core.system import Failure
 
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
 
 DriverFault = Literal["mismatch", "missing", "no-library", "forbidden", "unknown-error"]
 WEIGHTS_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors")
-DEATHS = ("out-of-memory", "crashed", "killed", "vanished")
 # "sound", or where the locale has been changed to ASCII since Python started.
 LocaleState = Literal["sound", "thread", "process", "variable"]
 
@@ -242,7 +242,7 @@ class ProjectStorage(NamedTuple):
     folders: tuple[Folder, ...] = ()
     disks: tuple[Disk, ...] = ()
     caches: tuple[Cache, ...] = ()
-    checkpoint: Saved | None = None  # the newest whole one in the model folder
+    checkpoint: Saved | None = None  # the newest whole one in the model folder, or in a folder below it
     torn: tuple[Saved, ...] = ()  # newer ones that are not whole, and files of weights that are cut short
     examined_checkpoints: bool = False  # whether there was time to look at all that matter
     drive: Path | None = None  # the mount point, when the project is on Drive
@@ -254,31 +254,6 @@ class ProjectStorage(NamedTuple):
     temporary: bool = False
     inherited: bool = False
     hints: tuple[str, ...] = ()
-
-
-# Earlier runs
-
-
-class Ending(NamedTuple):
-    """How a run ended, and the last that was heard from it."""
-
-    how: str  # one of DEATHS, or "running", "ended", "stopped" (while idle) or "unknown"
-    heard: float
-    script: str | None = None  # None for a kernel
-    cell: int | None = None  # the one that was running
-    source: str | None = None
-    ram: int | None = None
-    ram_limit: int | None = None
-    gpu_memory: int | None = None
-    gpu_memory_limit: int | None = None
-    signal: str | None = None  # of a crash, in Python's words
-    stack: Sequence[str] = ()  # of a crash, the innermost call first
-
-
-class LastRun(NamedTuple):
-    id: str
-    environment: Mapping[str, str | None]  # as `_checks.runs.environment` gave it
-    death: Ending | None = None
 
 
 # The host, the frameworks, and all of it together

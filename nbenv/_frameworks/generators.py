@@ -20,7 +20,7 @@ _WAIT_SECONDS, _SHORT_WAIT_SECONDS = 10.0, 0.2
 
 def rank() -> int:
     """Also in a process group that was made by hand, with none of a launcher's variables."""
-    if group := _process_group():
+    if group := process_group():
         return int(group.get_rank())
     if is_first():
         return 0
@@ -38,12 +38,13 @@ class Exchange:
         self._wait = _WAIT_SECONDS
 
     def offer(self, step: int, device_types: Collection[str]) -> None:
-        if group := _process_group():
-            _store(group).set(f"{self._prefix}/{step}/{rank()}", json.dumps(_capture(device_types)))
+        if group := process_group():
+            _store(group).set(f"{self._prefix}/{step}/{rank()}", json.dumps(capture(device_types)))
 
-    def write(self, folder: Path, step: int, device_types: Collection[str]) -> Path:
-        states = {"0": _capture(device_types)}
-        if group := _process_group():
+    def collect(self, step: int, device_types: Collection[str]) -> dict[str, Any]:
+        """Returns the generators of each rank that has offered them in time, with this one's."""
+        states = {"0": capture(device_types)}
+        if group := process_group():
             store, deadline = _store(group), time.monotonic() + self._wait
             keys = {other: f"{self._prefix}/{step}/{other}" for other in range(1, group.get_world_size())}
             while keys and not store.check(list(keys.values())) and time.monotonic() < deadline:
@@ -53,8 +54,12 @@ class Exchange:
                     states[str(other)] = json.loads(store.get(key))
                     store.delete_key(key)
             self._wait = _WAIT_SECONDS if len(states) > len(keys) else _SHORT_WAIT_SECONDS
-        (folder / _FILE).write_text(json.dumps(states))
-        return folder / _FILE
+        return states
+
+
+def write(folder: Path, states: dict[str, Any]) -> Path:
+    (folder / _FILE).write_text(json.dumps(states))
+    return folder / _FILE
 
 
 def read(folder: Path) -> dict[str, Any]:
@@ -83,7 +88,7 @@ def put_back(states: dict[str, Any]) -> None:
                 getattr(torch, device_type).set_rng_state(state)
 
 
-def _capture(device_types: Collection[str]) -> dict[str, Any]:
+def capture(device_types: Collection[str]) -> dict[str, Any]:
     """It starts no device: only CUDA, if it is running, and those that the state's tensors are on are asked."""
     states: dict[str, Any] = {"python": random.getstate()}
     if numpy := sys.modules.get("numpy"):
@@ -102,7 +107,7 @@ def _is_available(torch: Any, device_type: str) -> bool:
     return bool(module and module.is_available())
 
 
-def _process_group() -> Any:
+def process_group() -> Any:
     distributed = sys.modules.get("torch.distributed")
     return distributed if distributed and distributed.is_available() and distributed.is_initialized() else None
 

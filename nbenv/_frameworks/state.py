@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import errno
 import pickle
 import sys
@@ -32,16 +33,71 @@ def is_stateful(value: object) -> bool:
     return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
 
 
+class State:
+    """The objects that a run saves and restores, by name."""
+
+    def __init__(self, objects: object, *, trainable_only: bool = False) -> None:
+        """Raises TypeError for what can be seen not to come back exactly."""
+        self.objects = _checked(objects)
+
+    def snapshot(self) -> Snapshot:
+        """Takes the objects' present state. Under a launcher, every rank that saves calls this."""
+        return Snapshot(self.objects)
+
+    def read(self, folder: Path) -> dict[str, Any] | None:
+        """Reads what a Snapshot wrote, by name, and changes no object. Returns None if no Snapshot wrote there.
+
+        Raises Damaged, Misfit, MemoryError or OSError. The caller checks the files' checksums meanwhile.
+        """
+        return read(folder)
+
+    def put_back(self, saved: Mapping[str, Any]) -> None:
+        """Restores what `read` returned into the objects, which may keep parts of it. Raises Misfit."""
+        put_back(self.objects, saved)
+
+
+def _checked(state: object) -> Mapping[str, Any]:
+    if state is None:
+        return {}
+    if not isinstance(state, Mapping):
+        raise TypeError(f'state must be a dict, such as {{"model": model}}, not {type(state).__name__}.')
+    for name, value in state.items():
+        if not isinstance(name, str):
+            raise TypeError(f"The names in state must be strings, not {name!r}.")
+        if isinstance(value, OrderedDict) and hasattr(value, "_metadata"):
+            raise TypeError(f"state[{name!r}] is what a model's state_dict() returned. Give the model itself.")
+        if not (is_stateful(value) or isinstance(value, (list, dict))):
+            raise TypeError(
+                f"state[{name!r}] is a {type(value).__name__}, which cannot be restored in place. Give an object that "
+                "has state_dict() and load_state_dict(), or put the value in a list or a dict."
+            )
+    return dict(state)
+
+
 class Snapshot:
     """A run's state as plain data. It shares the tensors' memory, so write it before they change."""
 
     def __init__(self, state: Mapping[str, Any]) -> None:
         self.device_types: set[str] = set()
+        self.nbytes = 0  # what detach() would add to the RAM in use
+        self.is_sharded = False  # every rank has a part to write, so it cannot be written in the background
+        self.note: str | None = None  # a sentence for the user, which the caller says once
         self._arrays: list[Any] = []
         self._has_torch_values = False
         self._data = {name: self._plain(value, f"state[{name!r}]") for name, value in state.items()}
 
+    def detach(self) -> None:
+        """Copies all that it shares with the objects, so that another thread can write it while they change."""
+        self._data, self._arrays = copy.deepcopy((self._data, self._arrays))
+
+    def write_own_part(self) -> None:
+        """Writes this rank's shards beside rank 0's, if the state is sharded. Every rank but rank 0 calls this."""
+
+    def cancel(self) -> None:
+        """Tells the ranks that wait in `write_own_part` that rank 0 will not write. After `write` it does nothing."""
+
     def write(self, folder: Path) -> list[Path]:
+        """Writes files whose names start with `nbenv-`, and returns all that it has made. Raises OSError."""
         files = [folder / f"nbenv-array-{number}.npy" for number in range(len(self._arrays))]
         for file, array in zip(files, self._arrays, strict=True):
             sys.modules["numpy"].save(file, array, allow_pickle=False)

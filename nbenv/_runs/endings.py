@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from nbenv._core.facts import Ending
+from nbenv._core.last_run import Ending
 from nbenv._core.system import System
 from nbenv._hardware import cgroups
 from nbenv._runs.journal import Line

@@ -6,8 +6,8 @@ from datetime import datetime
 from typing import Any
 
 from nbenv._checks.runs import explain_ending
-from nbenv._core.facts import Ending
 from nbenv._core.frozen import Frozen
+from nbenv._core.last_run import Ending
 from nbenv._core.redaction import without_exported_secrets
 from nbenv._monitor.timeline import SERIES, Timeline
 from nbenv._runs.cell_watcher import KEPT_CELLS

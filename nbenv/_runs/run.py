@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nbenv._checks.runs import environment
-from nbenv._core.facts import DEATHS, Ending, Facts, LastRun
+from nbenv._core.facts import Facts
+from nbenv._core.last_run import DEATHS, Ending, LastRun
 from nbenv._core.log import failing_alone
 from nbenv._core.system import System
 from nbenv._core.threads import stop_if_abandoned

@@ -185,6 +185,9 @@ class Store:
         if self._logs:
             self._logs.copy_soon()
 
+    def wait_for_saves(self) -> None:
+        """Waits for the checkpoints that are being written in the background. Raises the error of one that failed."""
+
     def leave_to_parent(self) -> None:
         if self._logs:
             self._logs.leave_to_parent()

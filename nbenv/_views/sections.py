@@ -98,7 +98,8 @@ def _folder_rows(storage: ProjectStorage) -> Iterator[Row]:
         disks_told.add(free)
         yield Row(folder.role.capitalize(), notes, path=str(folder.path), verdict=verdict)
     if saved := storage.checkpoint:
-        yield Row("Checkpoint", [saved.path.name, saved.metric is not None and f"metric {saved.metric:.4g}"])
+        name = saved.path.relative_to(storage.paths.model).as_posix()
+        yield Row("Checkpoint", [name, saved.metric is not None and f"metric {saved.metric:.4g}"])
 
 
 def _fate(folder: Folder, storage: ProjectStorage) -> tuple[tuple[str, str], str]:

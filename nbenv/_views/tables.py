@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from nbenv._core.facts import DEATHS
+from nbenv._core.last_run import DEATHS
 from nbenv._core.words import MIB, duration, energy, size
 from nbenv._runs.records import Cell
 from nbenv._views import escape, html

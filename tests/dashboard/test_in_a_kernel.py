@@ -8,6 +8,8 @@ import nbenv
 from tests.dashboard.long_run import SIX_HOURS
 from tests.rig import needs, parts
 
+pytestmark = pytest.mark.stack
+
 START = "import nbenv, threading, time\nd = nbenv.dashboard(interval=0.1)\nd"
 THREADS = "[thread.name for thread in threading.enumerate()].count('nbenv-monitor')"
 

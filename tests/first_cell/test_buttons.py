@@ -9,6 +9,8 @@ import pytest
 
 from tests.rig import needs
 
+pytestmark = pytest.mark.stack
+
 FIRST_CELL = "import nbenv, os\nenv = nbenv.setup('mnist')"
 BROKEN = "raise OSError('libtorch_cpu.so: cannot open shared object file')"
 

@@ -8,6 +8,8 @@ import pytest
 
 from tests.release.test_notebooks import code_cells
 
+pytestmark = pytest.mark.stack
+
 
 def test_loading_shows_a_read_only_panel(either_stack):
     machine = either_stack.as_colab()

@@ -8,6 +8,8 @@ import pytest
 
 from tests.rig import needs
 
+pytestmark = pytest.mark.stack
+
 FIRST_CELL = "import nbenv\nenv = nbenv.setup('mnist')"
 
 

@@ -11,6 +11,8 @@ import os
 import re
 from pathlib import Path
 
+import pytest
+
 import nbenv
 from nbenv import _checks, compat
 from nbenv._app import setup as _setup
@@ -159,8 +161,9 @@ def test_the_public_surface_is_as_promised(here):
     assert public_surface() == json.loads(Path(__file__).with_name("public_surface.json").read_text())
 
 
-def test_the_surface_of_the_first_release_is_still_there(here):
-    released = json.loads(Path(__file__).with_name("public_surface_0.1.json").read_text())
+@pytest.mark.parametrize("version", ["0.1", "0.2"])
+def test_the_surface_of_each_release_is_still_there(here, version):
+    released = json.loads(Path(__file__).with_name(f"public_surface_{version}.json").read_text())
     assert list(losses(released, public_surface(), "")) == []
 
 

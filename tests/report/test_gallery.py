@@ -7,6 +7,8 @@ from tests.rig import needs
 from tests.rig.parts import mac
 from tests.rig.tree import write_files
 
+pytestmark = pytest.mark.stack
+
 PROBE = """
     from nbenv._app.gathering import gather_facts
     from nbenv._app.report import build_report

@@ -7,6 +7,8 @@ import pytest
 from nbenv._runs.cell_watcher import first_line
 from tests.rig import needs
 
+pytestmark = pytest.mark.stack
+
 MIB = 1 << 20
 FIRST_CELL = "import nbenv, time\nenv = nbenv.setup('mnist', show=False)"
 

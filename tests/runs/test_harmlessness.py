@@ -22,6 +22,10 @@ from tests.rig.tree import write_files
 DEAD_SCRIPT = '["run",{"format":1,"started":1790000000.0,"script":"a.py","machine":%s,"pid":4194304,"birth":"7","open":[],"environment":{}}]\n'
 
 
+def details(env):
+    return env._mime_()[1]
+
+
 def test_a_failed_hook_or_probe_leaves_its_traceback_in_the_log(caplog):
     caplog.set_level(logging.DEBUG, "nbenv")
     hooks, called = Hooks(), []
@@ -39,11 +43,11 @@ def test_a_failed_hook_or_probe_leaves_its_traceback_in_the_log(caplog):
 def test_the_panel_says_when_the_record_could_not_start(here, caplog):
     caplog.set_level(logging.DEBUG, "nbenv")
     write_files(here, {"p/.nbenv": "a file in the way"})
-    assert "off, since it could not be started (Not a directory)" in str(nbenv.setup("p", show=False))
+    assert "off, since it could not be started (Not a directory)" in details(nbenv.setup("p", show=False))
     assert "Starting the run record failed." in caplog.messages
     (here / "p/.nbenv").unlink()
-    assert "Run record" not in str(nbenv.setup("p", show=False))
-    assert "Run record" not in str(nbenv.setup("p", show=False, record=False))
+    assert "Run record" not in details(nbenv.setup("p", show=False))
+    assert "Run record" not in details(nbenv.setup("p", show=False, record=False))
 
 
 class Gate:
@@ -70,7 +74,7 @@ def test_a_death_that_was_read_too_late_is_told_by_the_next_setup(here, monkeypa
         slow.setattr(record, "_READ_SECONDS", 0.2)
         slow.setattr(journal, "find_runs", gate := Gate(journal.find_runs))
         env = nbenv.setup("p", show=False)
-        assert env.problems == () and "did not answer in time" in str(env)
+        assert env.problems == () and "did not answer in time" in details(env)
         gate.let_it_finish()
     assert [problem.code for problem in nbenv.setup("p", show=False).problems] == ["kernel-died"]
 

@@ -7,7 +7,7 @@ import pytest
 
 import nbenv
 from nbenv._app.session import current_session
-from nbenv._core.facts import Ending, LastRun
+from nbenv._core.last_run import Ending, LastRun
 from nbenv._runs import journal
 from nbenv._runs.cell_watcher import KEPT_CELLS
 from tests.rig.facts import MadeFacts
