@@ -18,6 +18,7 @@ from nbenv._views import text
 
 if TYPE_CHECKING:
     from nbenv._app.checkpoints import Checkpoints
+    from nbenv._app.experiments import Experiment  # type: ignore[import-not-found, unused-ignore]
     from nbenv._app.runs import Run
     from nbenv._frameworks.backend import Started
     from nbenv._runs.records import Cell, Change
@@ -188,6 +189,15 @@ class Environment:
             is_quiet=self._show is None,
             on_saved=_note_save,
         )
+
+    def experiments(self) -> Sequence[Experiment]:
+        """The project's checkpoint folders, with each one's settings, step and best metric. It shows as a table.
+
+        >>> steps = [experiment.step for experiment in env.experiments()]
+        """
+        from nbenv._app.experiments import list_experiments
+
+        return list_experiments(self.paths.model)  # type: ignore[no-any-return, unused-ignore]
 
     def stage(
         self,
