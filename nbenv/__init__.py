@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from nbenv._runs.records import Cell, Change
     from nbenv._software.availability import available
     from nbenv._storage.saving.checkpoints import Checkpoint
+    from nbenv._storage.saving.experiments import Experiment
 
 __all__ = [
     "AccelerateConfig",
@@ -47,6 +48,7 @@ __all__ = [
     "Disk",
     "EnergyMeter",
     "Environment",
+    "Experiment",
     "Framework",
     "Host",
     "Memory",
@@ -67,6 +69,7 @@ __all__ = [
 # The rest are records.
 _HOMES = {
     "Checkpoint": "_storage.saving.checkpoints",
+    "Experiment": "_storage.saving.experiments",
     "Cell": "_runs.records",
     "Change": "_runs.records",
     "Run": "_app.runs",
@@ -83,7 +86,10 @@ _HOMES = {
 _MEANT = {
     "doctor": "nbenv.report(probe=True)",
     **{name: f"nbenv.setup().{name}" for name in ("paths", "device", "platform")},
-    **{name: f"nbenv.setup().{name}()" for name in ("stage", "secret", "checkpoints", "cells", "runs", "flush")},
+    **{
+        name: f"nbenv.setup().{name}()"
+        for name in ("stage", "secret", "checkpoints", "experiments", "cells", "runs", "flush")
+    },
 }
 
 if not TYPE_CHECKING:  # a type checker that saw this would accept any misspelt name

@@ -40,6 +40,10 @@ def _run(options: argparse.Namespace) -> int:
         runs = grammar.find_runs(options)
         text.write(grammar.runs_json(runs) if options.json else str(runs), sys.stdout)
         return 0
+    if options.command == "experiments":
+        experiments = grammar.find_experiments(options)
+        text.write(grammar.experiments_json(experiments) if options.json else str(experiments), sys.stdout)
+        return 0
     report = grammar.make_report(options)
     is_doctor = options.command == "doctor"
     text.write(grammar.formatted(report, options) or text.page_text(Page(report), details=not is_doctor), sys.stdout)

@@ -6,6 +6,7 @@ import argparse
 import json
 from collections.abc import Sequence
 from datetime import datetime
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from nbenv._core.records import NbenvError
@@ -13,6 +14,7 @@ from nbenv._core.words import listing
 from nbenv._version import __version__
 
 if TYPE_CHECKING:
+    from nbenv._app.experiments import Experiment
     from nbenv._app.report import Report
     from nbenv._app.runs import Run
 
@@ -60,9 +62,11 @@ def build_parser(*, magic: bool) -> argparse.ArgumentParser:
     )
     doctor.add_argument("--json", action="store_true", help="the whole report, as JSON")
 
-    runs = commands.add_parser("runs", help="list a project's runs, and how each ended")
-    runs.add_argument("project", nargs="?", help="its name, or its folder")
-    runs.add_argument("--json", action="store_true", help="as JSON")
+    lists = {"runs": "runs, and how each ended", "experiments": "folders of checkpoints, with their settings"}
+    for name, what in lists.items():
+        table = commands.add_parser(name, help=f"list a project's {what}")
+        table.add_argument("project", nargs="?", help="its name, or its folder")
+        table.add_argument("--json", action="store_true", help="as JSON")
 
     if magic:  # these three last only as long as the process
         setup.add_argument("--chdir", action="store_true", help="enter the project, and import from it")
@@ -111,15 +115,35 @@ def find_runs(options: argparse.Namespace) -> Sequence[Run]:
     from nbenv._app.runs import read_runs
     from nbenv._app.session import current_session
     from nbenv._runs.journal import FOLDER
+
+    folder = _find_in_project(options.project, FOLDER, "No run has been recorded")
+    return read_runs([folder], machines_vanish=current_session().platform.lost_when is not None)
+
+
+def find_experiments(options: argparse.Namespace) -> Sequence[Experiment]:
+    """Finds the experiments of the project that the options name. It makes no folder, and mounts nothing."""
+    from nbenv._app.experiments import list_experiments
+
+    return list_experiments(_find_in_project(options.project, Path("model"), "There is no model folder"))
+
+
+def _find_in_project(project: str | None, subfolder: Path, if_missing: str) -> Path:
+    from nbenv._app.session import current_session
     from nbenv._storage.placement import likely_folders
 
-    platform = current_session().platform
-    places = likely_folders(options.project, platform, current_session().store.drive)
-    project = next((folder for folder in places if (folder / FOLDER).is_dir()), None)
-    if project is None:
-        where = listing(map(str, places), "or")
-        raise NbenvError(f"No run has been recorded in {where}. Give the project's name or its folder.")
-    return read_runs([project / FOLDER], machines_vanish=platform.lost_when is not None)
+    places = likely_folders(project, current_session().platform, current_session().store.drive)
+    found = next((place / subfolder for place in places if (place / subfolder).is_dir()), None)
+    if found is None:
+        raise NbenvError(f"{if_missing} in {listing(map(str, places), 'or')}. Give the project's name or its folder.")
+    return found
+
+
+def experiments_json(experiments: Sequence[Experiment]) -> str:
+    rows = [
+        {**vars(each), "folder": str(each.folder), "saved": each.saved and each.saved.isoformat()}
+        for each in experiments
+    ]
+    return json.dumps(rows, indent=2)
 
 
 def runs_json(runs: Sequence[Run]) -> str:

@@ -66,6 +66,8 @@ def nbenv(line: str, local_ns: dict[str, Any] | None = None) -> object:
         Show what each cell has cost.
     %nbenv runs [PROJECT] [--json]
         List a project's runs, and how each ended.
+    %nbenv experiments [PROJECT] [--json]
+        List a project's folders of checkpoints, with their settings, steps and best metrics.
     %nbenv changes
         Show what differs from the last run.
     %nbenv free
@@ -89,6 +91,7 @@ def _run(options: argparse.Namespace) -> object:
         "setup": _set_up,
         "dashboard": _dashboard,
         "runs": _runs,
+        "experiments": _experiments,
         "cells": lambda options: _latest_environment().cells(),
         "changes": lambda options: _latest_environment().changes(),
         "free": lambda options: _latest_environment().free_memory(),
@@ -115,6 +118,15 @@ def _dashboard(options: argparse.Namespace) -> object:
         return stop_dashboard()
     display(dashboard() if options.interval is None else dashboard(interval=options.interval))
     return None
+
+
+def _experiments(options: argparse.Namespace) -> object:
+    is_own = options.project is None and current_session().latest_project is not None
+    experiments = _latest_environment().experiments() if is_own else grammar.find_experiments(options)
+    if options.json:
+        text.write(grammar.experiments_json(experiments), sys.stdout)
+        return None
+    return experiments
 
 
 def _runs(options: argparse.Namespace) -> object:

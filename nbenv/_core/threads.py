@@ -151,6 +151,16 @@ class Background(Generic[T]):
     def wait(self, seconds: float) -> bool:
         return self._finished.wait(seconds)
 
+    def join(self) -> None:
+        """Waits for as long as the call takes."""
+        while not self.wait(0.2):  # on Windows, a wait with no limit cannot be interrupted
+            pass
+
+    def outcome(self) -> T:
+        """Waits for the call, and gives its `result()`."""
+        self.join()
+        return self.result()
+
     def abandon(self) -> None:
         """Has the call end at its next `stop_if_abandoned()`."""
         self._worker.is_abandoned = True

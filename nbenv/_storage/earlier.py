@@ -10,11 +10,14 @@ from nbenv._core.system import whole_number
 
 def set_aside(path: Path) -> Path | None:
     """Renames what is at `path`, if anything, to `<name>.earlier-<n>`."""
-    if not os.path.lexists(path):
-        return None
+    return path.rename(free_name(path)) if os.path.lexists(path) else None
+
+
+def free_name(path: Path) -> Path:
+    """Returns the next `<name>.earlier-<n>` beside `path`."""
     taken = earlier_copies(path)
     number = int(taken[-1].name.rpartition("-")[2]) + 1 if taken else 1
-    return path.rename(path.with_name(f"{path.name}.earlier-{number}"))
+    return path.with_name(f"{path.name}.earlier-{number}")
 
 
 def earlier_copies(path: Path) -> list[Path]:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import atexit
 import os
+import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from nbenv._core.facts import WEIGHTS_SUFFIXES, LogCopies, MachineStorage, Platform, ProjectStorage, Request, Saved
+from nbenv._core.facts import LogCopies, MachineStorage, Platform, ProjectStorage, Request, Saved
 from nbenv._core.records import NbenvError
 from nbenv._core.system import System
 from nbenv._core.threads import Background, Deadline, within
@@ -42,7 +44,10 @@ class Store:
         self.exports: Exports = Exports(forked_from.exports.exported if forked_from else ())
         self._on_change = self.drive.on_change = on_change
         self._logs: LogSchedule | None = None
-        self.said: set[str] = set()  # the topics of what is said only once
+        self._said: set[str] = set()
+        self.deleted_on_drive = 0  # bytes of old checkpoints
+        self.known_objects: Any = None  # the `KnownObjects` of this process's checkpoints
+        self._pending_save: Background[Callable[[], None]] | None = None
         self._last_placed: tuple[Request, Path] | None = None
 
     def place(self, request: Request, platform: Platform, say: Say, inherit: Parent | None = None) -> ProjectStorage:
@@ -142,6 +147,7 @@ class Store:
     def flush(self, storage: ProjectStorage, platform: Platform) -> None:
         from nbenv._storage.drive import mounting, watch
 
+        self.wait_for_saves()
         if not storage.drive and (storage.drive_fault or storage.blocked) and platform.is_colab:
             warnings.warn(
                 f"nbenv: {storage.paths.project} is not on Google Drive, so flush() cannot keep it.", stacklevel=3
@@ -185,10 +191,35 @@ class Store:
         if self._logs:
             self._logs.copy_soon()
 
+    def is_new_topic(self, topic: str) -> bool:
+        """Whether something that is said only once in a process has yet to be said."""
+        is_new = topic not in self._said
+        self._said.add(topic)
+        return is_new
+
+    def save_in_background(self, write: Callable[[], Callable[[], None]]) -> Background[Callable[[], None]]:
+        """Starts a save, once the last has ended. What `write` returns is called by whoever waits for it."""
+        self.wait_for_saves()
+        self._pending_save = Background(write, "nbenv-save")
+        atexit.register(self._wait_at_exit)
+        return self._pending_save
+
     def wait_for_saves(self) -> None:
-        """Waits for the checkpoints that are being written in the background. Raises the error of one that failed."""
+        """Waits for the checkpoint that is being written in the background, if any. Raises its error if it failed."""
+        if save := self._pending_save:
+            save.join()
+            self._pending_save = None
+            atexit.unregister(self._wait_at_exit)
+            save.result()()
+
+    def _wait_at_exit(self) -> None:
+        try:
+            self.wait_for_saves()
+        except NbenvError as error:
+            print(f"nbenv: {error}", file=sys.stderr)
 
     def leave_to_parent(self) -> None:
+        atexit.unregister(self._wait_at_exit)
         if self._logs:
             self._logs.leave_to_parent()
 
@@ -255,27 +286,43 @@ class Store:
 
 
 def _with_checkpoints(storage: ProjectStorage) -> ProjectStorage:
+    """Adds the newest checkpoint of the folder that was last saved in, and what is torn."""
     model, deadline = storage.paths.model, Deadline(_CHECKPOINT_SECONDS)
-    found: list[Saved] = []
+    checkpoints: list[Saved] = []
+    files: list[Saved] = []
+    examined: list[Path] = []
 
-    def examine() -> bool:
-        names = os.listdir(model)
-        if not any(name.startswith("checkpoint-") or name.endswith(WEIGHTS_SUFFIXES) for name in names):
-            return True
-        from nbenv._storage.saving.checkpoints import worth_reporting
-
-        for saved in worth_reporting(model, names):
-            if saved:
-                found.append(saved)
+    def collect(looks: Iterable[Saved | None], found: list[Saved]) -> None:
+        for saved in looks:
+            found += [saved] if saved else []
             if not deadline.remaining:
-                return False
-        return True
+                raise TimeoutError
 
-    finished = False
+    def examine() -> None:
+        names = [name for name in os.listdir(model) if not name.startswith(".")]
+        if not names:
+            examined.append(model)
+            return
+        from nbenv._storage.saving import checkpoints as stored
+        from nbenv._storage.saving import experiments
+
+        collect(stored.worth_reporting(model, names), checkpoints)
+        collect(stored.files_cut_short(model, names), files)
+        examined.append(model)
+        latest = 0.0
+        for each in experiments.checkpoint_folders(model):
+            if not deadline.remaining:
+                return
+            if each and not experiments.is_set_aside(each[0]) and (moment := experiments.last_saved(*each)) > latest:
+                found: list[Saved] = []
+                collect(stored.worth_reporting(*each) if each[0] != model else checkpoints, found)
+                if found:
+                    latest, checkpoints[:] = moment, found
+
     with suppress(OSError):  # which a folder that is gone or hung has its own problem for
-        finished = within(_CHECKPOINT_SECONDS, examine)
+        within(_CHECKPOINT_SECONDS, examine)
     return storage._replace(
-        checkpoint=next((saved for saved in found if not saved.flaw), None),
-        torn=tuple(saved for saved in found if saved.flaw),
-        examined_checkpoints=finished,
+        checkpoint=next((saved for saved in checkpoints if not saved.flaw), None),
+        torn=tuple(saved for saved in (*checkpoints, *files) if saved.flaw),
+        examined_checkpoints=bool(examined),
     )

@@ -18,6 +18,7 @@ import pytest
 import nbenv
 from nbenv._storage import store
 from nbenv._storage.saving import checkpoints as stored
+from nbenv._storage.saving import checksums
 from tests.rig import needs
 from tests.rig.tree import write_files
 
@@ -62,6 +63,11 @@ def names(folder):
 def incomplete():
     problems = nbenv.setup("p", show=False).problems
     return " ".join(f"{each.message} {each.fix}" for each in problems if each.code == "checkpoint-incomplete")
+
+
+def rewrite_manifest(folder, step):
+    """As someone who has tampered with a checkpoint would."""
+    stored.write_manifest(folder, step, stored.read_manifest(folder)._replace(checksums=checksums.of_own_files(folder)))
 
 
 def safetensors(size):
@@ -205,7 +211,7 @@ class Payload:
 def test_restoring_runs_no_code_and_the_run_goes_on(env):
     newest = save_steps(env, [None] * 3).latest().path
     (newest / "nbenv-state.pkl").write_bytes(pickle.dumps({"history": Payload()}))
-    stored.write_manifest(newest, 3, None, None)
+    rewrite_manifest(newest, 3)
     checkpoints = env.checkpoints({"history": []})
     with pytest.warns(UserWarning, match="not plain data"):
         assert checkpoints.restore() == 2
@@ -257,7 +263,7 @@ def test_saving_yields_an_empty_folder_and_adds_the_state(env):
     with env.checkpoints().saving(1, metric=3) as folder:
         assert names(folder) == []
         write_files(folder, {"sub/w": "12345"})
-    assert stored.read_manifest(env.paths.model / "checkpoint-1") == (3, None, {"sub/w": 5})
+    assert stored.read_manifest(env.paths.model / "checkpoint-1")[:3] == (3, None, {"sub/w": 5})
     assert env.checkpoints().restore() == 1
     with pytest.raises(nbenv.NbenvError, match="not saved with a state"):
         env.checkpoints({"a": []}).restore()
@@ -458,7 +464,7 @@ def test_a_flipped_byte_and_code_in_torchs_file_are_passed_over(env, torch):
         file.seek(20_000)
         file.write(b"\x01")
     torch.save({"w": Payload()}, files[2])
-    stored.write_manifest(files[2].parent, 3, None, None)
+    rewrite_manifest(files[2].parent, 3)
     with pytest.warns(UserWarning, match="not plain data.*a checksum is wrong"):
         assert checkpoints.restore() == 1
     assert not os.path.exists("ran")

@@ -165,7 +165,7 @@ def list_files(files: Iterable[Path]) -> Listing:
     for file in files:
         with suppress(FileNotFoundError):
             status = file.lstat()
-            listing[file] = status.st_size, status.st_mtime_ns
+            listing[file] = (0, 0) if stat.S_ISDIR(status.st_mode) else (status.st_size, status.st_mtime_ns)
     return listing
 
 

@@ -1,38 +1,95 @@
-"""Which checkpoints a run keeps. Only a folder with our manifest is ever deleted."""
+"""Which checkpoints a run keeps. It deletes only its own, and only once it has read those that it keeps instead."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable
+import os
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+from itertools import islice
 from pathlib import Path
 
 from nbenv._core.facts import Saved
-from nbenv._storage.saving import swap
-from nbenv._storage.saving.checkpoints import examine, newest_first, read_manifest
+from nbenv._storage.saving.checkpoints import Manifest, examine
+
+# The checkpoints of a run that is further back than this are no longer recognised, and so are never deleted.
+_MOST_EARLIER_RUNS = 100
+
+
+class Line:
+    """A run and the runs that it went on from. Their checkpoints, up to where each was left, are its own."""
+
+    def __init__(self) -> None:
+        self.run = os.urandom(6).hex()
+        self.earlier_runs: dict[str, int] = {}
+        self.best: str | None = None  # as an earlier run was told, for one that is not
+        self.since = 0.0  # the time of the checkpoint that it went on from
+        self.has_saved = self.has_told_of_others = False
+
+    def has(self, step: int, manifest: Manifest) -> bool:
+        return manifest.run == self.run or step <= self.earlier_runs.get(manifest.run, -1)
+
+    def go_on_from(self, step: int, manifest: Manifest) -> None:
+        """Becomes a new run that continues this checkpoint."""
+        runs = [*manifest.earlier_runs.items(), (manifest.run, step)]
+        self.run, self.earlier_runs = os.urandom(6).hex(), dict(runs[-_MOST_EARLIER_RUNS:])
+        self.best, self.since = manifest.best, manifest.time
+
+    def begin_again(self) -> None:
+        self.run, self.earlier_runs, self.best, self.since = os.urandom(6).hex(), {}, None, 0.0
+
+
+def ranked(checkpoints: Iterable[Saved], direction: str | None) -> list[Saved]:
+    """Sorts checkpoints by their metric, the best first and of equals the earliest. NaN is left out."""
+    if direction not in ("min", "max"):
+        return []
+    sign = 1 if direction == "min" else -1
+    rated = [saved for saved in checkpoints if saved.metric is not None and not math.isnan(saved.metric)]
+    return sorted(rated, key=lambda saved: (sign * (saved.metric or 0.0), saved.step))
 
 
 def best_of(checkpoints: Iterable[Saved], direction: str | None) -> Saved | None:
-    """Of equals, the earliest. NaN is never the best."""
-    if direction not in ("min", "max"):
-        return None
-    sign = 1 if direction == "min" else -1
-    rated = [saved for saved in checkpoints if saved.metric is not None and not math.isnan(saved.metric)]
-    return min(rated, key=lambda saved: (sign * (saved.metric or 0.0), saved.step), default=None)
+    return next(iter(ranked(checkpoints, direction)), None)
 
 
-def rotate(folder: Path, keep: int, best: str | None, unreadable: Collection[Path]) -> int:
-    """Deletes what is older than the newest `keep` whole checkpoints, but for the best. Returns the bytes deleted."""
-    manifests = {(step, path): manifest for step, path in newest_first(folder) if (manifest := read_manifest(path))}
-    if len(manifests) <= keep:
-        return 0
-    whole = [
-        saved for saved in (examine(*each) for each in manifests) if not saved.flaw and saved.path not in unreadable
+def unwanted(
+    own: Mapping[Saved, Manifest], keep: int, best: str | None, damage: Callable[[Path], str | None]
+) -> list[Saved]:
+    """Chooses which of a line's checkpoints, given with the newest first, to delete.
+
+    It keeps the newest `keep` that are sound, and the best that is sound. A better one that is not may still be
+    arriving, so that stays too. So does the best of those that were saved under another `best=`.
+    """
+    if len(own) <= keep:
+        return []
+
+    @cache
+    def is_sound(saved: Saved) -> bool:
+        return not examine(saved.step or 0, saved.path).flaw and not damage(saved.path)
+
+    newest = list(islice(filter(is_sound, own), keep))
+    if len(newest) < keep:
+        return []
+    wanted = {saved for saved in own if (saved.step or 0) >= (newest[-1].step or 0)}
+    for direction in {best, *(manifest.best for manifest in own.values())}:
+        rivals = [saved for saved, manifest in own.items() if direction in (best, manifest.best)]
+        for saved in ranked(rivals, direction):
+            wanted.add(saved)
+            if is_sound(saved):
+                break
+    linked = _link_targets({saved: own[saved] for saved in wanted})
+    return [
+        saved
+        for saved in own
+        if saved not in wanted and not any(target.is_relative_to(os.path.realpath(saved.path)) for target in linked)
     ]
-    if len(whole) < keep:
-        return 0
-    oldest_kept, the_best, deleted = whole[keep - 1].step or 0, best_of(whole, best), 0
-    for (step, path), manifest in manifests.items():
-        if step < oldest_kept and not (the_best and the_best.path == path):
-            swap.remove(path)
-            deleted += sum(manifest.files.values())
-    return deleted
+
+
+def _link_targets(checkpoints: Mapping[Saved, Manifest]) -> list[Path]:
+    """Lists where the user's own files really are. One may be a link to a file of an older checkpoint."""
+    return [
+        Path(os.path.realpath(saved.path / name))
+        for saved, manifest in checkpoints.items()
+        for name in manifest.files
+        if not name.startswith("nbenv-")
+    ]

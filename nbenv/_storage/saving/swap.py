@@ -86,16 +86,36 @@ def discard(work: Path) -> None:
     _in_use.discard(work.name)
 
 
-def remove(folder: Path) -> None:
-    """Deletes a folder so that a kill cannot leave a part of it under its name."""
+def remove(folder: Path, *, empty_first: bool = False) -> None:
+    """Deletes a folder so that a kill cannot leave a part of it under its name.
+
+    `empty_first` is for Drive, which keeps what is deleted in its Trash, and counts it against the quota.
+    """
     work, held = make_work_folder(folder.parent), ExitStack()
     try:
         _hold_large_files(folder, held)
         stop_if_abandoned()
         os.rename(folder, work / "new" / folder.name)
+        if empty_first:
+            _empty_files(work)
     finally:
         discard(work)
         Background(held.close, "nbenv-files")
+
+
+def _empty_files(work: Path) -> None:
+    """Cuts the files in a work folder to nothing, but for those that have another name or are still being read."""
+    system = System()
+    # A model that was loaded from a checkpoint may have its file mapped, and would crash if that were cut.
+    mapped = [line for line in (system.read("/proc/self/maps", 1 << 26) or "").splitlines() if work.name in line]
+    opened = [system.readlink(f"/proc/self/fd/{number}") or "" for number in system.listdir("/proc/self/fd")]
+    for parent, _, names in os.walk(work):
+        for file in (Path(parent, name) for name in names):
+            with suppress(OSError):
+                status, ending = file.lstat(), os.path.relpath(file, work.parent)
+                is_in_use = any(use.endswith(ending) for use in (*mapped, *opened))
+                if stat.S_ISREG(status.st_mode) and status.st_nlink == 1 and not is_in_use:
+                    os.truncate(file, 0)
 
 
 def _hold_large_files(folder: Path, held: ExitStack) -> None:

@@ -1,0 +1,183 @@
+"""An edited cell is noticed, and an unedited one never is."""
+
+import gc
+import time
+import uuid
+import warnings
+import weakref
+
+import pytest
+
+from tests.rig import needs
+
+pytestmark = pytest.mark.filterwarnings("error:nbenv")
+
+
+def warnings_of(call, *arguments, **options):
+    with warnings.catch_warnings(record=True) as told:
+        warnings.simplefilter("always")
+        call(*arguments, **options)
+    return "\n".join(str(each.message) for each in told if "nbenv" in str(each.message))
+
+
+def test_plain_values(env):
+    def cell(rate=0.1, sizes=(8, 4), epsilon=1.0):
+        values = {"rate": rate, "sizes": list(sizes), "epsilon": epsilon, "run_id": uuid.uuid4().hex}
+        state = {"hp": {**values, "start_time": time.time(), "api_key": uuid.uuid4().hex}, "losses": []}
+        kept.append(state)
+        checkpoints = env.checkpoints(state)
+        step = checkpoints.restore()
+        state["hp"]["epsilon"] /= 2
+        state["losses"].append(step)
+        checkpoints.save(step + 1)
+
+    kept = []
+    assert [warnings_of(cell) for _ in range(3)] == [""] * 3
+    for _ in range(2):
+        told = warnings_of(cell, rate=0.2)
+        assert "hp: 'rate' was 0.1, and is now 0.2. The checkpoint's is in force" in told
+        assert '`config={"rate": 0.2}`' in told and "start_over()" in told and "epsilon" not in told
+    assert "was (8, 4), and is now (8, 8)" in warnings_of(cell, sizes=(8, 8))
+    assert "was 1, and is now 0.5" in warnings_of(cell, epsilon=0.5)
+    assert warnings_of(cell) == ""
+
+
+def test_values_that_have_moved_on_are_no_edit_when_only_the_loops_cell_is_run_again(env):
+    progress = {"best": 0.0}
+    for _ in range(3):
+        checkpoints = env.checkpoints({"progress": progress})
+        step = checkpoints.restore()
+        progress["best"] += 1
+        checkpoints.save(step + 1)
+        progress["best"] += 1  # in a pass that was never saved
+        del checkpoints
+    assert progress == {"best": 4}
+
+
+@pytest.fixture
+def train(env, torch):
+    nn, schedules = torch.nn, torch.optim.lr_scheduler
+
+    def build(lr=0.01, kind=torch.optim.Adam, act=nn.ReLU, p=0.1, gamma=0.5, more=(), frozen=False, schedule=None):
+        model = nn.Sequential(nn.Linear(4, 8), act(), nn.Dropout(p), nn.Linear(8, 1), *more)
+        model[0].requires_grad_(not frozen)
+        optimizer = kind(model.parameters(), lr=lr)
+        scheduler = schedule(optimizer) if schedule else schedules.StepLR(optimizer, 1, gamma)
+        return {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+
+    def run(state=None, *, steps=2, **edits):
+        state = state or build(**edits)
+        checkpoints = env.checkpoints(state)
+        first = checkpoints.restore()
+        for step in range(first, first + steps):
+            state["model"](torch.ones(4)).sum().backward()
+            state["optimizer"].step()
+            if scheduler := state.get("scheduler"):
+                scheduler.step(*[1.0] * isinstance(scheduler, schedules.ReduceLROnPlateau))
+            checkpoints.save(step + 1)
+
+    run.build = build
+    return run
+
+
+@pytest.mark.full
+def test_each_kind_of_edit_to_a_torch_run(train, torch):
+    train()
+    edits = {
+        "optimizer: lr was 0.01, and is now 0.0001. The checkpoint's is in force": {"lr": 1e-4},
+        "scheduler: gamma was 0.5, and is now 0.9. The checkpoint's is in force": {"gamma": 0.9},
+        "model.1 was ReLU, and is now Tanh. Yours is in force": {"act": torch.nn.Tanh},
+        "model.2: p was 0.1, and is now 0.5. Yours is in force": {"p": 0.5},
+        "model.4 was absent, and is now Sigmoid. Yours is in force": {"more": [torch.nn.Sigmoid()]},
+        "model.0: requires_grad was True, and is now False. Yours is in force": {"frozen": True},
+        "optimizer was Adam, and is now AdamW": {"kind": torch.optim.AdamW},
+    }
+    for words, edit in edits.items():
+        told = warnings_of(train, steps=0, **edit)
+        assert words in told and told.count(" was ") == 1
+    assert warnings_of(train) == ""
+    assert "Tanh" in warnings_of(train, act=torch.nn.Tanh) and warnings_of(train, act=torch.nn.Tanh) == ""
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["OneCycleLR", "ReduceLROnPlateau", "CosineAnnealingWarmRestarts", "LambdaLR"])
+def test_what_a_scheduler_moves_is_no_edit(train, torch, name):
+    def schedule(optimizer, setting=2):
+        options = {
+            "OneCycleLR": {"max_lr": setting, "total_steps": 50},
+            "ReduceLROnPlateau": {"patience": 0, "factor": 1 / setting},
+            "CosineAnnealingWarmRestarts": {"T_0": setting, "T_mult": 2},
+            "LambdaLR": {"lr_lambda": lambda step: 1 / (setting + step)},
+        }
+        return getattr(torch.optim.lr_scheduler, name)(optimizer, **options[name])
+
+    state = train.build(schedule=schedule)
+    for each in (state, state, train.build(schedule=schedule), state):
+        train(each, steps=3)
+    assert " was " in warnings_of(train, schedule=lambda optimizer: schedule(optimizer, 3))
+
+
+@pytest.mark.full
+def test_wrappers_are_no_edit_and_no_model_is_kept_alive(train, torch):
+    state = train.build()
+    train(state)
+    model = weakref.ref(state["model"])
+    state = train.build()
+    train({**state, "model": torch.nn.DataParallel(state["model"])})
+    gc.collect()
+    assert model() is None
+
+
+@pytest.mark.full
+def test_a_scheduler_that_is_not_in_the_state(env, train, torch):
+    state = train.build()
+    scheduler = state.pop("scheduler")
+    assert warnings_of(train, state).count("'optimizer' has had a scheduler") == 1
+    assert warnings_of(env.checkpoints({**state, "all": [scheduler]}, folder="nested").restore) == ""
+    optimizer = torch.optim.SGD(state["model"].parameters(), lr=1)
+    checkpoints = env.checkpoints({"optimizer": optimizer}, folder="late")
+    checkpoints.restore()
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    assert "has had a scheduler" in warnings_of(checkpoints.save, 1)
+
+
+BUILDERS = {
+    "flax": """
+        import optax
+        from flax import nnx
+        def build(rate, drop):
+            model = nnx.Sequential(nnx.Linear(2, 2, rngs=(rngs := nnx.Rngs(0))), nnx.Dropout(drop, rngs=rngs))
+            return {"model": model, "optimizer": nnx.Optimizer(model, optax.adamw(rate), wrt=nnx.Param)}
+    """,
+    "mlx": """
+        import mlx.nn as nn, mlx.optimizers
+        def build(rate, drop):
+            return {"model": nn.Sequential(nn.Linear(2, 2), nn.Dropout(drop)), "optimizer": mlx.optimizers.Adam(rate)}
+    """,
+    "keras": """
+        os.environ["KERAS_BACKEND"] = "jax"
+        import keras
+        def build(rate, drop):
+            model = keras.Sequential([keras.Input([2]), keras.layers.Dense(2), keras.layers.Dropout(drop)])
+            model.compile(keras.optimizers.Adam(rate), "mse")
+            return {"model": model}
+    """,
+}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("library", BUILDERS)
+def test_edits_in_the_other_frameworks(machine, library):
+    needs.module(library)
+    told = machine.run(f"""{BUILDERS[library]}
+        import warnings
+        env, said = nbenv.setup(show=False), []
+        for rate, drop in (0.01, 0.25), (0.01, 0.25), (0.5, 0.25), (0.01, 0.75):
+            with warnings.catch_warnings(record=True) as told:
+                checkpoints = env.checkpoints(build(rate, drop))
+                checkpoints.restore() or checkpoints.save(1)
+            said.append(" ".join(str(each.message) for each in told if "nbenv" in str(each.message)))
+        tell(said)
+    """)
+    assert told[:2] == ["", ""] and "0.01" in told[2] and "0.5" in told[2] and "0.75" in told[3]
+    assert ("Yours is in force" if library == "flax" else "The checkpoint's is in force") in told[2]
