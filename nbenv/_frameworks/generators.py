@@ -1,4 +1,4 @@
-"""The global random generators of Python, NumPy and torch, for each rank of a run."""
+"""The global random generators of Python, NumPy, torch, torch_xla, MLX and Keras, for each rank of a run."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ import random
 import sys
 import time
 from collections.abc import Collection
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from nbenv._core.log import failing_alone
+from nbenv._frameworks import running
 from nbenv._frameworks.launch import current_rank, is_first
 
 _FILE = "nbenv-random.json"
@@ -38,14 +39,14 @@ class Exchange:
         self._wait = _WAIT_SECONDS
 
     def offer(self, step: int, device_types: Collection[str]) -> None:
-        if group := process_group():
-            _store(group).set(f"{self._prefix}/{step}/{rank()}", json.dumps(capture(device_types)))
+        if process_group():
+            shared_store().set(f"{self._prefix}/{step}/{rank()}", json.dumps(capture(device_types)))
 
     def collect(self, step: int, device_types: Collection[str]) -> dict[str, Any]:
         """Returns the generators of each rank that has offered them in time, with this one's."""
         states = {"0": capture(device_types)}
         if group := process_group():
-            store, deadline = _store(group), time.monotonic() + self._wait
+            store, deadline = shared_store(), time.monotonic() + self._wait
             keys = {other: f"{self._prefix}/{step}/{other}" for other in range(1, group.get_world_size())}
             while keys and not store.check(list(keys.values())) and time.monotonic() < deadline:
                 time.sleep(0.005)
@@ -70,41 +71,93 @@ def read(folder: Path) -> dict[str, Any]:
         return {}
 
 
-def put_back(states: dict[str, Any]) -> None:
-    """Those of libraries that are loaded, and of devices that this machine has."""
-    numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
-    if "python" in states:
-        version, words, gauss = states["python"]
-        random.setstate((version, tuple(words), gauss))
-    if numpy and "numpy" in states:
-        numpy.random.set_state(states["numpy"])
-    for device_type, text in states.get("torch", {}).items() if torch else ():
-        assert torch
-        state = torch.tensor(list(bytes.fromhex(text)), dtype=torch.uint8, device="cpu")
-        if device_type == "cpu":
-            torch.set_rng_state(state)
-        elif device_type in _DEVICE_TYPES and _is_available(torch, device_type):
-            with suppress(RuntimeError):  # another vendor's GPU, whose generator differs
-                getattr(torch, device_type).set_rng_state(state)
-
-
 def capture(device_types: Collection[str]) -> dict[str, Any]:
-    """It starts no device: only CUDA, if it is running, and those that the state's tensors are on are asked."""
+    """Returns the generators of the libraries that are loaded, as JSON data. It starts no device.
+
+    `device_types` are those that the state's tensors are on, which must be running for that reason.
+    """
     states: dict[str, Any] = {"python": random.getstate()}
     if numpy := sys.modules.get("numpy"):
         states["numpy"] = json.loads(json.dumps(numpy.random.get_state(legacy=False), default=lambda a: a.tolist()))
     if torch := sys.modules.get("torch"):
-        tensors = {kind: getattr(torch, kind).get_rng_state() for kind in _DEVICE_TYPES if kind in device_types}
-        if torch.cuda.is_initialized():
-            tensors["cuda"] = torch.cuda.get_rng_state()
-        tensors["cpu"] = torch.get_rng_state()
-        states["torch"] = {kind: bytes(tensor.tolist()).hex() for kind, tensor in tensors.items()}
+        states["torch"] = _capture_torch(torch, device_types)
+    if running.xla_is_started():
+        states["torch_xla"] = _xla_model().get_rng_state()
+    if mx := sys.modules.get("mlx.core"):
+        states["mlx"] = mx.random.state[0].tolist()
+    if seeds := _keras_seeds():
+        states["keras"] = sys.modules["keras"].ops.convert_to_numpy(seeds.state).tolist()
     return states
 
 
-def _is_available(torch: Any, device_type: str) -> bool:
+def put_back(states: dict[str, Any]) -> None:
+    """Restores the generators of the libraries that are loaded, and of the devices that this machine has."""
+    if "keras" in states and "keras" in sys.modules:  # first, since making its generator draws from Python's
+        sys.modules["keras.src.random.seed_generator"].global_seed_generator().state.assign(states["keras"])
+    if "python" in states:
+        version, words, gauss = states["python"]
+        random.setstate((version, tuple(words), gauss))
+    if "numpy" in states and "numpy" in sys.modules:
+        sys.modules["numpy"].random.set_state(states["numpy"])
+    if "torch" in states and "torch" in sys.modules:
+        _put_back_torch(sys.modules["torch"], states["torch"])
+    if "torch_xla" in states and running.xla_is_started():
+        _xla_model().set_rng_state(states["torch_xla"])
+    if "mlx" in states and "mlx.core" in sys.modules:
+        high, low = states["mlx"]  # its state cannot be assigned, but a seed is just those two words
+        sys.modules["mlx.core"].random.seed(high << 32 | low)
+
+
+def _capture_torch(torch: Any, device_types: Collection[str]) -> dict[str, str]:
+    """Returns the CPU's generator, the present device's by its type, and each GPU's by its number if there are more."""
+    states = {"cpu": torch.get_rng_state()}
+    for kind in _DEVICE_TYPES:
+        module = getattr(torch, kind, None)
+        if module and (kind in device_types or (kind != "mps" and module.is_initialized())):
+            states[kind] = module.get_rng_state()
+            # A generator is kept in RAM, so reading it starts nothing on a GPU that has not been used.
+            if kind != "mps" and (count := module.device_count()) > 1:
+                states |= {f"{kind}:{index}": module.get_rng_state(index) for index in range(count)}
+    return {device: to_text(state) for device, state in states.items()}
+
+
+def _put_back_torch(torch: Any, states: dict[str, str]) -> None:
+    torch.set_rng_state(from_text(states["cpu"]))
+    for kind in _DEVICE_TYPES:
+        if kind in states and is_available(torch, kind):
+            module = getattr(torch, kind)
+            indexes = range(module.device_count()) if f"{kind}:0" in states else ()
+            numbered = {index: states[f"{kind}:{index}"] for index in indexes if f"{kind}:{index}" in states}
+            with failing_alone("Restoring a GPU's generator"):  # another vendor's differs
+                for index, text in numbered.items():
+                    module.set_rng_state(from_text(text), index)
+                if states[kind] not in numbered.values():  # the GPU that was in use has another number here
+                    module.set_rng_state(from_text(states[kind]))
+
+
+def to_text(state: Any) -> str:
+    """Writes the state of one of torch's generators."""
+    return bytes(state.tolist()).hex()
+
+
+def from_text(text: str) -> Any:
+    torch = sys.modules["torch"]
+    return torch.tensor(list(bytes.fromhex(text)), dtype=torch.uint8, device="cpu")
+
+
+def is_available(torch: Any, device_type: str) -> bool:
     module = torch.backends.mps if device_type == "mps" else getattr(torch, device_type, None)
-    return bool(module and module.is_available())
+    return bool(device_type in _DEVICE_TYPES and module and module.is_available())
+
+
+def _xla_model() -> Any:
+    return sys.modules["torch_xla.core.xla_model"]
+
+
+def _keras_seeds() -> Any:
+    """Returns the generator of Keras's random functions that are given no seed, if one has been called."""
+    settings = sys.modules.get("keras.src.backend.common.global_state")
+    return settings.get_global_attribute("global_seed_generator") if settings else None
 
 
 def process_group() -> Any:
@@ -112,5 +165,6 @@ def process_group() -> Any:
     return distributed if distributed and distributed.is_available() and distributed.is_initialized() else None
 
 
-def _store(distributed: Any) -> Any:
-    return distributed.distributed_c10d._get_default_store()
+def shared_store() -> Any:
+    """Returns the key-value store that the ranks of the process group share."""
+    return process_group().distributed_c10d._get_default_store()

@@ -1,0 +1,64 @@
+"""Where a value is in a state, and what is remembered about those places."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+class Place(NamedTuple):
+    """The way to a value, as the user would type it. It is the same in the run that saves and the one that resumes."""
+
+    short: str  # such as 'history'['loss'][0]
+    text: str  # such as state['history']['loss'][0]
+    in_sequence: bool = False  # below an item of a list or a deque, which may be another item by now
+    in_object: bool = False  # below an object that is handed its state, and moves it where it needs it
+    fills: bool = True  # false where the live value is only a pattern for the restored one
+
+    @classmethod
+    def of(cls, name: str) -> Place:
+        return cls(repr(name), f"state[{name!r}]")
+
+    def __str__(self) -> str:
+        return self.text
+
+    def then(self, step: str) -> Place:
+        return Place(self.short + step, self.text + step, self.in_sequence, self.in_object, self.fills)
+
+    def key(self, key: object) -> Place:
+        return self.then(f"[{key!r}]")
+
+    def item(self, index: int) -> Place:
+        return Place(f"{self.short}[{index}]", f"{self.text}[{index}]", True, self.in_object, self.fills)
+
+    def inside(self, step: str) -> Place:
+        return self.then(step)._replace(in_object=True, fills=False)
+
+
+@dataclass
+class Start:
+    """How the state looked when it was given, by place. That tells what the run has changed from what an edit has."""
+
+    trainable_only: bool
+    keys: dict[str, Collection[Any]] = field(default_factory=dict)  # of each dict
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of each list, deque and immutable array
+    objects: set[str] = field(default_factory=set)
+    fingerprints: dict[str, dict[str, str]] = field(default_factory=dict)  # of each model's weights, by name
+    removed: set[str] = field(default_factory=set)  # the keys that the run had deleted before it was resumed
+
+
+@dataclass
+class Notes:
+    """What a checkpoint says of its places, beside their values."""
+
+    objects: dict[str, str] = field(default_factory=dict)  # the class of each object that is stored as plain data
+    devices: dict[str, str] = field(default_factory=dict)  # of each tensor that was not on the CPU
+    removed: list[str] = field(default_factory=list)  # the keys that the run has deleted
+    shrunk: list[str] = field(default_factory=list)  # the lists and deques that it has taken items from
+
+
+class SavedState(dict[str, Any]):
+    """What was read from a checkpoint, by name. One that has no notes does not tell which values were one object."""
+
+    notes: Notes | None = None
