@@ -164,7 +164,7 @@ def check_what_does_not_fit_is_refused():
         return eqx.nn.Linear(2, width, key=jax.random.key(0), **options)
 
     for top in (jnp.ones(2), linear(2)):
-        with pytest.raises(TypeError, match="cannot be restored in place. Put it in a dict"):
+        with pytest.raises(TypeError, match=r"cannot be restored in place\. Put it in a dict"):
             State({"model": top})
     with pytest.raises(Misfit, match=r"'run'\[0\].weight has the shape \(2, 2\), not \(3, 2\)"):
         carry({"run": [linear(2)]}, {"run": [linear(3)]})
