@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -252,16 +253,41 @@ class Environment:
 
         >>> env.flush()
         """
-        session = current_session()
-        session.store.flush(self._project.storage, session.platform)
+        session, storage = current_session(), self._project.storage
+        with session.record().flushing() if storage.drive else nullcontext():
+            session.store.flush(storage, session.platform)
+
+    def unattended(self, wait: float = 60) -> AbstractContextManager[None]:
+        """Wraps work that you leave running. When the block ends, it flushes and gives Colab's runtime back.
+
+        It first counts down `wait` seconds, which Stop cancels. It keeps the runtime if the project is not safe on
+        Drive. An error is logged, and told by the next panel. Off Colab it only waits for the saves.
+
+        >>> with env.unattended():
+        ...     saved = env.checkpoints({"losses": [0.5]}).save(1)
+        """
+        from nbenv._app.unattended import Unattended
+
+        return Unattended(self._project.storage, wait)
+
+    def restore_output(self) -> None:
+        """On Kaggle, brings in the checkpoints, logs and runs of the earlier version whose output you have attached.
+
+        It overwrites nothing. With no such output, or on another host, it does nothing.
+
+        >>> env.restore_output()
+        """
+        from nbenv._app.restoring_output import restore_output
+
+        restore_output(current_session(), self._project)
 
     def _read_journals(self, read: Callable[[list[Path]], T]) -> T:
         from nbenv._app.record import journal_folders
         from nbenv._storage.drive import watch
 
-        storage = self._project.storage
+        storage, attached = self._project.storage, self._project.attached_journals
         try:
-            return watch.run(lambda job: read(journal_folders(storage)), storage.drive)
+            return watch.run(lambda job: read([*attached, *journal_folders(storage)]), storage.drive)
         except OSError as error:
             raise NbenvError(f"The run record cannot be read. {watch.failure_of(error)}") from error
 
@@ -306,4 +332,4 @@ class Environment:
 
 def _note_save(checkpoint: Checkpoint) -> None:
     """Marks a save on the timeline. It is not a method, so that `Checkpoints` can be pickled."""
-    current_session().record().cell_watcher.note_save(checkpoint.step)
+    current_session().record().cell_watcher.note_save(checkpoint.step, str(checkpoint.path.parent))

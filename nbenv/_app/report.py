@@ -11,6 +11,7 @@ from typing import Any
 
 from nbenv._app.session import current_session
 from nbenv._checks import diagnose
+from nbenv._checks.runs import last_run_news
 from nbenv._core.facts import Facts, Frontend
 from nbenv._core.records import ReportFields
 from nbenv._core.redaction import without_exported_secrets
@@ -78,7 +79,9 @@ def report(
 
 
 def build_page(facts: Facts, hints: tuple[str, ...] = ()) -> Page:
-    return Page(build_report(facts), facts.storage, prepare.changes(), hints, facts.read_at, facts.record_fault)
+    news, ending = last_run_news(facts), facts.last_run and facts.last_run.ending
+    page = Page(build_report(facts), facts.storage, prepare.changes(), hints, facts.read_at, facts.record_fault)
+    return page._replace(last_run=news, has_last_run_failed=bool(news and ending and ending.error))
 
 
 def build_report(facts: Facts) -> Report:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import time
 from collections import UserList
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from nbenv._checks.runs import environment
 from nbenv._core.facts import Facts
+from nbenv._core.last_run import Ending
 from nbenv._core.words import duration
 from nbenv._runs import changes, endings, journal
 from nbenv._runs.records import Cell, Change, RunFields, run_fields
@@ -26,10 +27,13 @@ class _Table(UserList[T]):
     layout: tables.Layout
 
     def __repr__(self) -> str:
-        return tables.table_text(self.data, self.layout)
+        return tables.table_text(self.data, self._layout())
 
     def _repr_html_(self) -> str:
-        return html.frame(tables.table_html(self.data, self.layout))
+        return html.frame(tables.table_html(self.data, self._layout()))
+
+    def _layout(self) -> tables.Layout:
+        return self.layout
 
 
 class Cells(_Table[Cell]):
@@ -43,9 +47,10 @@ class Changes(_Table[Change]):
 class Run(RunFields):
     """One kernel's or one script's time in a project, from `env.runs()`. In a notebook it shows its timeline.
 
-    `ending` is "running", "ended", "stopped" (while no cell ran), "out-of-memory", "crashed", "killed", "vanished"
-    or "unknown" (it is on another machine), and `explanation` says so in words. `readings` has rows of load and
-    memory over time, and `saves` the checkpoints' steps and times.
+    `ending` is "running", "ended", "stopped" (while no cell ran), "out-of-memory", "crashed", "killed", "vanished",
+    "terminated" (as by a restart of a stuck kernel) or "unknown" (it is on another machine). `explanation` says so in
+    words, with the notebook, the job and any error. `readings` has rows of load and memory over time, and `saves` the
+    checkpoints' steps and times.
 
     >>> env.runs()[-1].ending
     'running'
@@ -77,19 +82,27 @@ class Run(RunFields):
 
 
 class Runs(_Table[Run]):
-    layout = tables.RUNS
+    def __init__(self, runs: Iterable[Run] = (), endings: Mapping[str, Ending] | None = None) -> None:
+        super().__init__(runs)
+        self._endings = endings or {}
+
+    def __getitem__(self, index: Any) -> Any:
+        return Runs(self.data[index], self._endings) if isinstance(index, slice) else self.data[index]
+
+    def _layout(self) -> tables.Layout:
+        return tables.runs_layout(self._endings)
 
 
 def read_runs(folders: Sequence[Path], *, machines_vanish: bool, this_id: str | None = None) -> Runs:
     """Reads the runs in these folders, oldest first but this process's own last. It writes nothing."""
-    runs = []
+    runs, by_id = [], {}
     for run_id, path in journal.find_runs(folders).items():
         with suppress(KeyError, TypeError, ValueError, OverflowError, OSError):  # a journal that makes no sense
             if lines := journal.read(path):
-                ending = endings.ending_of(lines, machines_vanish=machines_vanish)
+                ending = by_id[run_id] = endings.ending_of(lines, machines_vanish=machines_vanish)
                 fields: dict[str, Any] = run_fields(run_id, lines, ending, time.time())
                 runs.append(Run(**{**fields, "cells": Cells(fields["cells"])}))
-    return Runs(sorted(runs, key=lambda run: run.id == this_id))
+    return Runs(sorted(runs, key=lambda run: run.id == this_id), by_id)
 
 
 def read_changes(folders: Sequence[Path], since: object, facts: Facts, *, last_id: str | None) -> Changes:
@@ -103,5 +116,5 @@ def read_changes(folders: Sequence[Path], since: object, facts: Facts, *, last_i
             return Changes()
         raise ValueError(f"This project has no run {run_id!r}. `env.runs()` lists those that it has.")
     packages = next((entry for kind, entry in reversed(lines) if kind == "packages"), None)
-    environments = lines[0][1]["environment"], {**environment(facts), "image": host_image()}
+    environments = lines[0][1].get("environment", {}), {**environment(facts), "image": host_image()}
     return Changes(Change(name=n, before=a, after=b) for n, a, b in changes.compare(environments, packages))

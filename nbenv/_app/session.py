@@ -20,7 +20,7 @@ from nbenv._core.last_run import LastRun
 from nbenv._core.log import failing_alone
 from nbenv._core.system import System
 from nbenv._core.threads import within
-from nbenv._core.words import Say
+from nbenv._core.words import Say, listing
 from nbenv._frameworks import prepare, running
 from nbenv._hosts.frontends import COLAB, current_shell, detect_frontend, is_called_from
 from nbenv._hosts.platforms import detect_platform
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from nbenv._app.record import RunRecord
     from nbenv._monitor.sampler import Sampler
     from nbenv._monitor.series import LiveSeries
+    from nbenv._storage.attached import Output
 
 _DISK = "the disk"
 
@@ -45,6 +46,20 @@ class Project:
         self.notices: tuple[str, ...] = ()  # hints that are told even to someone who asked for silence
         self.last_run: LastRun | None = None
         self.record_fault: str | None = None
+        self.attached: Sequence[Output] = ()  # its earlier outputs on Kaggle, until one has been brought in
+
+    @property
+    def attached_journals(self) -> list[Path]:
+        return self.attached[0].journals if len(self.attached) == 1 else []
+
+    @property
+    def attached_hints(self) -> tuple[str, ...]:
+        if not self.attached:
+            return ()
+        places = listing(str(output.place) for output in self.attached)
+        if len(self.attached) > 1:
+            return (f"Earlier outputs of this project are in {places}. Keep one attached, for `env.restore_output()`.",)
+        return (f"An earlier output of this project is in {places}. Run `env.restore_output()` to go on from it.",)
 
     def __str__(self) -> str:
         return f"the folders of {self.storage.folders[0].path}"
@@ -61,6 +76,7 @@ class Session:
         self.panels: list[Any] = []  # those whose buttons still work
         self.dashboard: Any = None
         self.owes_greeting = False  # `%load_ext` shows a panel after its cell, unless that cell shows something
+        self.unattended_blocks = 0  # how many are open, one inside the other
         self._machine: Facts | None = forked_from._machine if forked_from else None
         self._trials: dict[str, tuple[Trial, Facts]] = {}  # each with the facts that it was run under
         self._projects: WeakSet[Project] = WeakSet()
@@ -121,7 +137,8 @@ class Session:
         """The latest look, for one project or for the machine alone."""
         if project is None:
             return self._with_trials(self._machine or self.look())
-        facts = self.facts_for(project.request, self.store.current(project.storage))
+        storage = self.store.current(project.storage)
+        facts = self.facts_for(project.request, storage._replace(hints=(*storage.hints, *project.attached_hints)))
         return facts._replace(last_run=project.last_run, record_fault=project.record_fault)
 
     def facts_for(self, request: Request, storage: ProjectStorage | None = None) -> Facts:
@@ -138,6 +155,8 @@ class Session:
             storage = storage._replace(caches=within(1.5, lambda: default_caches(self.platform, System())))
         project = self.latest_project = Project(request, storage._replace(hints=(*storage.hints, *notices)))
         project.notices = (*storage.hints, *notices) if notebooks else notices
+        if self.platform.input_folder and not storage.inherited:
+            self._look_for_outputs(project)
         if not is_script:
             self._notebooks_project = project
         if request.chdir:
@@ -204,10 +223,21 @@ class Session:
 
     def _keep_record(self, project: Project) -> None:
         if project.request.record:
-            project.last_run = self.record().open(self.facts(project), project.storage)
+            project.last_run = self.record().open(self.facts(project), project.storage, project.attached_journals)
             project.record_fault = self.record().fault
         elif self._record:
             self._record.turn_off()
+
+    def _look_for_outputs(self, project: Project) -> None:
+        from nbenv._storage.attached import find_outputs, was_brought_in
+
+        def look() -> list[Output]:
+            outputs = find_outputs(project.storage.paths, self.platform)
+            return [] if any(was_brought_in(output, project.storage.paths) for output in outputs) else outputs
+
+        with failing_alone("Looking for an earlier output"):
+            project.attached = within(2.0, look)
+        project.notices += project.attached_hints
 
     def _move_caches(self, storage: ProjectStorage, where: str) -> tuple[str, ...]:
         before = os.environ.get(JAX_CACHE)

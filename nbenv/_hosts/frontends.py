@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from types import FrameType
 from typing import Any
@@ -23,6 +24,8 @@ PYCHARM = Frontend("pycharm", "PyCharm", "text")
 SCRIPT = Frontend("script", "Local", "text", has_magics=False)
 FRONTENDS = (COLAB, JUPYTER, VSCODE, VOILA, DATABRICKS, BATCH, MARIMO, IPYTHON, SPYDER, PYCHARM, SCRIPT)
 
+# VS Code makes the name of a remote session unique, with UUIDs after the notebook's own name.
+_VSCODE_SUFFIX = r"(-jvsc)?-([0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})+(?=\.ipynb$)"
 _BY_SHELL_CLASS = {"SpyderShell": SPYDER, "PyDevTerminalInteractiveShell": PYCHARM, "DatabricksShell": DATABRICKS}
 
 
@@ -53,6 +56,20 @@ def current_cell_id() -> str | None:
     return cell_id
 
 
+def current_notebook() -> str | None:
+    """The path of this kernel's notebook, where the front end tells. After a rename it may be the old one."""
+    shell = current_shell()
+    if not hasattr(shell, "kernel"):  # a script or a terminal only inherits the variable
+        return None
+    path = str(shell.user_ns.get("__vsc_ipynb_file__") or _without_vscode_suffix(System().env("JPY_SESSION_NAME")))
+    is_made_up = os.path.basename(path).startswith("__notebook")  # by Kaggle
+    return path if path.endswith(".ipynb") and not is_made_up else None
+
+
+def _without_vscode_suffix(session: str) -> str:
+    return re.sub(_VSCODE_SUFFIX, "", session) if session.count("-") >= 5 else session
+
+
 def _request(shell: Any) -> dict[str, Any]:
     return getattr(shell, "parent_header", None) or {}
 
@@ -77,7 +94,8 @@ def detect_frontend(system: System, shell: Any, platform: Platform) -> Frontend:
     # papermill and nbclient set no variable. They differ from a person in refusing to answer input().
     if getattr(kernel, "_allow_stdin", True) is False or system.env("KAGGLE_KERNEL_RUN_TYPE") == "Batch":
         return BATCH
-    if "__vsc_ipynb_file__" in shell.user_ns or "-jvsc-" in system.env("JPY_SESSION_NAME"):
+    session = system.env("JPY_SESSION_NAME")
+    if "__vsc_ipynb_file__" in shell.user_ns or "-jvsc-" in session or session != _without_vscode_suffix(session):
         return VSCODE
     return COLAB if platform.is_colab and is_colab_shell(shell) else JUPYTER
 

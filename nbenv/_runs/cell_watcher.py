@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
 from nbenv._core.log import failing_alone
-from nbenv._core.redaction import mask_secrets
-from nbenv._runs.usage import Meter
+from nbenv._runs.harmless import harmless_code
+from nbenv._runs.usage import Meter, Usage
 
 if TYPE_CHECKING:
     from nbenv._monitor.sampler import Sampler
@@ -76,9 +76,8 @@ class CellWatcher:
             self._thread.start()
 
     def announce_cell(self) -> None:
-        cell, running = self._cell, self.running
-        if cell and running:
-            self._tell("start", {**running, "ram": cell.usage.ram})
+        if running := self.running:
+            self._tell("start", running)
 
     def end_cell(self, status: str) -> None:
         cell, running = self._cell, self.running
@@ -100,11 +99,13 @@ class CellWatcher:
         if usage.child_peak > before.child_peak:
             peaks.append(usage.child_peak)
         cpu_seconds = max(0.0, usage.cpu_seconds - before.cpu_seconds)
+        peak = max(filter(None, peaks), default=None)
         figures = {
             "seconds": round(seconds, 4),
             "status": status,
             "cpu_seconds": round(cpu_seconds, 4),
-            "ram_peak": max(filter(None, peaks), default=None),
+            "ram_peak": peak,
+            "ram_peak_may_be_higher": (peak and _may_have_missed_a_peak(peak, before, usage)) or None,
             "ram_change": usage.ram - before.ram if usage.ram and before.ram else None,
         }
         if samples:
@@ -116,9 +117,17 @@ class CellWatcher:
         self.cells.append(entry)
         self._tell("cell", entry)
 
-    def note_save(self, step: int) -> None:
-        self.saves.append(entry := {"step": step, "time": round(time.time(), 3)})
+    def note_save(self, step: int, folder: str = "") -> None:
+        """Marks that a checkpoint was saved in `folder`. Any thread may call it."""
+        self.saves.append(entry := {"step": step, "time": round(time.time(), 3), "folder": folder})
         self._tell("save", entry)
+
+    def add_reading(self, point: Point) -> None:
+        from nbenv._monitor.timeline import Timeline
+
+        self.timeline = self.timeline or Timeline()
+        self.timeline.add(point)
+        self._tell("reading", point)
 
     def _watch(self) -> None:
         time.sleep(_SETTLE_SECONDS)
@@ -136,7 +145,6 @@ class CellWatcher:
                 self._catch_up(0.0)
 
     def _sample(self, cell: _RunningCell) -> None:
-        from nbenv._monitor.timeline import Timeline
         from nbenv._runs.samples import CellSamples
 
         sampler = self._sampler()
@@ -147,9 +155,7 @@ class CellWatcher:
             samples = cell.samples or CellSamples(sampler.instruments.limits)
             point: Point = samples.add(taken)
             cell.samples = samples
-            self.timeline = self.timeline or Timeline()
-            self.timeline.add(point)
-            self._tell("reading", point)
+            self.add_reading(point)
 
     def _catch_up(self, cell_seconds: float) -> None:
         if listener := self.listener:
@@ -163,12 +169,18 @@ class CellWatcher:
 def first_line(code: str) -> str:
     """Picks the line that stands for a cell.
 
-    The first that says what the cell does, with its secrets masked. Imports count only if there is nothing else.
+    The first that says what the cell does, less what may be a secret. Imports count only if there is nothing else.
     """
     start = code[:4000]
     lines = (line.strip() for line in (*re.sub(_IMPORT, "", start).splitlines(), *start.splitlines()))
-    line = mask_secrets(next((line for line in lines if line and not line.startswith(_SAYS_NOTHING)), ""))
+    line = harmless_code(next((line for line in lines if line and not line.startswith(_SAYS_NOTHING)), ""))
     return line if len(line) <= _SOURCE_LENGTH else line[: _SOURCE_LENGTH - 1] + "…"
+
+
+def _may_have_missed_a_peak(peak: float, before: Usage, after: Usage) -> bool:
+    """Whether RAM may have gone higher between two readings. The system keeps only each process's highest ever."""
+    had_children = after.ended_childrens_seconds > before.ended_childrens_seconds
+    return bool(had_children or before.childrens_ram or after.childrens_ram or peak < 0.95 * after.own_peak)
 
 
 def _rounded(value: float | None) -> float | None:

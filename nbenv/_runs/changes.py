@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from nbenv._core.frameworks import FRAMEWORKS
-from nbenv._software.distributions import normalise, read_installed
+from nbenv._software.conflicts import stale_modules
+from nbenv._software.distributions import Installed, normalise, read_installed
 
 _FIRST = ("Python", "image", "accelerator", "driver", *FRAMEWORKS)
 
@@ -25,6 +26,27 @@ def current_packages() -> dict[str, Any]:
     return {"versions": versions, "imported": sorted(name for name in modules if not name.startswith("_"))}
 
 
+def packages_in_use(earlier: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Like `current_packages()`, but a package that was replaced after its import keeps the version that is loaded.
+
+    `earlier` is what this returned last time.
+    """
+    installed, packages = read_installed(), current_packages()
+    versions = packages["versions"]
+    versions.update({normalise(stale.package): stale.loaded for stale in stale_modules(installed)})
+    if earlier:  # not every module states its version
+        imported = set(earlier["imported"])
+        for name, version in earlier["versions"].items():
+            if versions.get(name) != version and _is_imported(name, imported, installed):
+                versions[name] = version
+    return packages
+
+
+def _is_imported(name: str, modules: set[str], installed: Installed) -> bool:
+    distribution = installed.get(name)
+    return name in map(normalise, modules) or bool(distribution and distribution.modules() & modules)
+
+
 def compare(
     environments: tuple[Mapping[str, Any], Mapping[str, Any]], earlier_packages: Mapping[str, Any] | None
 ) -> Iterator[tuple[str, str | None, str | None]]:
@@ -36,11 +58,8 @@ def compare(
     if not earlier_packages:
         return
     installed, packages = read_installed(), current_packages()
-    old, new = earlier_packages["versions"], packages["versions"]
-    imported = {*earlier_packages["imported"], *packages["imported"]}
-    imported_names = set(map(normalise, imported))
+    old, new = earlier_packages.get("versions", packages["versions"]), packages["versions"]
+    imported = {*earlier_packages.get("imported", ()), *packages["imported"]}
     for name in sorted((old.keys() | new.keys()) - set(map(normalise, FRAMEWORKS))):
-        if old.get(name) != new.get(name):
-            distribution = installed.get(name)
-            if name in imported_names or (distribution and distribution.modules() & imported):
-                yield name, old.get(name), new.get(name)
+        if old.get(name) != new.get(name) and _is_imported(name, imported, installed):
+            yield name, old.get(name), new.get(name)

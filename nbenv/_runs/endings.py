@@ -2,109 +2,152 @@
 
 from __future__ import annotations
 
-import os
-import re
-import sys
+import math
 import time
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from pathlib import PureWindowsPath
 from typing import Any
 
 from nbenv._core.last_run import Ending
 from nbenv._core.system import System
 from nbenv._hardware import cgroups
+from nbenv._runs import owners
+from nbenv._runs.crashes import read_trace
 from nbenv._runs.journal import Line
 
-# A kernel on another machine writes every few seconds during a cell, unless one long call holds the GIL.
+# A run at work writes at least every ten seconds, unless one long call holds the GIL.
 _SILENT_SECONDS = 600.0
+_SILENT_SECONDS_AT_THE_LIMIT = 20.0
+_AT_THE_LIMIT = 0.95  # of the RAM
+_NEAR_THE_JOBS_END = 90.0  # seconds. SLURM looks at the time limits about once a minute
+_SECONDS_TO_OBEY_A_SIGNAL = 120.0
+# A run that is still heard from this long after a flush, or after it gave its runtime back, has gone on.
+_SECONDS_TO_LEAVE = {"flushed": 8.0, "released": 120.0}
 
 
-def this_process() -> dict[str, Any]:
-    return {"machine": _machine(), "pid": os.getpid(), "birth": _birth(os.getpid())}
+class Progress:
+    """Follows a journal's lines. `ending` is the last that was heard, with `how` still unknown."""
+
+    def __init__(self, header: Mapping[str, Any]) -> None:
+        self.kills: int | None = header.get("kills")  # the count of out-of-memory kills, when it was last read
+        self._leaves_by = math.inf
+        notebook = header.get("notebook")
+        self.ending = Ending(
+            "unknown",
+            float(header["started"]),
+            header.get("script"),
+            ram_limit=header.get("ram_limit"),
+            notebook=notebook and PureWindowsPath(notebook).name,  # which splits at either kind of slash
+            job=header.get("job"),
+        )
+
+    def follow(self, kind: str, entry: Mapping[str, Any]) -> None:
+        self.kills = entry.get("kills", self.kills)
+        news: dict[str, Any]
+        if kind == "start":
+            news = {"heard": entry["started"], "cell": entry["number"], "source": entry["source"], "error": None}
+        elif kind == "reading":
+            news = {"heard": entry["time"], "ram": entry.get("ram")}
+        elif kind == "cell":
+            news = {"heard": entry["started"] + entry["seconds"], "cell": None, "source": None, "ram": None}
+        elif kind == "save":
+            news = {"step": entry["step"], "saved_in": entry.get("folder") or None, "saved_at": entry["time"]}
+            news |= {"heard": entry["time"], "error": None, "last_act": None}
+        elif kind == "error":
+            news = {"error": entry["error"], "failed_cell": entry.get("cell"), "failed_at": entry["time"]}
+        elif kind == "flush":
+            act = "released" if entry.get("release") else "flushed"
+            news = {"heard": entry["time"], "last_act": None if entry["state"] == "failed" else act}
+            self._leaves_by = entry["time"] + _SECONDS_TO_LEAVE[act] if entry["state"] == "done" else math.inf
+        else:
+            return
+        if news.get("heard", 0) > self._leaves_by:
+            news["last_act"] = None
+        self.ending = self.ending._replace(**news)
 
 
 def ending_of(lines: Sequence[Line], *, machines_vanish: bool) -> Ending:
     """Works out how a run ended. `machines_vanish` holds on a host that gives each session a new machine."""
-    run, (last_kind, last) = lines[0][1], lines[-1]
+    header, (last_kind, last) = lines[0][1], lines[-1]
+    progress = Progress(header)
     if last_kind == "end":
-        return Ending(**{"script": run.get("script"), **{name: last[name] for name in Ending._fields if name in last}})
-    ending, kills = _last_state(lines)
-    is_working = ending.cell is not None or ending.script is not None
-    if run["machine"] != _machine():
-        if ending.script is not None:  # it writes nothing while it runs, so its silence says nothing
-            return ending
-        if machines_vanish or (is_working and time.time() - ending.heard > _SILENT_SECONDS):
-            return ending._replace(how="vanished" if is_working else "stopped")
-        return ending
-    if _birth(run["pid"]) == run["birth"]:
+        known = {name: last[name] for name in Ending._fields if last.get(name) is not None}
+        return progress.ending._replace(**{**known, "how": last["how"]})
+    for line in lines:
+        progress.follow(*line)
+    ending = progress.ending
+    if owners.is_alive(header):
         return ending._replace(how="running")
-    if crash := _crash(run.get("crash_file")):
-        return ending._replace(how="crashed", signal=crash[0], stack=crash[1])
-    if not is_working:
-        return ending._replace(how="stopped")
-    now = cgroups.read_oom_kills(System(), run["kill_counter"]) if run.get("kill_counter") else None
-    has_risen = now is not None and kills is not None and now > kills
-    return ending._replace(how="out-of-memory" if has_risen else "killed")
-
-
-def _last_state(lines: Sequence[Line]) -> tuple[Ending, int | None]:
-    """Finds the last that was heard from a run, with the count of out-of-memory kills at that moment."""
-    run = lines[0][1]
-    idle = ending = Ending("unknown", float(run["started"]), run.get("script"))._replace(
-        ram_limit=run.get("ram_limit"), gpu_memory_limit=run.get("gpu_memory_limit")
+    if ending.last_act == "released":
+        return ending._replace(how="ended")
+    ending = _by_its_trace(header, ending) or (
+        _gone_from_here(header, progress) if owners.ran_here(header) else _elsewhere(header, ending, machines_vanish)
     )
-    kills = run.get("kills")
-    for kind, entry in lines:
-        kills = entry.get("kills", kills)
-        if kind == "start":
-            ending = idle._replace(
-                heard=entry["started"], cell=entry["number"], source=entry["source"], ram=entry.get("ram")
-            )
-        elif kind == "reading":
-            ending = ending._replace(heard=entry["time"], ram=entry.get("ram"), gpu_memory=entry.get("gpu_memory"))
-        elif kind == "cell":
-            ending = idle._replace(heard=entry["started"] + entry["seconds"])
-    return ending, kills
+    is_out_of_time = abs(ending.heard - (header.get("job_ends") or math.inf)) < _NEAR_THE_JOBS_END
+    return ending._replace(is_out_of_time=is_out_of_time)
 
 
-def _crash(path: str | None) -> tuple[str, list[str]] | None:
-    """What `faulthandler` wrote. On Windows it also notes exceptions that are no crash, by their number."""
-    text = System().read(path) if path else None
-    if not text:
+def _by_its_trace(header: Mapping[str, Any], ending: Ending) -> Ending | None:
+    trace = read_trace(header.get("crash_file"))
+    if trace is None or (not trace.is_crash and ending.heard - trace.time > _SECONDS_TO_OBEY_A_SIGNAL):
         return None
-    *_, last = [None, *re.finditer(r"(?:Fatal Python error|Windows fatal exception): (?!code 0x)(.+)", text)]
-    if last is None:
-        return None
-    stack = []
-    for file, line, function in re.findall(r'File "(.*)", line (\d+) in (.+)', text[last.end() :]):
-        if "IPython" in Path(file).parts:  # from here on it is the kernel's own machinery
-            break
-        is_cell = Path(file).parent.name.startswith("ipykernel_") or file.startswith("<ipython-input")
-        function = "the top level" if function.startswith(("<module>", "<cell line")) else function
-        stack.append(f"{function} ({'a cell' if is_cell else Path(*Path(file).parts[-2:]).as_posix()}, line {line})")
-    return last[1].strip(), stack[:12]
+    ending = ending._replace(heard=max(ending.heard, trace.time), signal=trace.signal, stack=trace.stack)
+    if trace.is_crash:
+        return ending._replace(how="crashed")
+    if not _is_working(ending):
+        return ending._replace(how="stopped")
+    # SIGTERM is also how Jupyter restarts a kernel that is too busy to answer.
+    return ending._replace(how="terminated" if ending.script is None else "killed")
 
 
-def _machine() -> str:
-    """Identifies this machine. Processes that see the same pids get the same answer, until it is restarted."""
-    system = System()
-    if boot := system.read("/proc/sys/kernel/random/boot_id"):
-        return f"{boot[:8]} {system.readlink('/proc/self/ns/pid')}"
-    import socket
-    import zlib
+def _gone_from_here(header: Mapping[str, Any], progress: Progress) -> Ending:
+    ending = progress.ending
+    if not _is_working(ending):
+        return ending._replace(how="stopped")
+    now = cgroups.read_oom_kills(System(), header["kill_counter"]) if header.get("kill_counter") else None
+    if now is not None and progress.kills is not None and now > progress.kills:
+        return ending._replace(how="out-of-memory")
+    if _is_at_the_limit(ending):
+        return ending._replace(how="out-of-memory", is_certain=False)
+    may_be_a_restart = ending.script is None and header.get("hears_sigterm") is False
+    return ending._replace(how="killed", is_certain=not may_be_a_restart)
 
-    return f"{zlib.crc32(socket.gethostname().encode()):08x}"
+
+def _elsewhere(header: Mapping[str, Any], ending: Ending, machines_vanish: bool) -> Ending:
+    """Judges a run on another machine, or in another container, where it may be running still."""
+    if ending.script is not None and not header.get("heartbeat"):  # then its silence says nothing
+        return ending
+    silence = abs(time.time() - ending.heard)  # its clock may be ahead
+    is_gone = machines_vanish or owners.was_replaced_by_this_container(header) or _is_its_job_over(header, silence)
+    if not _is_working(ending):
+        return ending._replace(how="stopped") if is_gone else ending
+    if is_gone and ending.last_act == "flushed":
+        return ending._replace(how="ended")
+    # Kubernetes kills the whole container, and the count of kills goes with it. The next may be on another node.
+    has_containers = System().env("KUBERNETES_SERVICE_HOST") or System().env("JUPYTERHUB_USER")
+    was_killed = owners.ran_in_another_container(header) or (has_containers and silence > _SILENT_SECONDS_AT_THE_LIMIT)
+    if was_killed and _is_at_the_limit(ending):
+        return ending._replace(how="out-of-memory", is_certain=False)
+    return ending._replace(how="vanished") if is_gone or silence > _SILENT_SECONDS else ending
 
 
-def _birth(pid: int) -> str | None:
-    """Tells a process from a later one with its number. None once it is dead."""
-    if sys.platform == "linux":
-        fields = (System().read(f"/proc/{pid}/stat") or "").rpartition(")")[2].split()
-        return fields[19] if len(fields) > 19 and fields[0] != "Z" else None
-    import psutil
+def _is_its_job_over(header: Mapping[str, Any], silence: float) -> bool:
+    if header.get("job") is None:
+        return False
+    now = owners.current_owner()
+    was_requeued = now.job == header["job"] and now.attempt > (header.get("attempt") or 0)
+    is_past_its_limit = time.time() > (header.get("job_ends") or math.inf)  # which can be raised while it runs
+    return was_requeued or (is_past_its_limit and silence > _NEAR_THE_JOBS_END)
 
-    try:
-        process = psutil.Process(pid)
-        return None if process.status() == psutil.STATUS_ZOMBIE else str(round(process.create_time()))
-    except psutil.Error:
-        return None
+
+def _is_working(ending: Ending) -> bool:
+    return ending.cell is not None or ending.script is not None
+
+
+def _is_at_the_limit(ending: Ending) -> bool:
+    return bool(ending.ram and ending.ram_limit and ending.ram >= _AT_THE_LIMIT * ending.ram_limit)
+
+
+def end_entry(ending: Ending) -> dict[str, Any]:
+    """Makes the entry of an `end` line, which has all that differs from the defaults."""
+    return {name: value for name, value in ending._asdict().items() if value != Ending._field_defaults.get(name)}

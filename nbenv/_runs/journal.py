@@ -2,23 +2,29 @@
 
     run        the first line: the `format`, who is running where, and on what
     start      a cell has started
-    reading    load and memory, while a cell runs
+    reading    load and memory, while a cell or a script runs
     cell       a cell has ended, with its figures
     save       a checkpoint was saved
+    error      a long cell, a script or an unattended block has failed
+    flush      a flush of Drive has `begun`, is `done` or has `failed`, and whether it is to `release` the runtime
     packages   every installed version, and what has been imported; the last such line counts
     end        how the run ended, written by the run itself or by the one that found it dead
 
-A reader passes over a line that it cannot read, and a kind or a key that it does not know.
+A reader passes over a line that it cannot read, and a kind or a key that it does not know. It passes over the whole
+run if a key that it knows has the wrong type.
 """
 
 from __future__ import annotations
 
+import errno
 import json
 import os
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 FORMAT = 1
 FOLDER = Path(".nbenv", "runs")  # in the project
@@ -26,6 +32,11 @@ KEPT_RUNS = 100
 MAX_BYTES = 1 << 20
 _SUFFIX = ".jsonl"
 _EDGE_BYTES = 4096
+_MOST_TORN_LINES = 200
+_ID_TIME = "%Y%m%d-%H%M%S"
+# What a mount of an object store, such as a Databricks volume, answers to a write at the end of a file.
+_CANNOT_APPEND = (errno.ESPIPE, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS, errno.EINVAL, errno.EPERM)
+_SECONDS_BETWEEN_REWRITES = 30.0
 
 Line = tuple[str, dict[str, Any]]
 
@@ -43,6 +54,16 @@ def path_of(folder: Path, run_id: str) -> Path:
     return folder / f"{run_id}{_SUFFIX}"
 
 
+def new_id(now: float, earlier_ids: Iterable[str]) -> str:
+    """Makes the id of a run that starts now. It sorts after the earlier ones, even if their clock was ahead."""
+    run_id = f"{time.strftime(_ID_TIME, time.gmtime(now))}-{int(now % 1 * 1000):03}{os.urandom(2).hex()}"
+    for later in sorted((other for other in earlier_ids if other >= run_id), reverse=True):
+        with suppress(ValueError, OverflowError):  # some other file
+            second = datetime.strptime(later[:15], _ID_TIME) + timedelta(seconds=1)
+            return second.strftime(_ID_TIME) + run_id[15:]
+    return run_id
+
+
 def read(path: Path, *, edges_only: bool = False) -> list[Line]:
     """Reads a journal's lines.
 
@@ -50,14 +71,29 @@ def read(path: Path, *, edges_only: bool = False) -> list[Line]:
     """
     try:
         with path.open("rb") as file:
-            data = file.readline(_EDGE_BYTES)
+            header = _parse_header(file.readline(_EDGE_BYTES))
+            if header is None:
+                return []
             if edges_only and (size := os.fstat(file.fileno()).st_size) > 2 * _EDGE_BYTES:
                 file.seek(size - _EDGE_BYTES)
-            data += file.read(2 * MAX_BYTES)
+            data = file.read(2 * MAX_BYTES)
     except OSError:
         return []
-    lines = [line for text in data.splitlines() if (line := _parse(text))]
-    return lines if lines and lines[0][0] == "run" and lines[0][1].get("format") == FORMAT else []
+    lines, torn = [("run", header)], 0
+    for text in filter(None, data.splitlines()):
+        if line := _parse(text):
+            lines.append(line)
+        elif (torn := torn + 1) > _MOST_TORN_LINES:
+            return []
+    return lines if all(_has_right_types(*line) for line in lines) else []
+
+
+def read_header(path: Path) -> dict[str, Any] | None:
+    """Reads the entry of a journal's first line alone. None if it is no journal that this version can read."""
+    with suppress(OSError), path.open("rb") as file:
+        header = _parse_header(file.readline(_EDGE_BYTES))
+        return header if header and _has_right_types("run", header) else None
+    return None
 
 
 def encode(kind: str, entry: dict[str, Any]) -> bytes:
@@ -65,28 +101,32 @@ def encode(kind: str, entry: dict[str, Any]) -> bytes:
 
 
 def append_to_another(path: Path, kind: str, entry: dict[str, Any]) -> None:
-    with suppress(OSError), path.open("ab") as file:
-        file.write(b"\n" + encode(kind, entry))  # its last line may be torn
+    Writer(path).append(b"\n" + encode(kind, entry))  # its last line may be torn
 
 
 class Writer:
     """Appends to a journal. What it has written survives SIGKILL. A line that cannot be written is left out.
 
     It keeps no file open, which would stop the disk from being unmounted and, on Windows, the project from being moved.
+    Where a file cannot be appended to, it writes the whole file anew.
     """
 
     def __init__(self, path: Path) -> None:
         self.path, self.size = path, 0
         self._is_torn = False
-        path.touch()
+        self._whole: bytes | None = None  # the file's content, once an append has been refused
+        self._rewritten = 0.0
 
-    def append(self, data: bytes) -> None:
-        data = b"\n" + data if self._is_torn else data
-        self._is_torn = True
-        with suppress(OSError), open(self.path, "r+b", buffering=0) as file:  # one that was deleted stays so
-            file.seek(0, os.SEEK_END)
-            self._is_torn = file.write(data) != len(data)
-            self.size += len(data)
+    def append(self, data: bytes, *, can_wait: bool = False) -> None:
+        """Adds a line. Where that takes a rewrite, one that `can_wait` may be kept for a later one."""
+        with suppress(OSError):
+            if self._whole is None and not self._try_to_append(data):
+                self._whole = self.path.read_bytes()
+            if self._whole is not None:
+                self._whole += data
+                is_due = not can_wait or time.monotonic() - self._rewritten > _SECONDS_BETWEEN_REWRITES
+                if is_due and self.path.exists():
+                    self.replace(self._whole)
 
     def replace(self, data: bytes) -> None:
         new = self.path.with_name(f".{self.path.name}.new")
@@ -97,6 +137,28 @@ class Writer:
             with suppress(OSError):
                 new.unlink()
         self.size = len(data)  # after a failure too, which is then not tried again for every line
+        if self._whole is not None:
+            self._whole, self._rewritten = data, time.monotonic()
+
+    def _try_to_append(self, data: bytes) -> bool:
+        """Returns False if this file system cannot append. Raises any other OSError."""
+        data = b"\n" + data if self._is_torn else data
+        self._is_torn = True
+        try:
+            with open(self.path, "r+b", buffering=0) as file:  # one that was deleted stays so
+                file.seek(0, os.SEEK_END)
+                self._is_torn = file.write(data) != len(data)
+        except OSError as error:
+            if error.errno in _CANNOT_APPEND:
+                return False
+            raise
+        self.size += len(data)
+        return True
+
+
+def _parse_header(text: bytes) -> dict[str, Any] | None:
+    line = _parse(text)
+    return line[1] if line and line[0] == "run" and line[1].get("format") == FORMAT else None
 
 
 def _parse(text: bytes) -> Line | None:
@@ -105,3 +167,48 @@ def _parse(text: bytes) -> Line | None:
         if isinstance(kind, str) and isinstance(entry, dict):
             return kind, entry
     return None
+
+
+def _is_number(value: object) -> bool:
+    return type(value) in (int, float) and abs(cast(float, value)) < 1e18  # which NaN is not
+
+
+def _is_time(value: object) -> bool:
+    return _is_number(value) and 0 <= cast(float, value) < 3e10  # the clock's functions take no more
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str)
+
+
+def _is_texts(value: object) -> bool:
+    return isinstance(value, list) and all(map(_is_text, value))
+
+
+def _is_versions(value: object) -> bool:
+    return isinstance(value, dict) and all(version is None or _is_text(version) for version in value.values())
+
+
+# A key has one type, whatever the kind of its line.
+_KEYS: dict[Callable[[object], bool], str] = {
+    _is_time: "started time heard saved_at failed_at job_ends",
+    _is_number: "seconds number cell failed_cell step pid attempt kills cpu_seconds cpu_percent energy ram ram_limit "
+    "ram_peak ram_change gpu_percent gpu_memory gpu_memory_limit gpu_memory_peak",
+    _is_text: "how status source verdict script notebook job task machine birth init kill_counter crash_file signal "
+    "folder saved_in error state last_act",
+    _is_texts: "open imported stack",
+    _is_versions: "environment versions",
+}
+_CHECKS = {key: check for check, keys in _KEYS.items() for key in keys.split()}
+_NEVER_NULL = frozenset(
+    ["started", "time", "heard", "seconds", "number", "how", "status", "open", "imported", "environment", "versions"]
+)
+_KINDS = frozenset(["run", "start", "reading", "cell", "save", "error", "flush", "packages", "end"])
+
+
+def _has_right_types(kind: str, entry: dict[str, Any]) -> bool:
+    return kind not in _KINDS or all(
+        key not in _NEVER_NULL if value is None else _CHECKS[key](value)
+        for key, value in entry.items()
+        if key in _CHECKS
+    )

@@ -5,13 +5,20 @@ from dataclasses import fields
 from datetime import datetime
 from typing import Any
 
-from nbenv._checks.runs import explain_ending
+from nbenv._checks.runs import explain_ending, name_run
 from nbenv._core.frozen import Frozen
 from nbenv._core.last_run import Ending
 from nbenv._core.redaction import without_exported_secrets
 from nbenv._monitor.timeline import SERIES, Timeline
 from nbenv._runs.cell_watcher import KEPT_CELLS
 from nbenv._runs.journal import Line
+
+# The status of the cell that a run was in, by the run's ending.
+_UNFINISHED = {"running": "running", "unknown": "running", "ended": "interrupted", "terminated": "interrupted"}
+
+
+class AtLeast(int):
+    """A figure that may really have been higher. Only the views tell it from any other number."""
 
 
 class Cell(Frozen):
@@ -70,6 +77,8 @@ def moment(seconds: float) -> datetime:
 
 def cell_of(entry: Mapping[str, Any]) -> Cell:
     known = {field.name: entry[field.name] for field in fields(Cell) if field.name in entry}
+    if entry.get("ram_peak_may_be_higher") and entry.get("ram_peak"):
+        known["ram_peak"] = AtLeast(entry["ram_peak"])
     return Cell(**{**known, "source": without_exported_secrets(entry["source"]), "started": moment(entry["started"])})
 
 
@@ -91,7 +100,9 @@ def run_fields(run_id: str, lines: Sequence[Line], ending: Ending, now: float) -
             unfinished = entry if kind == "start" else None
     end = now if ending.how == "running" else ending.heard
     if unfinished:
-        status = {"running": "running", "unknown": "running", "ended": "interrupted"}.get(ending.how, "died")
+        status = _UNFINISHED.get(ending.how, "died")
+        if ending.how == "ended" and ending.last_act:  # giving the runtime up was its last line
+            status = "error" if ending.error else "ok"
         cells.append({**unfinished, "seconds": max(0.0, end - unfinished["started"]), "status": status})
     return {
         "id": run_id,
@@ -99,7 +110,7 @@ def run_fields(run_id: str, lines: Sequence[Line], ending: Ending, now: float) -
         "seconds": max(0.0, end - header["started"]),
         "ending": ending.how,
         "cells": [cell_of(cell) for cell in cells[-KEPT_CELLS:]],
-        "explanation": explain_ending(ending, "The kernel" if ending.script is None else "The script"),
+        "explanation": explain_ending(ending, name_run(ending)),
         "script": ending.script,
         "readings": tuple(
             {**dict.fromkeys(SERIES), **point, "time": moment(point["time"])} for point in timeline.points

@@ -1,4 +1,4 @@
-"""This process's run in one project: it finds out how the earlier ones ended, and keeps its own journal."""
+"""This process's run in one project, and its journal."""
 
 from __future__ import annotations
 
@@ -7,77 +7,25 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from nbenv._checks.runs import environment
 from nbenv._core.facts import Facts
-from nbenv._core.last_run import DEATHS, Ending, LastRun
 from nbenv._core.log import failing_alone
 from nbenv._core.system import System
-from nbenv._core.threads import stop_if_abandoned
-from nbenv._hardware import cgroups
-from nbenv._runs import endings, journal
+from nbenv._hardware import cgroups, memory
+from nbenv._runs import endings, journal, owners
 from nbenv._runs.cell_watcher import CellWatcher, Entry
 from nbenv._runs.crashes import catch_crashes
+from nbenv._runs.earlier import EarlierRuns
+from nbenv._runs.harmless import harmless_error
 
-_NEWEST = 3  # runs that start at the same moment do not know of each other
-_MOST_OPEN = 8
 _COPY_AFTER = 10.0  # seconds into a cell
-
-
-class Dead(NamedTuple):
-    """A run that is over, and whose journal does not say so yet."""
-
-    id: str
-    journal: Path
-    ending: Ending
-    crash_file: str | None
-
-
-class EarlierRuns(NamedTuple):
-    total: int = 0
-    last: LastRun | None = None
-    still_open: Sequence[str] = ()  # the ids of those that may be running, which the next run will have to look at
-    dead: Sequence[Dead] = ()
-
-
-def read_earlier_runs(runs: Mapping[str, Path], *, machines_vanish: bool, own_ids: Sequence[str]) -> EarlierRuns:
-    """Finds out how the latest runs ended. It writes nothing, since it may finish too late to be heard."""
-    newest = list(runs)[-_NEWEST:]
-    waiting = list(newest)
-    environments, dead, still_open = {}, [], []
-    for run_id in waiting:
-        with suppress(KeyError, TypeError, ValueError):  # a journal that makes no sense costs only its own story
-            lines = journal.read(runs[run_id], edges_only=True)
-            if not lines:
-                continue
-            if run_id in newest:
-                waiting += [other for other in lines[0][1]["open"] if other not in waiting]
-            if run_id not in own_ids:
-                environments[run_id] = dict(lines[0][1]["environment"])
-            if lines[-1][0] == "end":
-                continue
-            lines = journal.read(runs[run_id])
-            ending = endings.ending_of(lines, machines_vanish=machines_vanish)
-            if ending.how in ("running", "unknown"):
-                still_open.append(run_id)
-                continue
-            dead.append(Dead(run_id, runs[run_id], ending, lines[0][1].get("crash_file")))
-    deaths = [run.ending for run in dead if run.ending.how in DEATHS]
-    latest_death = max(deaths, key=lambda death: death.heard, default=None)
-    last_run = LastRun(max(environments), environments[max(environments)], latest_death) if environments else None
-    return EarlierRuns(len(runs), last_run, sorted(still_open)[-_MOST_OPEN:], dead)
-
-
-def close_journals(dead: Sequence[Dead]) -> None:
-    """Writes an end into the journals of dead runs, so that each death is told once."""
-    for run in dead:
-        stop_if_abandoned()
-        journal.append_to_another(run.journal, "end", run.ending._asdict())
-        _remove(run.crash_file, run.id)
+_LONG_SECONDS = 10.0  # an error that comes sooner was seen by whoever started the work
+_HEARTBEAT_SECONDS = (0.5, 10.0)  # the least and the most. In between, it is a twentieth of the script's age
 
 
 class RunWriter:
@@ -92,39 +40,47 @@ class RunWriter:
         cell_watcher: CellWatcher,
         folder: Path,
         *,
+        owner: owners.Owner,
+        earlier: EarlierRuns,
         crash_folder: Path,
-        still_open: Sequence[str],
-        script: str | None,
         on_long_cell: Callable[[], None],
     ) -> None:
         self.started = time.time()
-        milliseconds = int(self.started % 1 * 1000)
-        self.id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(self.started))}-{milliseconds:03}{os.urandom(2).hex()}"
+        self.id = journal.new_id(self.started, earlier.ids)
         self._cell_watcher, self._on_long_cell = cell_watcher, on_long_cell
-        self._lock = threading.RLock()
-        self._writer: journal.Writer | None = journal.Writer(journal.path_of(folder, self.id))
-        self._crash_file = catch_crashes(crash_folder / self.id)
+        self._lock, self._has_ended = threading.RLock(), threading.Event()
+        path = journal.path_of(folder, self.id)
+        path.touch()
+        self._writer: journal.Writer | None = journal.Writer(path)
+        self.crash_file = catch_crashes(crash_folder / self.id)
         self._kill_counter: str | None
         self._kill_counter, kills = cgroups.oom_kills(System()) or (None, None)
-        self._packages: Entry | None = None
+        self._latest: dict[str, Entry] = {}  # the last line of each kind
         self._module_count = 0
         self._last_cell_seconds = 0.0
+        self._earlier_error = id(getattr(sys, "last_value", None))
         gpus = [chip for chip in facts.hardware.accelerators if chip.visible is not False]
         self.header: Entry = {
             "format": journal.FORMAT,
             "started": round(self.started, 3),
-            "script": script,
-            **endings.this_process(),
-            "open": list(still_open),
+            **owner._asdict(),
+            **owners.this_process(),
+            "open": list(earlier.still_open),
             "environment": {**environment(facts), "image": host_image()},
             "ram_limit": facts.hardware.memory.usable,
             "gpu_memory_limit": max((gpu.memory_total or 0 for gpu in gpus), default=0) or None,
             "kill_counter": self._kill_counter,
             "kills": kills,
-            "crash_file": self._crash_file and str(self._crash_file.path),
+            "crash_file": self.crash_file and str(self.crash_file.path),
+            "hears_sigterm": bool(self.crash_file and self.crash_file.hears_sigterm),
+            "heartbeat": owner.script is not None,
         }
+        self.progress = endings.Progress(self.header)
         self.write("run", self.header)
-        atexit.register(self.end)
+        atexit.register(self._at_exit)
+        if owner.script is not None:
+            with suppress(RuntimeError):  # no threads to be had
+                threading.Thread(target=self._beat, name="nbenv-record", daemon=True).start()
 
     def write(self, kind: str, entry: Entry) -> None:
         if kind in ("start", "reading") and self._kill_counter:
@@ -132,17 +88,25 @@ class RunWriter:
         with self._lock:
             if self._writer is None:
                 return
-            self._writer.append(journal.encode(kind, entry))
+            self.progress.follow(kind, entry)
+            self._latest[kind] = entry
+            self._writer.append(journal.encode(kind, entry), can_wait=kind == "reading")
             if self._writer.size > journal.MAX_BYTES and kind in ("cell", "reading"):
-                self._writer.replace(b"".join(journal.encode(*line) for line in self._lines_to_keep(kind, entry)))
+                self._writer.replace(b"".join(journal.encode(*line) for line in self._lines_to_keep(kind)))
+
+    def note_error(self, error: BaseException, cell: int | None) -> None:
+        self.write("error", {"error": harmless_error(error), "cell": cell, "time": round(time.time(), 3)})
+
+    def is_long_work(self, since: float) -> bool:
+        """Whether the work that began at that time has lasted, or has saved a checkpoint. Its error is then news."""
+        return time.time() - since >= _LONG_SECONDS or (self.progress.ending.saved_at or 0) >= since
 
     def catch_up(self, cell_seconds: float) -> None:
         if len(sys.modules) != self._module_count:
-            from nbenv._runs.changes import current_packages
+            from nbenv._runs.changes import packages_in_use
 
-            self._module_count = len(sys.modules)
-            if (packages := current_packages()) != self._packages:
-                self._packages = packages
+            self._module_count, known = len(sys.modules), self._latest.get("packages")
+            if (packages := packages_in_use(known)) != known:
                 self.write("packages", packages)
         if self._last_cell_seconds < _COPY_AFTER <= cell_seconds:
             self._on_long_cell()
@@ -151,15 +115,18 @@ class RunWriter:
     def end(self) -> None:
         if self._writer is None:
             return
+        self._has_ended.set()
         with failing_alone("Recording the packages"):
             self.catch_up(0.0)
         with self._lock:
-            self.write("end", {"how": "ended", "heard": round(time.time(), 3)})
+            last = self.progress.ending._replace(how="ended", heard=round(time.time(), 3), cell=None, source=None)
+            self.write("end", endings.end_entry(last._replace(last_act=None)))
             self._writer = None
-        if self._crash_file:
-            self._crash_file.close()
-            _remove(str(self._crash_file.path), self.id)
-        atexit.unregister(self.end)
+        if self.crash_file:
+            self.crash_file.close()
+            with suppress(OSError):
+                self.crash_file.path.unlink()
+        atexit.unregister(self._at_exit)
 
     def has_journal(self) -> bool:
         return self._writer is not None and self._writer.path.exists()
@@ -167,41 +134,44 @@ class RunWriter:
     def leave_to_parent(self) -> None:
         """Lets go of the journal in a forked process, whose cells, crash and exit are not this run's."""
         self._writer, self._lock = None, threading.RLock()  # a thread that the fork left behind may hold the lock
-        if self._crash_file:
-            self._crash_file.close()
+        if self.crash_file:
+            self.crash_file.close()
 
-    def _lines_to_keep(self, last_kind: str, last: Entry) -> Iterator[journal.Line]:
+    def _at_exit(self) -> None:
+        """Ends the journal, with the error that Python has just printed if that is what ends a script."""
+        error = getattr(sys, "last_value", None)
+        is_script = self.header["script"] is not None and not hasattr(sys, "ps1")  # a prompt goes on after an error
+        is_new = isinstance(error, BaseException) and id(error) != self._earlier_error
+        if error is not None and is_script and is_new and self.is_long_work(self.header["started"]):
+            self.note_error(error, None)
+        self.end()
+
+    def _beat(self) -> None:
+        """Notes now and then that a script is alive, and the RAM in use, since it has no cells to be heard from."""
+        (least, most), born = _HEARTBEAT_SECONDS, time.monotonic()
+        while not self._has_ended.wait(min(most, max(least, (time.monotonic() - born) / 20))):
+            with failing_alone("Recording that the script is alive"):
+                ram = memory.probe(System()).used
+                self._cell_watcher.add_reading({"time": round(time.time(), 2), **({"ram": ram} if ram else {})})
+
+    def _lines_to_keep(self, last_kind: str) -> Iterator[journal.Line]:
         """The lines that a journal keeps when it has reached its limit."""
-        cell_watcher, since = self._cell_watcher, self.header["started"]
+        cell_watcher, since, ending = self._cell_watcher, self.header["started"], self.progress.ending
         yield "run", self.header
-        if self._packages:
-            yield "packages", self._packages
         points: list[Any] = cell_watcher.timeline.points if cell_watcher.timeline else []
         yield from (("reading", point) for point in points if point["time"] >= since)
         yield from (("save", save) for save in list(cell_watcher.saves) if save["time"] >= since)
         yield from (("cell", cell) for cell in list(cell_watcher.cells) if cell["started"] + cell["seconds"] >= since)
-        if last_kind == "reading" and cell_watcher.running:
-            yield from (("start", cell_watcher.running), (last_kind, last))
+        still_true = {
+            "packages": True,
+            "start": ending.cell is not None,
+            "error": ending.error,
+            "flush": ending.last_act,
+            "reading": last_kind == "reading",
+        }
+        yield from ((kind, self._latest[kind]) for kind in still_true if still_true[kind] and kind in self._latest)
 
 
 def host_image() -> str | None:
     """Names the host's image. Kaggle's is built on Colab's, and has both variables."""
     return os.environ.get("KAGGLE_DOCKER_IMAGE") or os.environ.get("COLAB_RELEASE_TAG") or None
-
-
-def drop_old_runs(folders: Sequence[Path]) -> None:
-    """Deletes the journals of all but the newest runs.
-
-    Only journals of this format or an older one: a newer version looks after its own.
-    """
-    for run_id, path in list(journal.find_runs(folders).items())[: -journal.KEPT_RUNS]:
-        with suppress(OSError):
-            if journal.read(path, edges_only=True) or path.stat().st_size == 0:
-                for folder in folders:
-                    journal.path_of(folder, run_id).unlink(missing_ok=True)
-
-
-def _remove(crash_file: str | None, run_id: str) -> None:
-    if crash_file and Path(crash_file).name == run_id:  # a journal's word alone deletes nothing
-        with suppress(OSError):
-            os.unlink(crash_file)

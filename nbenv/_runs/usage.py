@@ -17,6 +17,7 @@ class Usage(NamedTuple):
     own_peak: int  # the most that this process has ever held. It is never reset: the user can read it too
     child_peak: int  # the same for the largest child that has ended
     childrens_ram: int
+    ended_childrens_seconds: float
 
 
 class Meter:
@@ -38,8 +39,10 @@ class Meter:
             self._childrens_ram = max(0, self._members().memory() - (own or 0)) if children != "" else 0
             self.count_childrens_time()
         ended = os.times()
-        seconds = time.process_time() + ended.children_user + ended.children_system + self._childrens_seconds
-        return Usage(seconds, own and own + self._childrens_ram, own_peak, _peak("CHILDREN"), self._childrens_ram)
+        of_ended = ended.children_user + ended.children_system
+        seconds = time.process_time() + of_ended + self._childrens_seconds
+        ram = own and own + self._childrens_ram
+        return Usage(seconds, ram, own_peak, _peak("CHILDREN"), self._childrens_ram, of_ended)
 
     def count_childrens_time(self) -> None:
         """Reads the children's processor time afresh.

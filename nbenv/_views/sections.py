@@ -20,6 +20,8 @@ class Page(NamedTuple):
     hints: tuple[str, ...] = ()
     read_at: float | None = None
     record_fault: str | None = None
+    last_run: str | None = None  # how it ended, if that is news
+    has_last_run_failed: bool = False
     has_summary: bool = True  # without one, the details also give what it would have said
 
     @property
@@ -69,9 +71,16 @@ def status(page: Page) -> tuple[str, str]:
     words = [plural(counts[severity], severity) for severity in ("error", "warning") if counts[severity]]
     if words:
         return "error" if counts["error"] else "warning", ", ".join(words)
+    if page.has_last_run_failed:
+        return "warning", "Last run failed"
     if page.project:
         return "ok", "Ready"
     return "ok", plural(counts["info"], "note") if counts["info"] else "No problems"
+
+
+def _last_run_rows(page: Page) -> Iterator[Row]:
+    if page.last_run:
+        yield Row("Last run", [page.last_run], has_commands=True)
 
 
 def _project_rows(page: Page) -> Iterator[Row]:
@@ -213,6 +222,7 @@ def _host_rows(page: Page) -> Iterator[Row]:
 
 # A new section is a function and a row here. The details come last in a view that folds them away.
 SECTIONS = (
+    Section(_last_run_rows),
     Section(_project_rows),
     Section(_system_rows, is_detail=True),
     Section(_hardware_rows, has_meters=True),

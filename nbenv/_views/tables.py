@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from nbenv._core.last_run import DEATHS
+from nbenv._core.last_run import DEATHS, Ending
 from nbenv._core.words import MIB, duration, energy, size
-from nbenv._runs.records import Cell
+from nbenv._runs.records import AtLeast, Cell
 from nbenv._views import escape, html
 
 _SHOWN = 40  # rows
@@ -45,6 +45,10 @@ def cell_note(cell: Cell) -> tuple[str, str] | None:
     return (tone, note) if note else None
 
 
+def peak(count: int) -> str:
+    return f"≥ {size(count)}" if isinstance(count, AtLeast) else size(count)
+
+
 def _signed(change: int) -> str:
     return "0" if abs(change) < MIB else f"{'+' if change > 0 else '-'}{size(abs(change))}"
 
@@ -52,7 +56,7 @@ def _signed(change: int) -> str:
 _CELL = Column("Cell", lambda cell: cell.number)
 _SOURCE = Column("Source", lambda cell: cell.source, is_text=True, is_code=True)
 _TIME = Column("Time", lambda item: item.seconds, duration, has_bar=True)
-_RAM = Column("RAM peak", lambda cell: cell.ram_peak, size, has_bar=True)
+_RAM = Column("RAM peak", lambda cell: cell.ram_peak, peak, has_bar=True)
 CELLS = Layout(
     (
         *(_CELL, _SOURCE, _TIME),
@@ -68,18 +72,6 @@ CELLS = Layout(
     lambda cell: cell.seconds + abs(cell.ram_change or 0) / (50 * MIB),
 )
 COSTLIEST = CELLS._replace(columns=(_CELL, _SOURCE._replace(title="The costliest"), _TIME), if_empty="")
-RUNS = Layout(
-    (
-        Column("Run", lambda run: run.id, is_text=True),
-        Column("Started", lambda run: run.started, "{:%Y-%m-%d %H:%M}".format),
-        _TIME,
-        Column("Cells", lambda run: None if run.script else len(run.cells)),
-        Column("Script", lambda run: run.script, is_text=True),
-        Column("Ending", lambda run: run.ending, is_text=True),
-    ),
-    "No run has been recorded.",
-    lambda run: ("error", run.explanation) if run.ending in DEATHS else None,
-)
 CHANGES = Layout(
     (
         Column("What", lambda change: change.name, is_text=True),
@@ -88,6 +80,31 @@ CHANGES = Layout(
     ),
     "Nothing has changed, or there is no earlier run to compare with.",
 )
+
+
+def runs_layout(endings: Mapping[str, Ending]) -> Layout:
+    """Lays out runs, whose owners and errors are in `endings`, by their ids."""
+
+    def known(field: str) -> Callable[[Any], Any]:
+        return lambda run: getattr(endings.get(run.id), field, None)
+
+    def note(run: Any) -> tuple[str, str] | None:
+        if run.ending in DEATHS or (run.ending != "running" and known("error")(run)):
+            return "error", run.explanation
+        return ("info", run.explanation) if run.ending == "terminated" else None
+
+    columns = (
+        Column("Run", lambda run: run.id, is_text=True),
+        Column("Started", lambda run: run.started, "{:%Y-%m-%d %H:%M}".format),
+        _TIME,
+        Column("Cells", lambda run: None if run.script else len(run.cells)),
+        Column("Step", lambda run: run.saves[-1]["step"] if run.saves else None),
+        Column("Notebook", known("notebook"), is_text=True),
+        Column("Script", lambda run: run.script, is_text=True),
+        Column("Job", known("job"), is_text=True),
+        Column("Ending", lambda run: run.ending, is_text=True),
+    )
+    return Layout(columns, "No run has been recorded.", note)
 
 
 def costliest(cells: Sequence[Cell]) -> list[Cell]:

@@ -10,7 +10,7 @@ from nbenv._views import sections
 from nbenv._views.escape import printable
 from nbenv._views.sections import SECTIONS, Page, Row
 
-_ASCII = str.maketrans({"·": "|", "×": "x", "–": "-", "…": "..."})
+_ASCII = str.maketrans({"·": "|", "×": "x", "–": "-", "…": "...", "≥": ">="})
 _LABEL_WIDTH = 10
 
 

@@ -118,7 +118,7 @@ def _bands(chart: Chart, bottom: int, *, with_titles: bool) -> Iterator[str]:
 
 
 def _figures(cell: Cell) -> str:
-    figures = [duration(cell.seconds), f"RAM peak {size(cell.ram_peak)}" if cell.ram_peak else ""]
+    figures = [duration(cell.seconds), f"RAM peak {tables.peak(cell.ram_peak)}" if cell.ram_peak else ""]
     if cell.gpu_memory_peak and cell.gpu_percent is not None:
         figures.append(f"GPU {cell.gpu_percent:.0f}% busy with {size(cell.gpu_memory_peak)}")
     note = tables.cell_note(cell)

@@ -84,6 +84,8 @@ def test_a_peak_inside_one_call_is_exact_and_resets_nothing(either_stack):
     kept = last_cell(kernel)
     assert kept["ram_change"] == pytest.approx(100 * MIB, abs=10 * MIB) and kept["ram_peak"] < before + 130 * MIB
     assert kernel.value("highest()") >= spike["ram_peak"] - 2 * MIB
+    rows = kernel.run("env.cells()").text.splitlines()
+    assert ["≥" in row for row in rows if " len(b'x'" in row or " kept = " in row] == [False, True]
     assert (kept["gpu_memory_peak"], kept["gpu_percent"], kept["verdict"]) == (None, None, None)
 
 
@@ -149,7 +151,7 @@ def test_the_gpu_is_sampled_during_a_cell_and_never_while_idle(machine):
 
 def test_the_tables_and_the_magics(either_stack):
     kernel = started(either_stack)
-    kernel.run("'<img src=x onerror=go()>'; time.sleep(0.3)")
+    kernel.run("time.sleep(0.3)  # <img src=x onerror=go()>")
     kernel.run("%load_ext nbenv")
     for code in ("env.cells()", "%nbenv cells", "env.cells()[:2]", "env.runs()[-1]"):
         cell = kernel.run(code)

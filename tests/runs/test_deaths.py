@@ -49,10 +49,12 @@ def test_out_of_ram_is_told_once_and_remembered(either_stack, counter):
     kill(doomed)
     kernel = started(either_stack)
     [message] = deaths(kernel)
-    assert message.startswith("The last kernel ran out of RAM in cell 2 (`df = time.sleep(99)  # 'all' of it`)")
+    assert message.startswith(
+        "The last kernel ran out of RAM in cell 2 (which starts with `df = time.sleep(99)  # 'all' of it`)"
+    )
     assert "ran out of RAM" in kernel.first.html and "[1 warning]" in kernel.first.text
     kernel.run(FIRST_CELL)
-    assert deaths(kernel) == [message]
+    assert deaths(kernel) == []
     assert "The kernel died here" in kernel.run("env.runs()[-2]").html
     kernel.start("exit()")
     kernel.manager.provisioner.process.wait(60)
@@ -69,7 +71,7 @@ def test_without_evidence_ram_is_not_blamed(machine, counter):
     doomed.start("os.kill(os.getpid(), signal.SIGKILL)")
     doomed.manager.provisioner.process.wait(60)
     [message] = deaths(started(machine))
-    assert message.startswith("The last kernel stopped in cell 2 (`os.kill(") and "of RAM were in use" in message
+    assert message.startswith("The last kernel stopped in cell 2 (which starts with `os.kill(") and "RAM" not in message
 
 
 def test_a_crash_has_its_stack_and_a_workers_crash_is_not_the_kernels(machine, counter):
@@ -79,7 +81,7 @@ def test_a_crash_has_its_stack_and_a_workers_crash_is_not_the_kernels(machine, c
     doomed.manager.provisioner.process.wait(60)
     kernel = started(machine)
     [message] = deaths(kernel)
-    assert "crashed in cell 3 (`load_batch()`)" in message and "Segmentation fault" in message
+    assert "crashed in cell 3 (which starts with `load_batch()`)" in message and "Segmentation fault" in message
     assert "string_at (ctypes/__init__.py" in message and "called from load_batch (a cell, line 2)" in message
     assert "called from the top level (a cell, line " in message
     kernel.start("import ctypes\nif not os.fork(): ctypes.string_at(0)\nos.wait(); os.kill(os.getpid(), 9)")
@@ -109,20 +111,39 @@ def test_what_is_no_death(either_stack, counter):
     assert kernel.value("[run.ending for run in env.runs()]") == ["running", "stopped", "ended", "running"]
 
 
-def test_a_death_is_found_behind_later_runs(machine, counter):
-    doomed = started(machine)
-    for _ in range(4):
-        assert machine.run("tell([p.code for p in nbenv.setup('mnist').problems])") == []
+def test_each_notebook_is_told_of_its_own_run_even_behind_later_ones(machine, counter):
+    def opened(name):
+        (machine.cwd / name).touch()
+        return started(machine.with_variables(JPY_SESSION_NAME=str(machine.cwd / name)))
+
+    doomed = opened("train.ipynb")
     doomed.start("os.kill(os.getpid(), signal.SIGKILL)")
     doomed.manager.provisioner.process.wait(60)
-    assert len(deaths(started(machine))) == 1
+    machine.run("[nbenv.setup(name, show=False) for name in ('mnist', 'other') * 4]; tell(None)")
+    other = opened("plots.ipynb")
+    assert deaths(other) == [] and "Ready" in other.first.text
+    table = other.run("env.runs()[:1]").text
+    assert "Notebook" in table and " train.ipynb  killed" in table and "plots.ipynb" in other.run("env.runs()").html
+    assert deaths(opened("train.ipynb"))[0].startswith("The last kernel of train.ipynb stopped in cell 2")
+
+
+def test_a_restart_of_a_kernel_that_cannot_answer_is_no_death(either_stack, counter):
+    stuck = started(either_stack)
+    stuck.run("signal.signal(signal.SIGTERM, signal.signal(signal.SIGTERM, print))")  # a handler that came and went
+    stuck.start("open('stuck', 'w').close(); sum(range(10**12))")
+    stuck.wait_until((either_stack.cwd / "stuck").exists)
+    kill(stuck, signal.SIGTERM)  # which is what Jupyter sends once its request has had no answer
+    kernel = started(either_stack)
+    assert deaths(kernel) == [] and "Ready" in kernel.first.text
+    assert "stopped by SIGTERM" in kernel.first.text and "may have been a restart" in kernel.first.text
+    assert kernel.value("[env.runs()[0].ending, env.runs()[0].cells[-1].status]") == ["terminated", "interrupted"]
 
 
 def test_a_script_is_one_run_and_only_rank_zero_keeps_it(machine, counter):
     script = machine.script("""
         import multiprocessing
         def worker(): nbenv.setup("mnist", show=False)
-        nbenv.setup("mnist", show=False); nbenv.setup("mnist", show=False)
+        nbenv.setup("mnist", show="again" in sys.argv); nbenv.setup("mnist", show=False)
         child = multiprocessing.get_context("fork").Process(target=worker); child.start(); child.join()
         if "kill" in sys.argv: os.kill(os.getpid(), 9)
     """)
@@ -133,9 +154,10 @@ def test_a_script_is_one_run_and_only_rank_zero_keeps_it(machine, counter):
         ("ended", script.name, []),
         ("killed", script.name, []),
     ]
-    assert f"The last run of {script.name} stopped" in machine.run("tell(nbenv.setup('mnist').problems[0].message)")
+    assert machine.run("tell(nbenv.setup('mnist').problems)") == []
+    assert f"The last run of {script.name} stopped" in machine.process(script, "again").stdout
     machine.with_variables(WORLD_SIZE="2", RANK="1", LOCAL_RANK="1").process(script)
-    assert machine.cli("runs", "mnist").stdout.count(".py") == 3
+    assert machine.cli("runs", "mnist").stdout.count(".py") == 5  # four rows, and the note on the death
     refused = machine.cli("runs", "typo")
     assert refused.returncode == 1 and "No run has been recorded" in refused.stderr
 
@@ -155,7 +177,7 @@ def test_a_runtime_that_vanished_is_told_and_an_idle_one_is_not(colab):
     kernel.wait_until(lambda: "df =" in journal_text(colab.my_drive))
     kernel = new_runtime(colab)
     [message] = deaths(kernel)
-    assert "last heard from at 20" in message and "in cell 3 (`df =" in message
+    assert "last heard from at 20" in message and "in cell 3 (which starts with `df =" in message
     kernel.run("last = 1")
     kernel.wait_until(lambda: '"source":"last = 1","started"' in journal_text(colab.my_drive).rpartition('["cell"')[2])
     kernel = new_runtime(colab)

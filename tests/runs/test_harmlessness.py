@@ -11,7 +11,7 @@ import nbenv
 from nbenv._app import record
 from nbenv._app.hooks import Hooks
 from nbenv._core.threads import Deadline, gather, within
-from nbenv._runs import endings, journal
+from nbenv._runs import journal, owners
 from nbenv._runs.cell_watcher import CellWatcher
 from nbenv._storage.drive import Drive
 from nbenv._storage.folders import make_folders
@@ -68,7 +68,7 @@ class Gate:
 
 def test_a_death_that_was_read_too_late_is_told_by_the_next_setup(here, monkeypatch):
     needs.linux()
-    machine = json.dumps(endings.this_process()["machine"])
+    machine = json.dumps(owners.this_process()["machine"])
     write_files(here, {"p/.nbenv/runs/20260921-141320-000abcd.jsonl": DEAD_SCRIPT % machine})
     with monkeypatch.context() as slow:
         slow.setattr(record, "_READ_SECONDS", 0.2)
@@ -131,7 +131,7 @@ def test_a_fork_writes_nothing_into_its_parents_journal(machine):
         [file] = env.paths.project.glob(".nbenv/runs/*")
         tell([json.loads(line)[0] for line in file.read_text().splitlines()])
     """)
-    assert kinds == ["run"]
+    assert set(kinds) <= {"run", "reading"} and kinds.count("run") == 1
 
 
 def test_a_sample_that_arrives_after_its_cell_is_dropped():

@@ -43,7 +43,10 @@ def test_format_1_opens_whole(here):
         9,
         "running",
     )
-    assert old.explanation == "The kernel ran out of RAM in cell 7 (`df = pd.read_csv(...)`), at 11.4 of 11.5 GiB."
+    assert (
+        old.explanation
+        == "The kernel ran out of RAM in cell 7 (which starts with `df = pd.read_csv(...)`), at 11.4 of 11.5 GiB."
+    )
     assert [(cell.number, cell.seconds, cell.status) for cell in old.cells] == [(6, 2.5, "ok"), (7, 4, "died")]
     assert ([row["ram"] for row in old.readings], [save["step"] for save in old.saves]) == ([12240656793], [3])
     changes = {change.name: change.before for change in env.changes()}
@@ -66,6 +69,13 @@ def test_a_bad_since(here, since, error):
         DIED.replace('"format":1', '"format":2'),
         '["run",{"format":1}]',
         DIED.replace("1790000000.0", '"x"'),
+        DIED.replace("1790000009.0", "1e300"),
+        DIED.replace('"source":"x = 1"', '"source":7'),
+        DIED.replace('"Python":"3.9.1"', '"torch":[2]'),
+        DIED.replace('"open":[]', '"open":null'),
+        DIED.replace('"imported":["yaml","gone"]', '"imported":[1]'),
+        DIED + END.replace('"cell":7', '"stack":3'),
+        pytest.param(DIED + "[\n" * 3_000_000, id="junk"),
     ],
 )
 def test_a_journal_that_cannot_be_read_is_passed_over_and_left_alone(here, content):
@@ -89,6 +99,36 @@ def test_old_runs_are_dropped(here):
     write_files(here / RUNS, {f"20260101-000000-{n:07}.jsonl": DIED + END for n in range(journal.KEPT_RUNS + 5)})
     runs = setup().runs()
     assert (len(runs), runs[0].id, runs[-1].ending) == (journal.KEPT_RUNS, "20260101-000000-0000006", "running")
+
+
+@pytest.mark.parametrize("count", [3, journal.KEPT_RUNS])
+def test_a_run_comes_after_those_whose_clock_was_ahead(here, count):
+    future = {f"20990101-235959-{n:03}ffff.jsonl": DIED + END for n in range(count)}
+    write_files(here / RUNS, {**future, "9 of mine.jsonl": "{}"})
+    this = setup().runs()[-1]
+    assert this.ending == "running" and this.id.startswith("20990102-000000-") and this.started.year < 2099
+
+
+def test_the_version_that_was_loaded_is_recorded_and_not_the_one_installed_over_it(machine):
+    machine.install("states", "1.0").install("silent", "1.0", files={"silent.py": ""}).install("later", "1.0")
+    machine.run(f"""
+        from nbenv._app.session import current_session
+        def upgrade(name):
+            folder = Path({str(machine.site)!r}, f"{{name}}-1.0.dist-info")
+            (folder / "METADATA").write_text(f"Name: {{name}}\\nVersion: 2.0\\n")
+            folder.rename(folder.with_name(f"{{name}}-2.0.dist-info"))
+            for file in folder.parent.glob(f"{{name}}/__init__.py"):
+                file.write_text("__version__ = '2.0'  # newer")
+        import silent, states
+        upgrade("states")
+        nbenv.setup("mnist", show=False)
+        current_session().record().run.catch_up(0)
+        upgrade("silent"); upgrade("later")
+        import later
+        tell(None)
+    """)
+    changes = machine.run("tell([list(vars(change).values()) for change in nbenv.setup('mnist').changes()])")
+    assert changes == [["silent", "1.0", "2.0"], ["states", "1.0", "2.0"]]
 
 
 def test_a_long_run_stays_within_its_cap_and_keeps_its_latest_cells(here):
@@ -140,10 +180,17 @@ def test_what_counts_as_a_change():
     assert "pip" not in after(same.with_gpus().with_host(python="3.14.0")).problem("environment-changed").fix
 
 
+@pytest.mark.parametrize("accelerator", [None, "Tesla T4"])
+def test_no_pin_undoes_a_move_to_a_gpu_or_to_its_build(accelerator):
+    before = {"accelerator": accelerator, "torch": "2.13.0+cpu"}
+    problem = after(MadeFacts().with_gpus().with_torch("2.13.0+cu128"), before).problem("environment-changed")
+    assert "2.13.0+cpu → 2.13.0+cu128" in problem.message and "pip" not in problem.fix
+
+
 def test_a_low_last_reading_is_not_passed_off_as_the_peak():
     death = Ending("out-of-memory", 0, None, 7, "load()", 2 << 30, 12 << 30)
     made = after(MadeFacts(), {}, death)
     assert made.problem("kernel-died").message.endswith(
-        "(`load()`). At the last reading, 2.0 of 12.0 GiB of RAM were in use."
+        "(which starts with `load()`). At the last reading, 2.0 of 12.0 GiB of RAM were in use."
     )
     assert "kernel-died" not in after(MadeFacts(), {}).passed()

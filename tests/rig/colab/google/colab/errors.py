@@ -1,2 +1,6 @@
 class Error(Exception):
     """The base of most of Colab's errors."""
+
+
+class RuntimeManagementError(Error):
+    pass

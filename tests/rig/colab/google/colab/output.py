@@ -2,4 +2,5 @@
 
 
 def eval_js(script, ignore_result=False, timeout_sec=None):
-    raise NotImplementedError("the stand-in has no browser")
+    if not ignore_result:
+        raise NotImplementedError("the stand-in has no browser")
