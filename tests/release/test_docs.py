@@ -34,11 +34,10 @@ def test_a_pages_examples_run_in_order(machine, name):
         assert kernel.run(example).stderr == "", example
 
 
-def test_the_example_of_a_saved_version_on_kaggle(machine):
-    [first_cell], [example] = examples("kaggle.md"), examples("kaggle.md", "py")
-    saved = "nbenv.setup('titanic', root='/kaggle/input/my-notebook').checkpoints({'losses': [0.5]}).save(3)\n"
-    restored = "tell(env.checkpoints({'losses': []}).restore())"
-    assert machine.as_kaggle().with_files({"/kaggle/input": None}).run(saved + first_cell + example + restored) == 3
+def test_the_kaggle_page_goes_on_from_a_saved_version(machine):
+    saved = "nbenv.setup('titanic', root='/kaggle/input/my-notebook').checkpoints({'losses': [7, 8]}).save(2)\n"
+    cells = "".join(examples("kaggle.md"))
+    assert machine.as_kaggle().with_files({"/kaggle/input": None}).run(f"{saved}{cells}tell(losses)") == [7, 8, 1 / 3]
 
 
 def documented():
