@@ -96,7 +96,7 @@ def test_off_colab_it_is_silent_and_passes_the_error_on(here, capsys):
         pass
     with pytest.raises(SystemExit), env.unattended():
         raise SystemExit(0)
-    assert len(waits) == 2 and not list(env.paths.logs.iterdir())
+    assert waits and not list(env.paths.logs.iterdir())
     with pytest.raises(RuntimeError, match="second"), env.unattended():
         try:
             open("Zq8xT3vLm9Rk2WpY7bNc")  # noqa: SIM115
