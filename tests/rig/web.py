@@ -18,6 +18,7 @@ class Page:
     ranges: str = "yes"  # or "no", or "blindly", which overlooks If-Range
     compress: bool = False
     pause: float = 0  # before each piece
+    stalls: str = ""  # "before" its headers or "within" its body, until the server is closed
     then: "Page | None" = None  # what takes its place after one request
 
 
@@ -25,6 +26,7 @@ class Web(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.pages, self.requests, self.sent = {}, [], 0
+        self.closed = threading.Event()
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def add(self, path, body=b"", **behaviour):
@@ -32,6 +34,7 @@ class Web(ThreadingHTTPServer):
         return f"http://127.0.0.1:{self.server_port}{path}"
 
     def close(self):
+        self.closed.set()
         self.shutdown()
         self.server_close()
 
@@ -43,6 +46,9 @@ class _Handler(BaseHTTPRequestHandler):
         page = web.pages.get(self.path, Page(status=404))
         if page.then:
             web.pages[self.path] = page.then
+        if page.stalls == "before":
+            web.closed.wait()
+            return
         body = memoryview(gzip.compress(page.body) if page.compress else page.body)
         headers = {"ETag": f'"{zlib.crc32(body[:4096])}"', "Content-Encoding": "gzip" if page.compress else None}
         headers |= page.headers
@@ -60,6 +66,8 @@ class _Handler(BaseHTTPRequestHandler):
                 time.sleep(page.pause)
                 web.sent += len(body[offset : offset + piece])
                 self.wfile.write(body[offset : offset + piece])
+        if page.stalls == "within":
+            web.closed.wait()
 
     def _start(self, page, version):
         is_same = self.headers.get("If-Range", version) == version or page.ranges == "blindly"

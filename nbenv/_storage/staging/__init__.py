@@ -122,11 +122,11 @@ def _plan_download(
             "it is a Google Drive share link, which leads to a web page. Add the file, or a shortcut to it, "
             "to your own Drive and give its path, or download it with gdown"
         )
-    folder = data / "downloads" / url.key
-    download = Download(url, folder, request.sha256, request.area, platform.internet_menu, progress)
 
     def work(job: watch.Job) -> Path:
-        file = download.fetch(job)
+        folders = [data / "downloads" / key for key in (url.key, url.key_as_typed)]
+        folder = next((each for each in folders if each.exists()), folders[0])
+        file = Download(url, folder, request.sha256, request.area, platform.internet_menu, progress).fetch(job)
         progress.name = file.name
         try:
             return _stage(file, request, progress, job)
@@ -182,6 +182,8 @@ def _stage(source: Path, request: _Request, progress: Progress, job: watch.Job) 
         found = verify.KnownHashes(request.area / "hashes").sha256(source, job, progress)
         if found != request.sha256:
             raise verify.WrongHash(found, request.sha256)
+    elif not is_folder and with_retries(lambda: verify.is_lfs_pointer(source), job):
+        raise verify.LfsPointer("Run `git lfs pull` in its repository")
 
     packed = None if is_folder else unpack.format_of(source.name)
     real = Path(os.path.realpath(source))

@@ -1,11 +1,15 @@
-"""What a URL is called, in messages and on disk. Any part of it but the host and the file's name may be a token."""
+"""Where a link leads, and what it is called in messages and on disk.
+
+Any part of it but the host and the file's name may be a token.
+"""
 
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from email.message import Message
 from email.utils import collapse_rfc2231_value
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
 from nbenv._core.redaction import MASK, is_secret_name, mask_secrets
 from nbenv._storage.staging.unpack import format_of
@@ -15,13 +19,16 @@ from nbenv._storage.staging.verify import fingerprint
 _SIGNING = r"x-amz-.*|x-goog-.*|signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid|sig|s[et]|sk[et]"
 _LONGEST_NAME = 200  # bytes, which leaves room for a prefix
 _NO_NAME = "download"
+_DROPBOX = ("dropbox.com", "www.dropbox.com")
+_HUGGING_FACE = ("huggingface.co", "www.huggingface.co", "hf.co")
+HF_TOKEN_GOES_TO = ("https://huggingface.co", "https://huggingface.co:443")
 
 
 class Url:
     def __init__(self, text: str) -> None:
-        self.text = text.strip()
         try:
-            self._parts = urlsplit(self.text)
+            self._as_typed = urlsplit(text.strip())
+            self._parts = _files_own_address(self._as_typed)
             self.host, self._port = self._parts.hostname or "", self._parts.port
         except ValueError:
             raise ValueError("source looks like a URL, but its host or its port is not valid.") from None
@@ -30,6 +37,7 @@ class Url:
                 "source is a URL that does not start with http:// or https:// and a host. "
                 "Download it with its own tool, and give its path."
             )
+        self.text = self._parts.geturl()
         self._query = parse_qsl(self._parts.query, keep_blank_values=True)
         self.name = self._safe(_last_part(self.text))
 
@@ -40,10 +48,18 @@ class Url:
 
     @property
     def key(self) -> str:
-        """The name of its folder, which is the same for a link that has only been signed anew."""
-        is_signed = any(name.lower().endswith(("signature", "sig")) for name, _ in self._query)
-        query = [pair for pair in self._query if not (is_signed and re.fullmatch(_SIGNING, pair[0].lower()))]
-        return fingerprint([self._parts.username, self.host, self._port, self._parts.path, query])[:12]
+        """The name of its folder, which is the same for a link that has only been signed or shared anew."""
+        return _key(self._parts, without=("st", "e") if self.host in _DROPBOX else ())
+
+    @property
+    def key_as_typed(self) -> str:
+        """The name of the folder in which nbenv 0.2 kept it."""
+        return _key(self._as_typed)
+
+    @property
+    def takes_hf_token(self) -> bool:
+        """Whether it is Hugging Face's own, and has no login in it."""
+        return f"{self._parts.scheme}://{self._parts.netloc.lower()}" in HF_TOKEN_GOES_TO
 
     @property
     def is_drive_share_link(self) -> bool:
@@ -56,6 +72,8 @@ class Url:
 
         From the server's word, this URL or the one that it led to: an archive's name, else one with a suffix.
         """
+        with suppress(UnicodeError):  # a header is read as Latin-1, but servers put UTF-8 in it
+            disposition = disposition.encode("latin-1").decode()
         header = Message()
         header["Content-Disposition"] = disposition
         offered = [value for key, value in header.get_params([], "Content-Disposition") if key == "filename"]
@@ -75,6 +93,28 @@ class Url:
         if "." not in name and re.search(r"(?=[A-Za-z]*\d)[A-Za-z0-9]{12}", name):
             return _NO_NAME  # it may be the link's token
         return f"_{name}" if re.match(r"(?i)(con|prn|aux|nul|com\d|lpt\d)(\.|$)", name) else name or _NO_NAME
+
+
+def _files_own_address(link: SplitResult) -> SplitResult:
+    """Turns a link to a file's page on Dropbox, GitHub or Hugging Face into one to the file."""
+    if link.hostname in _DROPBOX and re.match(r"/(s|sh|scl)/", link.path):
+        others = [pair for pair in link.query.split("&") if pair and not pair.startswith(("dl=", "raw="))]
+        return link._replace(query="&".join([*others, "dl=1"]))
+    if link.hostname in ("github.com", "www.github.com"):
+        return link._replace(path=re.sub(r"^(/[^/]+/[^/]+)/blob/", r"\1/raw/", link.path))
+    if link.netloc.lower() in _HUGGING_FACE and link.scheme in ("http", "https"):
+        # `raw` gives a large file's pointer. The oldest repositories have no owner in their name.
+        page = re.match(r"((?:/datasets|/spaces)?(?:/[^/]+){1,2})/(?:blob|raw|resolve)(/[^/]+/.+)", link.path)
+        if page:  # the other names, and http, would only redirect
+            return link._replace(scheme="https", netloc=_HUGGING_FACE[0], path=f"{page[1]}/resolve{page[2]}")
+    return link
+
+
+def _key(link: SplitResult, without: tuple[str, ...] = ()) -> str:
+    query = [pair for pair in parse_qsl(link.query, keep_blank_values=True) if pair[0] not in without]
+    if any(name.lower().endswith(("signature", "sig")) for name, _ in query):
+        query = [pair for pair in query if not re.fullmatch(_SIGNING, pair[0].lower())]
+    return fingerprint([link.username, link.hostname or "", link.port, link.path, query])[:12]
 
 
 def _last_part(url: str) -> str:

@@ -1,4 +1,4 @@
-"""Fingerprints that say whether files have changed, and the user's `sha256=`."""
+"""Whether a file is the one that is meant: fingerprints that show a change, `sha256=`, and Git LFS's pointers."""
 
 from __future__ import annotations
 
@@ -12,6 +12,14 @@ from nbenv._storage.drive.watch import Job
 from nbenv._storage.staging.limits import Unusable
 from nbenv._storage.staging.progress import Progress
 from nbenv._storage.staging.reading import CHUNK, RetryingFile
+
+_LARGEST_POINTER = 1024
+_POINTER = rb"version https://(git-lfs|hawser)\.github\.com/spec/v1\s+(ext-.*\s+)*oid sha256:[0-9a-f]{64}\s+size \d+\s*"
+
+
+class LfsPointer(Unusable):
+    def __init__(self, fix: str) -> None:
+        super().__init__(f"it is only a Git LFS pointer, which stands in for the real file. {fix}")
 
 
 class WrongHash(Unusable):
@@ -29,6 +37,13 @@ def read_sha256(given: object) -> str | None:
     if not found:
         raise ValueError(f"sha256 must be 64 hexadecimal digits, and what was given has {len(given)} characters.")
     return found[1]
+
+
+def is_lfs_pointer(file: Path | bytes) -> bool:
+    """Whether a file, or the first piece of one, is the few lines that Git keeps in place of a large file."""
+    if isinstance(file, Path):
+        file = file.read_bytes() if file.stat().st_size < _LARGEST_POINTER else b""
+    return len(file) < _LARGEST_POINTER and re.fullmatch(_POINTER, file) is not None
 
 
 def fingerprint(facts: Iterable[object]) -> str:
