@@ -73,7 +73,10 @@ AZURE_ML = Platform(
     "azure-ml", "Azure ML", kept=("~/cloudfiles/code",), lost_when="the machine is deleted, if not before"
 )
 DATABRICKS = _cloud_machine("databricks", "Databricks", "/Volumes", "/Workspace")._replace(
-    how_to_keep="Pass one of your volumes to setup(), as `root='/Volumes/<catalog>/<schema>/<volume>'`."
+    how_to_keep=(
+        "Pass one of your volumes to setup(), as `root='/Volumes/<catalog>/<schema>/<volume>'`. "
+        "A file there cannot be appended to, so write logs and zips in `env.paths.scratch`, and copy them over."
+    )
 )
 RUNPOD = _cloud_machine("runpod", "RunPod", "/workspace")._replace(
     kept_only="until the pod is terminated",

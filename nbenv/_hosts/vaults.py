@@ -13,7 +13,7 @@ from nbenv._hosts.frontends import current_shell, is_colab_shell
 class Answer(NamedTuple):
     value: str | None = None
     advice: str = ""  # without a value: why, and where to click
-    timed_out: bool = False
+    timed_out: bool = False  # the advice is then that of `when_silent()`
 
 
 def ask_vault(platform: Platform, name: str) -> Answer:
@@ -24,6 +24,14 @@ def ask_vault(platform: Platform, name: str) -> Answer:
     except Exception as error:  # only its kind is told, since its text may quote the vault's reply
         advice = f"{platform.label}'s secrets cannot be read ({type(error).__name__}). See {platform.secrets_menu}."
         return Answer(advice=advice)
+
+
+def when_silent(platform: Platform) -> str:
+    """Words the advice for a vault that has timed out."""
+    label, menu = platform.label, platform.secrets_menu
+    if platform.vault == "colab":
+        return f"{label}'s secrets did not answer. They work only in {label}'s own page, under {menu}."
+    return f"{label}'s secrets ({menu}) did not answer. Switch on {platform.internet_menu}."
 
 
 def _ask_colab(name: str, platform: Platform) -> Answer:
@@ -39,23 +47,25 @@ def _ask_colab(name: str, platform: Platform) -> Answer:
     except userdata.NotebookAccessError:
         return Answer(advice=f"Colab has it, but not for this notebook. Switch on its Notebook access under {menu}.")
     except userdata.TimeoutException:
-        advice = (
-            f"Colab's secrets did not answer. They work only in Colab's own page, under {menu}, "
-            f"and are asked again after {platform.restart_menu}."
-        )
-        return Answer(advice=advice, timed_out=True)
+        return Answer(advice=when_silent(platform), timed_out=True)
 
 
 def _ask_kaggle(name: str, platform: Platform) -> Answer:
     menu = platform.secrets_menu
     client = importlib.import_module("kaggle_secrets")
+    attach = f"Add it under {menu}, and tick its box to attach it to this notebook."
     try:
         return Answer(client.UserSecretsClient().get_secret(name), f"It is empty. Give it a value under {menu}.")
     except client.BackendError:
-        return Answer(advice=f"Add it under {menu}, and tick its box to attach it to this notebook.")
+        return Answer(advice=attach)
     except ConnectionError as error:
+        # The client calls every HTTP error a ConnectionError too. A secret that is not attached gets a 400.
+        status = getattr(error.__cause__, "code", None)
+        if status in (401, 403):
+            return Answer(advice=f"Kaggle no longer accepts this session ({status}). Stop it, and start a new one.")
+        if status in (408, 429) or (status or 0) >= 500:
+            return Answer(advice=f"Kaggle's secrets ({menu}) are busy or down ({status}). Try again in a minute.")
+        if status:
+            return Answer(advice=attach)
         cause = getattr(error.__cause__, "reason", error.__cause__)
-        advice = f"Kaggle's secrets ({menu}) did not answer. Switch on {platform.internet_menu}."
-        if isinstance(cause, TimeoutError):
-            return Answer(advice=f"{advice} They are asked again after {platform.restart_menu}.", timed_out=True)
-        return Answer(advice=advice)
+        return Answer(advice=when_silent(platform), timed_out=isinstance(cause, TimeoutError))

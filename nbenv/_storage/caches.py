@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 from nbenv._core.modules import find_module, namespace_of
 from nbenv._core.records import Paths
+from nbenv._core.versions import release
+from nbenv._software.distributions import read_installed
 
 _RECORD = "_NBENV_CACHES"  # the values that nbenv gave, here or in a parent process. Any other is the user's
 _WEIGH_SECONDS = 1.0
@@ -39,6 +41,12 @@ LIBRARIES = (
     Library("kagglehub", "kagglehub", "KAGGLEHUB_CACHE", "kagglehub", follows_xdg=False),
     Library("JAX", "jax", JAX_CACHE, "jax"),
 )
+# Libraries that keep their models in the hub's cache unless the user sets a variable, of which the first counts.
+# The number is the first major version that no longer reads them.
+_OWN_FOLDERS = (
+    ("transformers", ("TRANSFORMERS_CACHE", "PYTORCH_TRANSFORMERS_CACHE", "PYTORCH_PRETRAINED_BERT_CACHE"), 5),
+    ("sentence_transformers", ("SENTENCE_TRANSFORMERS_HOME",), None),
+)
 
 
 def move_caches(where: str, paths: Paths) -> Iterator[str]:
@@ -61,10 +69,12 @@ def move_caches(where: str, paths: Paths) -> Iterator[str]:
             module = str(library.read_once_by).partition(".")[0]
             yield f"{module} is imported already, and keeps its cache where it was. Restart, and run `setup()` first."
     os.environ[_RECORD] = json.dumps(moved)
+    for library in _with_own_folders():
+        yield f"You have set {library.variable}, so the models of {library.name} were not moved."
 
 
 def installed_caches() -> Iterator[tuple[Library, Path]]:
-    for library in LIBRARIES:
+    for library in (*LIBRARIES, *_with_own_folders()):
         folder = _read_on_import(library) or os.environ.get(library.variable) or _default_folder(library)
         if folder and ((library.module and find_module(library.module)) or os.path.isdir(folder)):
             yield library, Path(os.path.expanduser(folder)).absolute()
@@ -80,6 +90,15 @@ def weigh(folder: Path) -> int:
             if time.monotonic() > deadline:
                 return total
     return total
+
+
+def _with_own_folders() -> Iterator[Library]:
+    """Finds the installed libraries whose models the user has placed outside the hub's cache."""
+    for module, variables, ignored_from in _OWN_FOLDERS:
+        variable = next((name for name in variables if os.environ.get(name)), None)
+        version = variable and read_installed().version(module)
+        if variable and version and (ignored_from is None or release(version) < (ignored_from,)):
+            yield Library(module, module, variable, "")
 
 
 def _read_on_import(library: Library) -> str | None:

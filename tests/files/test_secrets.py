@@ -46,6 +46,10 @@ def test_a_file_as_notepad_saves_it(env, name, encoding):
     [
         ("A=hunter2é".encode("cp1252"), "not UTF-8"),
         ("A=“hunter2”".encode(), "curly quotes"),
+        ("A=hunter2\u200bx".encode(), "invisible zero width space"),
+        (b"A=-----BEGIN KEY-----\nhunter2\n-----END KEY-----\n", "several lines"),
+        (b'A={\n  "key": "hunter2"\n}\n', "several lines"),
+        (b"export A=hunter2\r\nx9/Qa+b==\r\nC=1\r\n", "several lines"),
         *((line, "mentions it, but gives it no value") for line in (b"A: hunter2", b'A="hunter2', b"a=hunter2")),
     ],
 )
@@ -54,6 +58,14 @@ def test_a_line_that_cannot_be_read_is_named_but_not_quoted(env, caplog, line, w
     with pytest.raises(nbenv.NbenvError, match=words) as caught:
         env.secret("A")
     assert "hunter2" not in str(caught.value) + caplog.text and env.secret("B") == "fine"
+
+
+def test_what_is_whole_is_taken_without_the_invisible_characters_around_it(env):
+    key = "-----BEGIN KEY-----\nabc\n-----END KEY-----\n"
+    text = f"A='{key}'\nB=\u200babcd \u2060\nEMPTY=\nC={{\"a\": [1]}}\nDEBUG\nD=p{{w\ne=f\nE=👩\u200d💻\n"
+    Path(".env").write_text(text, encoding="utf-8")
+    os.environ["F"] = "abcd\ufeff"
+    assert [env.secret(name) for name in "ABCDEF"] == [key, "abcd", '{"a": [1]}', "p{w", "👩\u200d💻", "abcd"]
 
 
 def test_a_missing_secret_and_bad_input(env, here):
@@ -123,6 +135,10 @@ def test_on_colab(colab):
     for name in ("FIRST", "SECOND"):
         assert "did not answer" in kernel.attempt(f"nbenv.setup('pets').secret({name!r})").error
     assert "secret:FIRST" in colab.events and "secret:SECOND" not in colab.events
+    write_files(
+        colab.control, {"secrets.json": json.dumps({"FIRST": "1\u200b", "SECOND": "2"})}
+    )  # a dialog is answered
+    assert kernel.value("[env.secret('FIRST'), env.secret('SECOND')]") == ["1", "2"]
 
 
 def test_on_kaggle(machine):
@@ -136,12 +152,15 @@ def test_on_kaggle(machine):
             return error_of(lambda: env.secret(name)) or os.environ[name]
         no_token = ask("A", {})
         os.environ["KAGGLE_USER_SECRETS_TOKEN"] = "made-up"
-        tell([no_token, ask("A", "off"), ask("A", {"A": "1"}), ask("B", {}), ask("C", "slow"), ask("D", {"D": "1"})])
+        refusals = [ask("B", service) for service in ({}, {"B": None}, 403, 503)]
+        tell([no_token, ask("A", "off"), ask("A", {"A": "1"}), *refusals, ask("C", "slow"), ask("D", {"D": "1"})])
     """)
     )
-    expected = ["CredentialError", "Settings > Internet", "1", "Add-ons > Secrets", "did not answer", "did not answer"]
+    expected = ["CredentialError", "Settings > Internet", "1", "tick its box", "tick its box", "start a new one"]
+    expected += ["in a minute", "did not answer", "did not answer"]
     assert all(words in text for words, text in zip(expected, found, strict=True)) and found[2] == "1"
-    assert machine.events == ["secret:A", "secret:A", "secret:B", "secret:C"]
+    assert "Internet" not in "".join(found[3:7])
+    assert machine.events == ["secret:B"] * 4 + ["secret:A"] * 2 + ["secret:C"]
 
 
 @pytest.mark.full

@@ -1,8 +1,11 @@
-"""Kaggle's secrets, after Kaggle/docker-python. $FAKE_COLAB/secrets.json plays the service, or is "off" or "slow"."""
+"""Kaggle's secrets, after Kaggle/docker-python.
+
+$FAKE_COLAB/secrets.json plays the service: the attached secrets, an HTTP status, "off" or "slow".
+"""
 
 import json
 import os
-from urllib.error import URLError
+from urllib.error import HTTPError, URLError
 
 from google.colab import _message
 
@@ -25,6 +28,10 @@ class UserSecretsClient:
         secrets = json.loads(_message.control("secrets.json").read_text())
         if secrets in ("off", "slow"):
             raise ConnectionError("no answer") from URLError(TimeoutError() if secrets == "slow" else OSError())
-        if label not in secrets:
-            raise BackendError("no such secret is attached")
+        if isinstance(secrets, int) or label not in secrets:
+            # The real client catches URLError first, which every HTTPError is.
+            status = secrets if isinstance(secrets, int) else 400
+            raise ConnectionError("no answer") from HTTPError("", status, "refused", None, None)
+        if secrets[label] is None:  # a 200 that does not say `wasSuccessful`
+            raise BackendError("unexpected response")
         return secrets[label]
