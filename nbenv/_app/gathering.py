@@ -77,6 +77,12 @@ def gather_facts(
     return facts, {what: results[what] for what in surveys if what in results}
 
 
+def glance(platform: Platform, frontend: Frontend) -> Facts:
+    """Reads only what is needed to word a pip line. The hardware is left unknown."""
+    host, hardware = describe_host(platform, frontend, None), _hardware.assemble({})
+    return Facts(platform, frontend, host, hardware, _software.outline(), {}, os.getpid(), time.time())
+
+
 def current_tpus() -> Sequence[Accelerator]:
     deadline = Deadline(PROBE_SECONDS)
     results, _ = gather({"TPUs": partial(tpu.probe, System(), deadline)}, deadline)

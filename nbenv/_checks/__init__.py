@@ -3,17 +3,19 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from nbenv._checks import accelerate, advice, builds, machine, pins, python, runs, storage, tpu
+from nbenv._checks import accelerate, addons, advice, builds, machine, pins, python, runs, storage, tensorflow, tpu
 from nbenv._checks.finding import Check, Finding, chosen_frameworks
 from nbenv._core.facts import Facts
+from nbenv._core.frameworks import TENSORFLOW
 from nbenv._core.log import log_failure
 from nbenv._core.records import Problem, Severity
 from nbenv._core.redaction import without_exported_secrets
 from nbenv._core.system import Failure, explain
 from nbenv._core.words import listing
+from nbenv._frameworks import to_be_tried
 
 # Of two fixes that replace one framework, the earlier stands: the build for the chip comes before the version.
-_FILES = (runs, storage, machine, python, builds, tpu, pins, accelerate)
+_FILES = (runs, storage, machine, python, builds, tpu, pins, addons, tensorflow, accelerate)
 CHECKS: tuple[Check, ...] = tuple(check for file in _FILES for check in file.CHECKS)
 CODES = frozenset({"framework-broken", "probe-failed", *(code for check in CHECKS for code in check.codes)})
 # The environment variables that checks read. A report keeps no others.
@@ -39,7 +41,7 @@ def diagnose(facts: Facts) -> Diagnosis:
     findings += _unread(facts)
 
     tried = {trial.framework for trial in facts.trials if not trial.skipped}
-    if not tried or not tried.issuperset(framework.name for framework in facts.software.frameworks):
+    if not tried or not tried.issuperset(to_be_tried(facts)):
         undecided.add("framework-broken")
     if any(not failure.minor for failure in facts.failures):  # any check may have lacked what it needed
         undecided.update(CODES)
@@ -75,7 +77,7 @@ def _with_one_plan(findings: list[Finding]) -> list[Finding]:
 
 
 def _problems(facts: Facts, findings: list[Finding]) -> tuple[Problem, ...]:
-    chosen = chosen_frameworks(facts)
+    chosen = (*chosen_frameworks(facts), *([TENSORFLOW] if facts.software.tensorflow else []))
     problems = [
         Problem(
             code=finding.code,

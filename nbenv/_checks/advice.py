@@ -39,7 +39,7 @@ def shell_mark(facts: Facts) -> str:
 def restart(facts: Facts) -> str:
     frontend, menu = facts.frontend, facts.platform.restart_menu
     if frontend.shows != "widget":
-        return "start Python again"
+        return "restart Python" if frontend.has_magics else "start Python again"
     return f"choose {menu}" if menu else "restart the kernel"
 
 
@@ -65,6 +65,12 @@ def bug_report(facts: Facts) -> str:
     if facts.frontend.has_magics:
         return "`print(nbenv.report(probe=True).to_markdown())`"
     return shell(facts, facts.host.executable, "-m", "nbenv", "report", "--probe", "--markdown")
+
+
+def try_it(facts: Facts) -> str:
+    """How to have the doctor try what no check can judge."""
+    in_a_shell = shell(facts, facts.host.executable, "-m", "nbenv", "doctor")
+    return f"To have it tried, run {'`nbenv.report(probe=True)`' if facts.frontend.has_magics else in_a_shell}."
 
 
 def set_up_under(facts: Facts, root: Path) -> str:

@@ -36,8 +36,24 @@ def unfit_for_gpu(facts: Facts) -> Iterator[Finding]:
             yield from _wrong_rocm(facts, framework, served)
 
 
+def past_the_tables(facts: Facts) -> Iterator[Finding]:
+    """Notes a GPU build that is too new to be judged, until it has been seen to work on the GPU."""
+    backends = {tools_for(facts, gpu).backend for gpu in wanted_chips(facts, "gpu")} & {"cuda", "rocm"}
+    tried = {trial.framework for trial in facts.trials if not trial.skipped}
+    for framework in facts.software.frameworks:
+        name, build = framework.name, build_of(facts, framework.name)
+        if name not in CHOICES or name in tried or backends.isdisjoint(build.backends):
+            continue
+        if compatibility.is_past_the_tables(name, framework.version, max(build.cuda, default=())):
+            message = (
+                f"{framework_title(name, framework.version)} for {framework.build} is newer than the builds that "
+                "nbenv knows, so whether it has code for this GPU was not checked."
+            )
+            yield Finding("probe-failed", "info", message, advice.try_it(facts), name, explains=False)
+
+
 def _wrong_build(facts: Facts, framework: Framework, gpus: Sequence[Accelerator]) -> Iterator[Finding]:
-    gpu = gpus[0]
+    gpu = min(gpus, key=lambda each: each.unified_memory)  # a card, rather than built-in graphics
     if framework.name == "mlx" and gpu.vendor != "nvidia":
         return
     what = "for the CPU only" if build_of(facts, framework.name).backends == {"cpu"} else f"for {framework.build}"
@@ -103,8 +119,11 @@ def _wrong_rocm(facts: Facts, torch: Framework, gpus: Sequence[Accelerator]) -> 
         yield finding._replace(fix=advice.set_variable(facts, "HIP_VISIBLE_DEVICES", str(fit[0].index)))
     elif own in compatibility.ROCM_STAND_INS:
         fix = advice.set_variable(facts, _OVERRIDE, compatibility.ROCM_STAND_INS[own])
-        yield finding._replace(fix=f"{fix} The GPU then runs a near relative's code, which usually works.")
-    elif compatibility.rocm_builds_for(own):
+        fix += " The GPU then runs a near relative's code, which usually works."
+        if own in compatibility.ONLY_FROM_AMD:
+            fix += f" If not, there is a build for it. {install_for(facts, 'torch', [gpu])[0]}"
+        yield finding._replace(fix=fix)
+    elif compatibility.rocm_builds_for(own) or own in compatibility.ONLY_FROM_AMD:
         yield _with_install(facts, finding, gpus)
     else:
         yield finding._replace(fix=NO_BUILD)
@@ -116,4 +135,11 @@ def _with_install(facts: Facts, finding: Finding, gpus: Sequence[Accelerator]) -
     return finding._replace(fix=fix, mended_with=finding.framework, replaces_it=replaces_it)
 
 
-CHECKS = (Check(unfit_for_gpu, ("cpu-only-build", "driver-too-old", "gpu-unsupported"), can_pass=sees_a_gpu),)
+def _can_judge(facts: Facts) -> bool:
+    return sees_a_gpu(facts) and not any(past_the_tables(facts))
+
+
+CHECKS = (
+    Check(unfit_for_gpu, ("cpu-only-build", "driver-too-old", "gpu-unsupported"), can_pass=_can_judge),
+    Check(past_the_tables, ("probe-failed",)),
+)

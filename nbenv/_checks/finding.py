@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from nbenv._core.facts import Build, Facts, Tools
-from nbenv._core.frameworks import FRAMEWORKS
+from nbenv._core.facts import Build, Facts, Tools, Trial
+from nbenv._core.frameworks import FRAMEWORKS, TENSORFLOW
 from nbenv._core.records import Accelerator, Framework, Severity
 from nbenv._frameworks import candidates, kind_of
 
@@ -64,6 +64,11 @@ def wanted_chips(facts: Facts, kind: str) -> list[Accelerator]:
 
 def installed(facts: Facts, name: str) -> Framework | None:
     return next((framework for framework in facts.software.frameworks if framework.name == name), None)
+
+
+def owner_of(trial: Trial) -> str | None:
+    """The framework whose trouble a trial's failure is."""
+    return TENSORFLOW if trial.framework == TENSORFLOW else family(trial.framework)
 
 
 def family(package: str) -> str | None:

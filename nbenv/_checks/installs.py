@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from nbenv._checks import advice, compatibility
 from nbenv._checks.finding import build_of
@@ -14,11 +14,12 @@ from nbenv._core.words import framework_label
 from nbenv._software.pins import TORCH_DOMAINS
 
 NO_BUILD = "No published build suits this GPU. Use another GPU, or accelerator='cpu'."
+_PYTHON_FOR_JAX_0_12 = (3, 12)
 
 
 def install_for(facts: Facts, framework: str, gpus: Sequence[Accelerator]) -> tuple[str, bool]:
     """How to get a build for these GPUs, and whether that replaces the installed one."""
-    gpu = gpus[0]
+    gpu = min(gpus, key=lambda each: each.unified_memory)  # a card, rather than built-in graphics
     if gpu.architecture == "tegra":
         return f"Install NVIDIA's build of {framework_label(framework)} for this JetPack release.", True
     cudas = suitable_cudas(framework, gpus, release(gpu.cuda)) if gpu.vendor == "nvidia" else None
@@ -32,9 +33,7 @@ def install_for(facts: Facts, framework: str, gpus: Sequence[Accelerator]) -> tu
         torchs = [cuda[:1] for cuda in build_of(facts, "torch").cuda]
         major = next((cuda for cuda in cudas if cuda in torchs), cudas[0])[0]
         return advice.install(facts, "--upgrade", f"{framework}[cuda{major}]"), True
-    if gpu.vendor == "amd":
-        return advice.install(facts, "--upgrade", f"{framework}[rocm7-local]"), True
-    return advice.install(facts, "--upgrade", "jax", "jax-oneapi-plugin"), True
+    return _jax_without_cuda(facts, gpu), True
 
 
 def suitable_cudas(framework: str, gpus: Sequence[Accelerator], ceiling: tuple[int, ...]) -> list[tuple[int, ...]]:
@@ -42,19 +41,39 @@ def suitable_cudas(framework: str, gpus: Sequence[Accelerator], ceiling: tuple[i
     return compatibility.replacements(framework, ceiling, capabilities)
 
 
+def _jax_without_cuda(facts: Facts, gpu: Accelerator) -> str:
+    """Words the install of JAX for an AMD or an Intel GPU. From 0.12 on, its extras bring the GPU's libraries."""
+    is_amd = gpu.vendor == "amd"
+    if release(facts.host.python) < _PYTHON_FOR_JAX_0_12:
+        packages, toolkit = (["jax[rocm7-local]"], "ROCm 7") if is_amd else (["jax", "jax-oneapi-plugin"], "oneAPI")
+        return f"{advice.install(facts, '--upgrade', *packages)} On this Python, that needs {toolkit} on the machine."
+    packages = ["jax[rocm]", "--extra-index-url", compatibility.AMD_JAX_INDEX] if is_amd else ["jax[oneapi]"]
+    return advice.install(facts, "--upgrade", *packages)
+
+
 def _swap_torch(facts: Facts, gpu: Accelerator, cudas: Sequence[tuple[int, ...]]) -> str:
     """Words the commands that replace torch with a build for this GPU.
 
     pip takes one build for as good as another, and `--force-reinstall` would replace NumPy too. So it uninstalls.
     """
-    pin, flavour = "", compatibility.ROCM_FLAVOUR if gpu.vendor == "amd" else "xpu"
+    domains, wanted = torch_domains(facts), _wanted_torch(facts)
+    number, removing = release(wanted.removeprefix("==")), ["torch", *domains]
+    if gpu.architecture in compatibility.ONLY_FROM_AMD:
+        packages = [name if name == "torchaudio" else f"{name}[device-{gpu.architecture}]" for name in removing]
+        run = advice.run_install(facts, *packages, "--index-url", compatibility.AMD_TORCH_INDEX, removing=removing)
+        return f"{advice.sentence(run)} That is AMD's own build, which may be another release of torch."
+    flavour, has_it, note = "xpu", False, ""
     if cudas:
-        wanted = _wanted_torch(facts)
-        published = [cuda for cuda in cudas if compatibility.torch_is_published(release(wanted[2:]), cuda)]
-        pin, flavour = wanted if published else "", "cu" + "".join(map(str, (published or cudas)[0]))
-    domains, index = torch_domains(facts), compatibility.TORCH_INDEX + flavour
-    run = advice.run_install(facts, f"torch{pin}", *domains, "--index-url", index, removing=["torch", *domains])
-    return advice.sentence(run)
+        published = [cuda for cuda in cudas if compatibility.torch_is_published(number, cuda)]
+        flavour, has_it = "cu" + "".join(map(str, (published or cudas)[0])), bool(published)
+        if not published and number[:2] > (last := compatibility.last_torch_for(cudas[0])):
+            note = f" That takes torch back to {dotted(last)}, the last release for CUDA {dotted(cudas[0])}."
+    elif gpu.vendor == "amd":
+        flavour, has_it = compatibility.rocm_index(number, gpu.architecture or "")
+    if compatibility.is_past_the_tables("torch", dotted(number)):
+        note = f" nbenv does not know where torch {dotted(number[:2])} is published, so that may give an older one."
+    torch, index = f"torch{wanted if has_it else ''}", compatibility.TORCH_INDEX + flavour
+    return advice.sentence(advice.run_install(facts, torch, *domains, "--index-url", index, removing=removing)) + note
 
 
 def _wanted_torch(facts: Facts) -> str:
@@ -71,6 +90,19 @@ def _wanted_torch(facts: Facts) -> str:
         ):
             return without_tag(each.specifier)
     return f"=={dotted(release(facts.software.packages.get('torch')))}"
+
+
+def meeting(facts: Facts, package: str, specifier: str) -> list[str]:
+    """Gives pip's arguments for a release that meets a specifier. torch keeps its build, and what goes with it."""
+    along = [*torch_domains(facts), *torch_build_for(facts, specifier)] if package == "torch" else []
+    return [package + without_tag(specifier), *along]
+
+
+def pinned(facts: Facts, versions: Mapping[str, str]) -> list[str]:
+    """Gives pip's arguments for exact releases. torch keeps today's build, since the GPU may have changed."""
+    index = torch_build_for(facts, versions["torch"]) if "torch" in versions else ()
+    pins = [f"{name}=={without_tag(version)}" for name, version in versions.items()]
+    return [*pins, "--extra-index-url", index[1]] if index else pins
 
 
 def without_tag(text: str) -> str:

@@ -1,18 +1,19 @@
-"""The failures whose cause is known. A new one is a row of KNOWN.
+"""The failures whose cause is known, for the doctor and for the hint under a traceback. A new one is a row of KNOWN.
 
 A row applies when its signature is in what the framework said, and its evidence is on this machine.
 """
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
 from nbenv._checks import advice
-from nbenv._checks.finding import build_of, family, sees_a_gpu, sees_a_tpu, wanted_chips
+from nbenv._checks.finding import build_of, family, installed, sees_a_gpu, sees_a_tpu, wanted_chips
 from nbenv._checks.installs import install_for, same_torch_build, without_tag
 from nbenv._core.facts import Facts, Trial
-from nbenv._core.frameworks import CHOICES
+from nbenv._core.frameworks import CHOICES, TENSORFLOW
 from nbenv._core.versions import release
 from nbenv._core.words import framework_label, framework_title, listing
 from nbenv._software.pins import TORCH_DOMAINS
@@ -28,6 +29,7 @@ class Known(NamedTuple):
     evidence: Callable[[Facts, Trial], Blanks] = lambda facts, trial: {}
     code: str = "framework-broken"  # if a check has found a problem with this code, that is the cause
     is_mended_by_replacing: bool = False
+    is_a_hint: bool = True  # False: in a cell these words have other causes too, or a better hint
 
 
 def _libtpu_pin(facts: Facts, trial: Trial) -> Blanks:
@@ -122,13 +124,32 @@ def _other_torch(facts: Facts, trial: Trial) -> Blanks:
 
 def _another_build(facts: Facts, trial: Trial) -> Blanks:
     gpus, framework = wanted_chips(facts, "gpu"), family(trial.framework)
-    if not gpus or framework != trial.framework:
+    if not gpus or framework not in (None, trial.framework):
         return None
+    if framework is None:
+        return {"gpu": gpus[0].name or "GPU", "fix": "Look for a build of it that lists this GPU, or compile it here."}
     fix = install_for(facts, framework, gpus)[0]
     index = same_torch_build(facts) if framework == "torch" else ()
     if index and index[-1] in fix:  # that is the build that has just failed
         fix = "Look for a build that lists this GPU, or use accelerator='cpu'."
     return {"gpu": gpus[0].name or "GPU", "fix": fix}
+
+
+def _other_cuda(facts: Facts, trial: Trial) -> Blanks:
+    needed, torch = re.search(_NO_CUDA_RUNTIME, trial.words), installed(facts, "torch")
+    if needed is None or torch is None or not torch.build or trial.framework in (*CHOICES, TENSORFLOW):
+        return None
+    if any(cuda[0] == int(needed[1]) for cuda in build_of(facts, "torch").cuda):
+        return None
+    fix = (_other_torch(facts, trial) or {}).get("fix", "")
+    return {"cuda": needed[1], "torch": framework_title("torch", torch.version), "build": torch.build, "fix": fix}
+
+
+def _tensorflow_libraries(facts: Facts, trial: Trial) -> Blanks:
+    tensorflow = facts.software.tensorflow
+    if trial.framework != TENSORFLOW or tensorflow is None or trial.backend != "cpu":
+        return None
+    return {"install": advice.run_install(facts, f"{tensorflow.name}[and-cuda]=={tensorflow.version}")}
 
 
 def _gpu_holder(facts: Facts, trial: Trial) -> Blanks:
@@ -143,6 +164,18 @@ def _gpu_holder(facts: Facts, trial: Trial) -> Blanks:
 
 
 _JAX_CANNOT_LOAD = r"Unable to load (CUDA|cu[A-Z]+|NCCL)|Outdated \w+ installation|The cu[A-Z]+ library was not found"
+_NO_CUDA_RUNTIME = r"lib(?:cudart|nvrtc)\.so\.(\d\d)(?:\.\d)?: cannot open shared object"
+_FOR_NUMPY_1 = r"compiled using NumPy 1\.x|_ARRAY_API not found|numpy\.dtype size changed|multiarray failed to import"
+_FOR_ANOTHER_TORCH = (
+    r"operator torch\w+::\w+ does not exist|undefined symbol: _ZN?K?(2at|3c10|5torch)|compiled with different CUDA"
+)
+_FOR_ANOTHER_PROTOBUF = r"Descriptors cannot (not )?be created directly|Protobuf Gencode/Runtime"
+# The words of a package that was compiled against another release of the one that they lead to.
+COMPILED_AGAINST = {_FOR_NUMPY_1: "numpy", _FOR_ANOTHER_TORCH: "torch", _FOR_ANOTHER_PROTOBUF: "protobuf"}
+NO_KERNEL_IMAGE = (
+    r"no kernel image is available|NO_BINARY_FOR_GPU|hipErrorNoBinaryForGpu|HIP error: invalid device function"
+)
+OUT_OF_MEMORY = r"out of memory|RESOURCE_EXHAUSTED|OUT_OF_MEMORY|ALLOC_FAILED"
 _TAKE_IT_OUT = "Take {entry} out of {variable} in the shell, and start Python or Jupyter again from there."
 
 KNOWN = (
@@ -154,7 +187,7 @@ KNOWN = (
         _libtpu_pin,
     ),
     Known(
-        r"already in use by process|Device or resource busy",
+        r"already in use by (another )?process|Device or resource busy",
         "Another process has the TPU, which cannot be shared.",
         "Shut down the notebook or job that has it.",
         "google/gvisor#11545",
@@ -168,12 +201,28 @@ KNOWN = (
         "actions/runner-images#9918",
     ),
     Known(
-        r"out of memory|busy or unavailable|RESOURCE_EXHAUSTED|OUT_OF_MEMORY|ALLOC_FAILED",
-        "The GPU is in use, or its memory is full.",
+        r"busy or unavailable",
+        "The GPU is in use.",
         "{fix}",
-        "the CUDA runtime's errors 2 and 46",
+        "the CUDA runtime's error 46",
         _gpu_holder,
         "gpu-busy",
+    ),
+    Known(
+        OUT_OF_MEMORY,
+        "The GPU is in use, or its memory is full.",
+        "{fix}",
+        "the CUDA runtime's error 2",
+        _gpu_holder,
+        "gpu-busy",
+        is_a_hint=False,
+    ),
+    Known(
+        r"Cannot dlopen some GPU libraries|Could not find cuda drivers|Could not load dynamic library 'libcu",
+        "It cannot load the NVIDIA libraries that it needs.",
+        "To get them, {install}.",
+        "tensorflow/core/common_runtime/gpu/gpu_device.cc",
+        _tensorflow_libraries,
     ),
     Known(
         _JAX_CANNOT_LOAD,
@@ -204,7 +253,7 @@ KNOWN = (
         code="driver-too-old",
     ),
     Known(
-        r"no kernel image is available|NO_BINARY_FOR_GPU|hipErrorNoBinaryForGpu|HIP error: invalid device function",
+        NO_KERNEL_IMAGE,
         "This build of {label} has no code for the {gpu}.",
         "{fix}",
         "the CUDA runtime's error 209",
@@ -231,11 +280,18 @@ KNOWN = (
         "torch/cuda/__init__.py",
     ),
     Known(
-        r"compiled using NumPy 1\.x|_ARRAY_API not found|numpy\.dtype size changed",
+        _FOR_NUMPY_1,
         "Something that {label} loads was compiled for NumPy 1, and NumPy {version} is installed.",
         "{fix}",
         "securefederatedai/openfederatedlearning#999",
         _numpy_2,
+    ),
+    Known(
+        _NO_CUDA_RUNTIME,
+        "{label} is compiled for CUDA {cuda}, but {torch} is built for {build}.",
+        "{fix}",
+        "the loader, on the name of CUDA's runtime",
+        _other_cuda,
     ),
     Known(
         r"No module named|cannot open shared object|not found in the system path|Unable to load",
@@ -277,6 +333,7 @@ KNOWN = (
         "the package's own RECORD",
         _damage,
         is_mended_by_replacing=True,
+        is_a_hint=False,
     ),
     Known(
         _JAX_CANNOT_LOAD,
@@ -286,7 +343,7 @@ KNOWN = (
         _jax_libraries_not_found,
     ),
     Known(
-        r"operator torch\w+::\w+ does not exist|undefined symbol: _ZN?K?(2at|3c10|5torch)|compiled with different CUDA",
+        _FOR_ANOTHER_TORCH,
         "{label} was compiled against another torch than the installed {version}.",
         "{fix}",
         "the loader, on torch's C++ names",

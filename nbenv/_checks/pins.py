@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from nbenv._checks import advice
 from nbenv._checks.finding import Check, Finding, family, installed, sees_a_tpu, wanted_chips
-from nbenv._checks.installs import torch_build_for, torch_domains, without_tag
+from nbenv._checks.installs import meeting, torch_domains, without_tag
 from nbenv._core.facts import Facts, Mismatch
 from nbenv._core.records import Severity
 from nbenv._software.pins import TORCH_DOMAINS
@@ -113,7 +113,7 @@ def _step(facts: Facts, pin: Mismatch, severity: Severity, all_unmet: list[Misma
     if pin.rival or not (pin.is_own or (severity != "info" and family(pin.needs))):
         return _upgrade(facts, pin.package, as_it_is)
     if pin.needs == "torch":
-        return advice.run_install(facts, wanted, *torch_domains(facts), *torch_build_for(facts, pin.specifier))
+        return advice.run_install(facts, *meeting(facts, pin.needs, pin.specifier))
     # Upgrading a framework alone leaves several of its parts behind.
     siblings = [each for each in all_unmet if each.package == pin.package and not each.rival and family(each.needs)]
     if pin in siblings:

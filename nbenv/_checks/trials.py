@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import takewhile
 
 from nbenv._checks import advice
-from nbenv._checks.finding import Finding, build_of, family, wanted_chips
-from nbenv._checks.known_failures import KNOWN
+from nbenv._checks.finding import Finding, build_of, family, owner_of, tools_for, wanted_chips
+from nbenv._checks.known_failures import KNOWN, OUT_OF_MEMORY, Known
 from nbenv._core.clues import names_library
 from nbenv._core.facts import Facts, Trial
+from nbenv._core.frameworks import TENSORFLOW
 from nbenv._core.records import Severity
 from nbenv._core.redaction import mask_secrets
 from nbenv._core.words import framework_label
@@ -35,7 +36,9 @@ def add_outcomes(facts: Facts, findings: list[Finding], check: Callable[[Facts],
     findings = list(findings)
     broken = {trial.framework for trial in facts.trials if trial.error}
     for trial in facts.trials:
-        owner, label = family(trial.framework), framework_label(trial.framework)
+        owner, label = owner_of(trial), framework_label(trial.framework)
+        if owner == TENSORFLOW and owner in facts.started and re.search(OUT_OF_MEMORY, trial.error or ""):
+            trial = Trial(owner, skipped="the GPU is full, as it is once TensorFlow has started in this process")
         then = facts
         if trial.has_failed and trial.ran_under and trial.ran_under.read_at != facts.read_at:
             then = trial.ran_under._replace(frontend=facts.frontend)
@@ -43,6 +46,8 @@ def add_outcomes(facts: Facts, findings: list[Finding], check: Callable[[Facts],
         if trial.skipped and not any(finding.code == "tpu-busy" for finding in findings):
             message = f"{label} was not tried: {trial.skipped}."
             fix = "Ask for `env.device` to try it in earnest."
+            if owner == TENSORFLOW:
+                fix = "`tf.config.list_physical_devices()` shows what it can use."
             findings.append(Finding("probe-failed", "info", message, fix, owner))
         elif trial.error and (owner == trial.framework or owner not in broken):  # a plugin falls with torch
             cause = known_cause(then, trial, held) or _standing_cause(trial, held)
@@ -72,6 +77,11 @@ def known_cause(facts: Facts, trial: Trial, findings: list[Finding]) -> Finding 
     return shadow or grave or _from_table(facts, trial, findings) or next(iter(pins), None)
 
 
+def cause_in_a_cell(facts: Facts, trial: Trial, findings: list[Finding]) -> Finding | None:
+    """The cause of a failure in the user's own code, by the rows of the table that hold there too."""
+    return _from_table(facts, trial, findings, [row for row in KNOWN if row.is_a_hint])
+
+
 def own_words(trial: Trial) -> str:
     """The framework's error, and the last few other lines that sound like a cause. Secrets are masked."""
     first = trial.error or trial.fallback or ""
@@ -97,7 +107,7 @@ def _standing_cause(trial: Trial, findings: list[Finding]) -> Finding | None:
         codes = _BREAK_IT
     if trial.framework != "torch" and "tpu" in trial.words.lower():
         codes = ("tpu-runtime-missing", *codes)
-    return cause_among([each for each in findings if each.severity != "info"], family(trial.framework), codes)
+    return cause_among([each for each in findings if each.severity != "info"], owner_of(trial), codes)
 
 
 def _has_signature(line: str) -> bool:
@@ -137,7 +147,7 @@ def _subject(finding: Finding) -> object:
 
 
 def _unmet_pins(facts: Facts, trial: Trial, findings: list[Finding]) -> list[Finding]:
-    """The findings about the failed package's own pins: one on its framework, or on a library that it named."""
+    """The findings about the failed package's own pins: on its framework, or on a library that it named."""
     name = trial.framework.replace("_", "-")
     needed = {
         pin.needs
@@ -146,12 +156,13 @@ def _unmet_pins(facts: Facts, trial: Trial, findings: list[Finding]) -> list[Fin
         and (family(pin.needs) or pin.needs in trial.words.lower() or names_library(trial.words, pin.needs))
         and not pin.optional
     }
-    return [each for each in findings if each.code == "version-mismatch" and needed.intersection(each.packages[:1])]
+    mismatches = (each for each in findings if each.code == "version-mismatch")
+    return [each for each in mismatches if needed.intersection(each.packages[:1]) or each.packages == (name,)]
 
 
-def _from_table(facts: Facts, trial: Trial, findings: list[Finding]) -> Finding | None:
-    owner = family(trial.framework)
-    for row in KNOWN:
+def _from_table(facts: Facts, trial: Trial, findings: list[Finding], rows: Sequence[Known] = KNOWN) -> Finding | None:
+    owner = owner_of(trial)
+    for row in rows:
         blanks = row.evidence(facts, trial) if re.search(row.signature, trial.words) else None
         if blanks is None:
             continue
@@ -165,5 +176,8 @@ def _from_table(facts: Facts, trial: Trial, findings: list[Finding]) -> Finding 
 
 
 def _ignores_the_gpu(facts: Facts, trial: Trial) -> bool:
+    if trial.framework == TENSORFLOW:  # no check has compared its build with the GPU's maker
+        usable = {tools_for(facts, gpu).backend or "metal" for gpu in wanted_chips(facts, "gpu")}
+        return trial.backend == "cpu" and not usable.isdisjoint(build_of(facts, TENSORFLOW).backends or {"cuda"})
     is_for_gpu = not build_of(facts, trial.framework).backends.isdisjoint(("cuda", "rocm", "xpu", "mps", "metal"))
     return trial.backend == "cpu" and is_for_gpu and bool(wanted_chips(facts, "gpu"))

@@ -78,6 +78,15 @@ class Companion(NamedTuple):
     installed_at: float
 
 
+class AddOn(NamedTuple):
+    """A package with GPU code of its own, and what that was compiled for, as far as its files tell."""
+
+    name: str
+    version: str
+    torch: tuple[int, ...] | None = None
+    cudas: tuple[tuple[int, ...], ...] = ()  # oldest first; a major version alone stands for all of its minor ones
+
+
 class Build(NamedTuple):
     """What an installed framework was built for."""
 
@@ -159,7 +168,9 @@ class Software(NamedTuple):
     activated: Activated | None = None
     has_pip: bool = True
     complete: bool = True  # False: some of sys.path could not be read
-    builds: Mapping[str, Build] = MappingProxyType({})  # by `Framework.name`
+    builds: Mapping[str, Build] = MappingProxyType({})  # by `Framework.name`, and TensorFlow's
+    add_ons: tuple[AddOn, ...] = ()  # known only to a thorough look
+    tensorflow: Framework | None = None  # only if it has been imported, or there is no other framework
 
 
 # What setup() was asked for, and the project's folders

@@ -52,6 +52,8 @@ FRAMEWORKS = {
         ),
     )
 }
+# The doctor tries it, but it is no row of the table, since nbenv does not set it up.
+TENSORFLOW = "tensorflow"
 # Those that a user can choose, in the order in which nbenv prefers them.
 CHOICES = tuple(name for name, row in FRAMEWORKS.items() if row.chosen_as == name)
 # Each of these starts once in a process, and keeps the TPU to itself. The value is what it is chosen as.

@@ -56,6 +56,12 @@ def namespace_of(module: object) -> Mapping[str, Any]:
     return namespace
 
 
+def file_of(module: str) -> str | None:
+    """The file of a module that is loaded. None for a namespace package."""
+    file = namespace_of(sys.modules.get(module)).get("__file__")
+    return file if isinstance(file, str) else None
+
+
 def list_folder(folder: str) -> list[str]:
     try:
         return os.listdir(folder)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from nbenv._core.frameworks import CHOICES, TPU_TAKERS
+from nbenv._core.facts import Facts
+from nbenv._core.frameworks import CHOICES, TENSORFLOW, TPU_TAKERS
 
 # The kind of chip that each backend's name stands for, when a user gives one as `accelerator`.
 _KINDS = {"cuda": "gpu", "mps": "gpu", "xla": "tpu"}
@@ -13,6 +14,11 @@ _KINDS = {"cuda": "gpu", "mps": "gpu", "xla": "tpu"}
 def kind_of(accelerator: str) -> str:
     """Reduces a value of `accelerator=` to auto, cpu, gpu or tpu."""
     return _KINDS.get(accelerator, accelerator)
+
+
+def to_be_tried(facts: Facts) -> list[str]:
+    """Lists what the doctor tries: each installed framework, and TensorFlow if it seems to be in use."""
+    return [*(each.name for each in facts.software.frameworks), *([TENSORFLOW] if facts.software.tensorflow else [])]
 
 
 def candidates(

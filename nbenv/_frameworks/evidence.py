@@ -14,6 +14,7 @@ from nbenv._software.clues import find_clues
 
 _CLUE_SECONDS = 20.0
 _MOST_LINES, _LONGEST_LINE = 40, 400
+_LOG_PREFIX = r"^\d{4}-\d\d-\d\d [\d:.]+: [IWEF] \S+:\d+\] "  # XLA's and TensorFlow's, which makes a repeat look new
 # Stack frames, and what goes with every failure. JAX says that its plugin "is not installed" when it failed to load.
 _NOISE = (
     r"@|#\d|frame #|\*\*\* |Traceback \(|The above exception|During handling|For debugging|Compile with `|"
@@ -33,7 +34,9 @@ def telling_lines(text: str) -> tuple[str, ...]:
             continue
         warning = re.match(r".+:\d+: (\w*Warning: .*)", line)
         quotes_source = warning is not None
-        line = (warning[1] if warning else line).partition(" (Triggered")[0].strip()[:_LONGEST_LINE]
+        line = (
+            re.sub(_LOG_PREFIX, "", warning[1] if warning else line).partition(" (Triggered")[0].strip()[:_LONGEST_LINE]
+        )
         if not re.match(_NOISE, line):
             lines.append(line)
     return tuple(dict.fromkeys(lines))[-_MOST_LINES:]

@@ -5,8 +5,10 @@ A convolution is what loads cuDNN or MIOpen. Every number is a small integer, so
 
 from __future__ import annotations
 
+import importlib
 from typing import Any
 
+from nbenv._core.frameworks import TENSORFLOW
 from nbenv._core.modules import is_regular
 
 # A 3x3 kernel of ones over a 4x4 image of ones gives four nines. Their 2x2 matrix, times ones, sums to 72.
@@ -19,7 +21,7 @@ class WrongResult(Exception):
 
 def exercise(framework: str, device: Any) -> None:
     """Computes a loss and its gradient on the device, and checks both. Whatever the framework raises is passed on."""
-    loss, gradient = {"jax": _jax, "mlx": _mlx}.get(framework, _torch)(device)
+    loss, gradient = {"jax": _jax, "mlx": _mlx, TENSORFLOW: _tensorflow}.get(framework, _torch)(device)
     if (loss, gradient) != (_LOSS, _GRADIENT):
         raise WrongResult(f"a loss and a gradient came to {loss} and {gradient}, not {_LOSS} and {_GRADIENT}")
 
@@ -49,6 +51,16 @@ def _jax(device: Any) -> tuple[float, float]:
 
     loss, gradient = jax.jit(jax.value_and_grad(forward))(ones(1, 1, 3, 3), ones(1, 1, 4, 4), ones(2, 2))
     return float(loss), float(numpy.asarray(gradient).mean())
+
+
+def _tensorflow(device: str) -> tuple[float, float]:
+    tf = importlib.import_module(TENSORFLOW)
+    with tf.device(device):
+        kernel = tf.Variable(tf.ones((3, 3, 1, 1)))
+        with tf.GradientTape() as tape:
+            features = tf.nn.conv2d(tf.ones((1, 4, 4, 1)), kernel, 1, "VALID")
+            loss = tf.reduce_sum(tf.reshape(features, (2, 2)) @ tf.ones((2, 2)))
+        return float(loss), float(tape.gradient(loss, kernel).numpy().mean())
 
 
 def _mlx(device: Any) -> tuple[float, float]:

@@ -52,6 +52,13 @@ def weigh(value: object) -> tuple[int, int]:
     return in_ram, sum(count for _, on_accelerator, count in blocks if on_accelerator)
 
 
+def device_of(value: Any) -> str | None:
+    """Names the device of a torch tensor, or of a model's first parameter. None for anything else."""
+    if _is_a(value, "torch.nn", "Module"):
+        value = next(value.parameters(), None)
+    return str(value.device) if _is_a(value, "torch", "Tensor") else None
+
+
 def _blocks(value: Any, depth: int) -> Iterator[Block]:
     """Yields the blocks of memory that a value holds.
 

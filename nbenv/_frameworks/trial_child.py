@@ -16,8 +16,9 @@ from typing import NoReturn
 import psutil
 
 from nbenv._core.facts import Trial
+from nbenv._core.frameworks import TENSORFLOW
 from nbenv._core.log import failing_alone
-from nbenv._frameworks import starting
+from nbenv._frameworks import starting, tensorflow
 from nbenv._frameworks import torch as torch_backend
 from nbenv._frameworks.backend import DeviceRequest
 from nbenv._frameworks.evidence import failure, telling_lines
@@ -62,6 +63,8 @@ def _import(name: str, module: str) -> Trial:
 
 
 def _try(framework: str, request: DeviceRequest) -> Trial:
+    if framework == TENSORFLOW:
+        return tensorflow.try_it(request.accelerator)
     if framework == "torch_xla":
         started = torch_backend.start_xla()
         started = started._replace(backend=started.kind)

@@ -14,10 +14,10 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from nbenv._core.facts import Build, Facts, Trial
-from nbenv._core.frameworks import TPU_TAKERS
+from nbenv._core.frameworks import TENSORFLOW, TPU_TAKERS
 from nbenv._core.records import Accelerator
 from nbenv._core.system import explain
-from nbenv._frameworks import prepare
+from nbenv._frameworks import prepare, to_be_tried
 from nbenv._frameworks.evidence import telling_lines, with_clues
 from nbenv._software.pins import TORCH_DOMAINS
 
@@ -39,8 +39,11 @@ def run_trials(facts: Facts, current_tpus: Callable[[], Sequence[Accelerator]], 
     seen = {trial.framework for trial in facts.running if trial.framework in facts.started}
     has_tpu = facts.request.accelerator != "cpu" and any(chip.type == "tpu" for chip in facts.hardware.accelerators)
     # One that holds the TPU in this process has shown that it works, and a child could not have the chip.
-    waiting = [f.name for f in facts.software.frameworks if not (has_tpu and f.name in seen and f.name in TPU_TAKERS)]
+    waiting = [name for name in to_be_tried(facts) if not (has_tpu and name in seen and name in TPU_TAKERS)]
     trials: list[Trial] = []
+    if TENSORFLOW in waiting and any(chip.type == "tpu" for chip in facts.hardware.accelerators):
+        waiting.remove(TENSORFLOW)
+        trials.append(Trial(TENSORFLOW, skipped="importing it could take the TPU"))
     children: list[_Child] = []
     reported = None
     with tempfile.TemporaryDirectory(prefix="nbenv-") as folder, ExitStack() as stack:
@@ -89,6 +92,8 @@ class _Child:
         wanted = {**prepare.users_environ(), **variables}
         environ = {variable: value for variable, value in wanted.items() if value is not None}
         environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", PYTHONDONTWRITEBYTECODE="1")
+        if name == TENSORFLOW:  # JAX's plugin reads these too
+            environ.update(TF_FORCE_GPU_ALLOW_GROWTH="true", TF_CPP_MIN_LOG_LEVEL="0")
         path = json.dumps([entry for entry in sys.path if isinstance(entry, str)])
         accelerator = "cpu" if facts.request.accelerator == "cpu" else "auto"
         arguments = [str(Path(__file__).parents[2]), path, name, accelerator, str(has_tpu), str(folder)]

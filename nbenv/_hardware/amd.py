@@ -19,8 +19,8 @@ _TOOLS = Tools(("rocm-smi",), ("rocm-smi", "--showpids"), "HIP_VISIBLE_DEVICES",
 _NODES = "/sys/class/kfd/kfd/topology/nodes"
 _OLDEST_TARGET = 90000  # gfx900
 # Integrated graphics that the kernel lists, but that no framework's wheels are built for.
-_DISPLAY_ONLY = frozenset(f"gfx{n}" for n in ("902", "909", "90c", "1013", "1033", "1035", "1036", "1037"))
-_SHARE_RAM = _DISPLAY_ONLY | {"gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153"}
+_DISPLAY_ONLY = frozenset(f"gfx{n}" for n in ("902", "909", "90c", "1013", "1037"))
+_SHARE_RAM = _DISPLAY_ONLY | {f"gfx{n}" for n in (1033, 1035, 1036, 1103, 1150, 1151, 1152, 1153)}
 _OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
 _SPLIT_MODES = ("DPX", "TPX", "QPX", "CPX")
 # By PCI id, as in libdrm's amdgpu.ids. A cloud machine usually has the virtual function (VF).

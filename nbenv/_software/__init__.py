@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from nbenv._core.facts import Software
-from nbenv._core.frameworks import FRAMEWORKS
+from nbenv._core.facts import AddOn, Software
+from nbenv._core.frameworks import FRAMEWORKS, TENSORFLOW
 from nbenv._core.modules import list_folder
 from nbenv._core.records import AccelerateConfig, Framework
 from nbenv._core.system import System
 from nbenv._core.threads import Deadline, gather
 from nbenv._software import availability, builds, conflicts, pins
-from nbenv._software.distributions import Installed, search_path
+from nbenv._software.distributions import Installed, read_installed, search_path
 from nbenv._version import __version__
 
 PACKAGES = (
@@ -35,6 +35,18 @@ def unknown(extra_packages: Sequence[str] = ()) -> Software:
     )
 
 
+def outline() -> Software:
+    """Reads only what a pip line depends on: whether there is a pip, and the frameworks' builds."""
+    installed = read_installed()
+    built = builds.frameworks(installed, System(), thorough=False)
+    versions = {name: installed.version(name) for name in pins.TORCH_DOMAINS}
+    return unknown()._replace(
+        packages=versions | _framework_versions([framework for framework, _ in built]),
+        builds={framework.name: build for framework, build in built},
+        has_pip="pip" in installed.by_name,
+    )
+
+
 def probe(system: System, deadline: Deadline, extra_packages: Sequence[str], thorough: bool = False) -> Software:
     # One folder of sys.path may be on Drive or a network disk. It gets half of the time.
     folders = {folder: partial(list_folder, folder) for folder in search_path(sys.path)}
@@ -50,17 +62,25 @@ def probe(system: System, deadline: Deadline, extra_packages: Sequence[str], tho
         "the working directory": partial(conflicts.shadows, installed),
         "the pip command": partial(conflicts.foreign_pip, system),
         "the activated environment": partial(conflicts.activated, system),
+        "the GPU add-ons": lambda: _add_ons(installed) if thorough else (),
+        "TensorFlow's build": partial(builds.tensorflow, installed),
     }
     results, errors = gather(calls, deadline.inner())
     for what, error in (unlisted | errors).items():
         system.fail(what, error)
-    versions, built, features, mismatches, stale, duplicates, shadows, pip, activated = map(results.get, calls)
+    versions, built, features, mismatches, stale, duplicates, shadows, pip, activated, add_ons, tensorflow = map(
+        results.get, calls
+    )
     frameworks = None if built is None else tuple(framework for framework, _ in built)
     base = unknown(extra_packages)
+    is_tensorflow_used = tensorflow and (sys.modules.get(TENSORFLOW) or frameworks == ())
     return base._replace(
         packages={**base.packages, **(versions or {}), **_framework_versions(frameworks)},
         frameworks=frameworks or (),
-        builds={framework.name: build for framework, build in built or ()},
+        builds={framework.name: build for framework, build in built or ()}
+        | ({TENSORFLOW: tensorflow[1]} if tensorflow else {}),
+        add_ons=add_ons or (),
+        tensorflow=tensorflow[0] if tensorflow and is_tensorflow_used else None,
         features={**base.features, **(features or {})},
         mismatches=mismatches or (),
         stale=stale or (),
@@ -71,6 +91,12 @@ def probe(system: System, deadline: Deadline, extra_packages: Sequence[str], tho
         has_pip="pip" in installed.by_name or bool(unlisted),
         complete=not unlisted and frameworks is not None,
     )
+
+
+def _add_ons(installed: Installed) -> tuple[AddOn, ...]:
+    from nbenv._software.addons import add_ons
+
+    return tuple(add_ons(installed))
 
 
 def _versions(installed: Installed, extra_packages: Sequence[str]) -> dict[str, str | None]:

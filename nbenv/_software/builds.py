@@ -25,6 +25,7 @@ _TORCH_PLUGINS = {
 _PLUGIN_BACKENDS = {"cuda": "cuda", "rocm": "rocm", "oneapi": "xpu", "metal": "metal", "cpu": "cpu"}
 _MIXED_CASE = {"rocm": "ROCm", "metal": "Metal"}
 _CUDA_LIBRARIES = ("nvidia-cu", "nvidia-nccl", "nvidia-nv")
+_TENSORFLOWS = ("tensorflow", "tensorflow-cpu", "tensorflow-rocm", "tensorflow-macos", "tf-nightly", "tf-nightly-cpu")
 
 
 class _Backend(NamedTuple):
@@ -46,6 +47,21 @@ def frameworks(installed: Installed, system: System, thorough: bool) -> list[tup
         build = Build(names, tuple(cuda), _installed_at(name, names, installed), companions)
         found.append((Framework(name=name, version=version, build=label), build))
     return found
+
+
+def tensorflow(installed: Installed) -> tuple[Framework, Build] | None:
+    """Reads which distribution of TensorFlow is installed, and what it was built for."""
+    package = next(filter(None, map(installed.get, _TENSORFLOWS)), None)
+    if package is None or package.version is None:
+        return None
+    info = System().read(os.path.join(package.directory, "tensorflow/python/platform/build_info.py")) or ""
+    backends = {name for name in ("cuda", "rocm") if f"'is_{name}_build', True" in info}
+    if "tensorflow-metal" in installed.by_name:
+        backends = {"metal"}
+    elif not backends and (info or package.name.endswith("cpu")):
+        backends = {"cpu"}
+    build = Build(frozenset(backends), installed_at=_installed_at(package.name, frozenset(backends), installed))
+    return Framework(name=package.name, version=package.version, build=None), build
 
 
 def distribution_name(framework: str) -> str:

@@ -8,16 +8,14 @@ import hashlib
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path, PurePosixPath
-
-from packaging.requirements import Requirement
 
 from nbenv._core.clues import Clues, Damage, Lack, Override, names_library
 from nbenv._core.modules import list_folder
 from nbenv._core.system import whole_number
 from nbenv._software.builds import distribution_name
 from nbenv._software.distributions import Distribution, Installed, normalise, read_installed
+from nbenv._software.requirements import requirements_of
 
 _LIBRARY = r"\.(so(\.[0-9]+)*|pyd|dll|dylib)$"
 _NOT_NEEDED = frozenset({"test", "tests", "include", ".."})  # images are often made smaller by deleting these
@@ -47,20 +45,12 @@ def _requirements(own: list[str], installed: Installed) -> tuple[dict[str, Distr
         if (distribution := installed.get(name)) is None:
             continue
         used[name] = distribution
-        for requirement in _declared(distribution, extra):
+        for requirement in requirements_of(distribution, extra):
             needs = normalise(requirement.name)
             if needs not in installed.by_name:
                 lacks.append(Lack(name, needs, str(requirement.specifier)))
             visits += [(needs, each) for each in ("", *requirement.extras) if (needs, each) not in visits]
     return used, list({lack.needs: lack for lack in lacks}.values())
-
-
-def _declared(distribution: Distribution, extra: str) -> Iterator[Requirement]:
-    for line in distribution.requirements():
-        with suppress(ValueError):
-            requirement = Requirement(line)
-            if requirement.marker is None or requirement.marker.evaluate({"extra": extra}):
-                yield requirement
 
 
 def _is_named(lack: Lack, words: str) -> bool:

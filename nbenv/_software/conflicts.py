@@ -12,7 +12,7 @@ from typing import Literal
 
 from nbenv._core.facts import Activated, Duplicate, Shadow, Stale
 from nbenv._core.frameworks import CHOICES
-from nbenv._core.modules import list_folder, namespace_of
+from nbenv._core.modules import file_of, list_folder, namespace_of
 from nbenv._core.system import System
 from nbenv._core.versions import release
 from nbenv._software.distributions import Distribution, Installed, changed_at, normalise
@@ -22,6 +22,7 @@ _TRUE_TO_VERSION = ("numpy", "torch", "torchvision", "torch_xla", "jax", "jaxlib
 _NEVER_IMPORTED = frozenset({"antigravity", "this", "turtle", "turtledemo", "idlelib", "__main__", "__init__"})
 _DISTRIBUTIONS = {"sklearn": "scikit-learn", "yaml": "PyYAML", "PIL": "pillow", "cv2": "opencv-python"}
 _CLOCK_SLACK = 2.0
+IMPORTED_AT = time.time()  # a module that comes later in sys.modules was loaded after this
 # A long interpreter path is started through sh, on the second line. A pyenv shim names no interpreter.
 _SHEBANG = r"""#!\s*(?:/bin/sh\n'''exec' ["']?)?(/[^\n"']*?/python[\d.]*)["']?(?:\s|$)"""
 
@@ -33,22 +34,19 @@ def stale_modules(installed: Installed) -> tuple[Stale, ...]:
     # Many other modules misstate their version, so they count only if they were installed under this process.
     for distribution in _installed_since_start(installed):
         suspects.update(dict.fromkeys(distribution.modules() & sys.modules.keys(), distribution))
-    stale = {}
-    for name, found in suspects.items():
-        namespace = namespace_of(sys.modules.get(name))
-        loaded = namespace.get("__version__")
-        if (
-            found
-            and found.version
-            and isinstance(loaded, str)
-            and str.__ne__(loaded, found.version)
-            and _differ(loaded, found.version)
-        ):
-            file = namespace.get("__file__")
-            # A copy from elsewhere on sys.path, such as a checkout, would be loaded again after a restart.
-            if isinstance(file, str) and _would_be_replaced(file, found, installed) and not _states(file, loaded):
-                stale[found.path] = Stale(found.name, str.__str__(loaded), found.version)
-    return tuple(stale.values())
+    stale = (stale_version(name, found, installed) for name, found in suspects.items() if found)
+    return tuple({each.package: each for each in stale if each}.values())
+
+
+def stale_version(module: str, found: Distribution, installed: Installed) -> Stale | None:
+    """Compares the version that a loaded module states with that of its distribution."""
+    loaded, file = namespace_of(sys.modules.get(module)).get("__version__"), file_of(module)
+    if not (found.version and isinstance(loaded, str) and str.__ne__(loaded, found.version)):
+        return None
+    # A copy from elsewhere on sys.path, such as a checkout, would be loaded again after a restart.
+    if _differ(loaded, found.version) and file and _would_be_replaced(file, found, installed):
+        return None if _states(file, loaded) else Stale(found.name, str.__str__(loaded), found.version)
+    return None
 
 
 def duplicates(installed: Installed) -> tuple[Duplicate, ...]:
@@ -150,7 +148,7 @@ def _what_it_hides(module: str, folder: str, installed: Installed) -> Literal["b
 
 
 def _installed_since_start(installed: Installed) -> list[Distribution]:
-    started = _process_start() - _CLOCK_SLACK
+    started = process_start() - _CLOCK_SLACK
     changed = {
         folder for folder, entries in installed.entries.items() if entries and os.stat(folder).st_mtime > started
     }
@@ -162,7 +160,7 @@ def _installed_since_start(installed: Installed) -> list[Distribution]:
     return [distribution for name in recent if (distribution := installed.get(name))] if changed else []
 
 
-def _process_start() -> float:
+def process_start() -> float:
     if sys.platform == "linux":  # without importing psutil, which would be a sixth of the first cell
         ticks = int((System().read("/proc/self/stat") or "").rpartition(")")[2].split()[19])
         return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")

@@ -6,18 +6,40 @@ importlib.metadata would serve, but it takes longer to import than the whole fir
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from pathlib import Path
 
 from nbenv._core.modules import list_folder
 from nbenv._core.system import System
 
 _SUFFIXES = (".dist-info", ".egg-info")
+# Modules whose distributions' names cannot be told from theirs.
+_UNLIKE_NAMES = {
+    "attr": "attrs",
+    "bs4": "beautifulsoup4",
+    "Crypto": "pycryptodomex?",
+    "cv2": "opencv(-contrib)?-python(-headless)?",
+    "fitz": "pymupdf",
+    "imblearn": "imbalanced-learn",
+    "PIL": "pillow",
+    "whisper": "openai-whisper",
+    "google.protobuf": "protobuf",
+}
 
 
 def normalise(name: str) -> str:
     return name.lower().replace("_", "-").replace(".", "-")
+
+
+def may_provide(package: str, module: str) -> bool:
+    """Whether a distribution, which need not be installed, is named as the one behind a module would be."""
+    name, own = normalise(package), normalise(module)
+    short = re.sub(r"^scikit-", "sk", re.sub(r"^python-|-python$|-py$", "", name))
+    is_alike = own.replace("-", "") in (each.replace("-", "") for each in (name, short, short.removeprefix("py")))
+    return is_alike or (module in _UNLIKE_NAMES and bool(re.fullmatch(_UNLIKE_NAMES[module], name)))
 
 
 class Distribution:
@@ -40,19 +62,33 @@ class Distribution:
     def requirements(self) -> list[str]:
         return list(self._header("Requires-Dist"))
 
+    def is_at(self, version: object) -> bool:
+        """Whether it has this version, which a folder's name or a module may give without the build's tag."""
+        return isinstance(version, str) and version.partition("+")[0] == (self.version or "").partition("+")[0]
+
+    def read(self, name: str) -> str:
+        """The text of one of its metadata's files, which is empty if there is none."""
+        return System().read(os.path.join(self.path, name), 1 << 26) or ""
+
+    def files(self) -> Iterator[str]:
+        return (line.partition(",")[0] for line in self.lines("RECORD"))
+
+    def has_file(self, file: str) -> bool:
+        """Whether it installed a file, given from the top of its folder. Without a RECORD, the first part decides."""
+        record = self.read("RECORD")
+        return f"\n{file}," in f"\n{record}" if record else file.split("/")[0].removesuffix(".py") in self.modules()
+
     def modules(self) -> set[str]:
         """The top-level names that it lets one import."""
         names = {line.strip() for line in self.lines("top_level.txt")}
-        files = (line.partition(",")[0] for line in self.lines("RECORD"))
         names = names or {
-            file.partition("/")[0].partition(".")[0] for file in files if file.endswith((".py", ".so", ".pyd"))
+            file.partition("/")[0].partition(".")[0] for file in self.files() if file.endswith((".py", ".so", ".pyd"))
         }
         return {name for name in names if name.isidentifier()}
 
     def compiled_modules(self) -> set[str]:
         """The top-level names that have machine code in them."""
-        files = (line.partition(",")[0] for line in self.lines("RECORD"))
-        return {file.partition("/")[0].partition(".")[0] for file in files if file.endswith((".so", ".pyd"))}
+        return {file.partition("/")[0].partition(".")[0] for file in self.files() if file.endswith((".so", ".pyd"))}
 
     def provides(self, module: str) -> bool:
         """Whether it has this module, going by the whole path, since many distributions share `google`."""
@@ -85,6 +121,7 @@ class Installed:
     def __init__(self, listings: Iterable[tuple[str, list[str]]], system: System) -> None:
         self._system = system
         self.by_name: dict[str, list[Distribution]] = {}
+        self._owners: dict[str, Distribution | None] = {}
         self.entries: dict[str, list[str]] = dict(listings)
         for directory, entries in self.entries.items():
             for entry in entries:
@@ -112,6 +149,25 @@ class Installed:
         """The distribution behind an import name, such as scikit-learn behind `sklearn`."""
         owners = (name for name, found in self.by_name.items() if found[0].provides(module))
         return self.get(next(owners, ""))
+
+    def owner_of(self, file: str | None) -> Distribution | None:
+        """The distribution that installed a file. None for the user's own code, Python's, and an editable install."""
+        if file and file not in self._owners:
+            self._owners[file] = self._find_owner(Path(file))
+        return self._owners[file] if file else None
+
+    def _find_owner(self, file: Path) -> Distribution | None:
+        home = next((str(folder) for folder in file.parents if str(folder) in self.entries), None)
+        if home is None:
+            return None
+        inside = file.relative_to(home).as_posix()
+        top = inside.partition("/")[0].removesuffix(".py")
+        there = [(name, each) for name, copies in self.by_name.items() for each in copies if each.directory == home]
+        there.sort(key=lambda pair: not pair[0].startswith(normalise(top)))  # few are named otherwise
+        if owner := next((name for name, each in there if each.has_file(inside)), None):
+            return self.get(owner)
+        # A file that is loaded may have gone with an upgrade.
+        return next((self.get(name) for name, _ in there if may_provide(name, top)), None)
 
 
 def read_installed() -> Installed:

@@ -34,10 +34,10 @@ def mismatches(installed: Installed, thorough: bool) -> tuple[Mismatch, ...]:
     pins = [*_undeclared(installed), *(pin for n in dict.fromkeys(names) for pin in _declared(n, installed, thorough))]
     found: dict[tuple[str, str], Mismatch] = {}
     versions = {needs: installed.version(needs) for needs in {pin.needs for pin in pins}}
-    is_unmet = cache(_is_unmet)  # JAX repeats its pins under each extra
+    fails = cache(is_unmet)  # JAX repeats its pins under each extra
     for pin in pins:
         version = versions[pin.needs]
-        if version and is_unmet(version, pin.specifier) and _applies(pin):
+        if version and fails(version, pin.specifier) and _applies(pin):
             found.setdefault((pin.package, pin.needs), _describe(pin, version, pins, installed))
     if not thorough and any(not each.optional for each in found.values()):
         return mismatches(installed, thorough=True)  # a fix must not break a package that was not read
@@ -112,7 +112,7 @@ def _through_toolkit(pin: Pin, installed: Installed) -> Iterator[Pin]:
     Since 2.11, torch pins most of NVIDIA's libraries as extras of this otherwise empty package.
     """
     toolkit, extras = installed.get(pin.needs), pin.extras.replace(" ", "").split(",")
-    if toolkit and toolkit.version and not _is_unmet(toolkit.version, pin.specifier):
+    if toolkit and toolkit.version and not is_unmet(toolkit.version, pin.specifier):
         for inner in _pins(pin.needs, toolkit):
             if not set(re.findall(r"""extra == ['"](.*?)['"]""", inner.marker)).isdisjoint(extras):
                 yield pin._replace(needs=inner.needs, specifier=inner.specifier)
@@ -131,7 +131,7 @@ def _describe(pin: Pin, found: str, pins: list[Pin], installed: Installed) -> Mi
     distribution = installed.get(pin.package)
     # torchvision and its kin move along with torch.
     others = (each for each in pins if each.needs == pin.needs and each.package not in (pin.package, *TORCH_DOMAINS))
-    met = (each for each in others if not _is_unmet(found, each.specifier) and _applies(each))
+    met = (each for each in others if not is_unmet(found, each.specifier) and _applies(each))
     return Mismatch(
         package=pin.package,
         version=pin.version,
@@ -154,10 +154,10 @@ def _is_tight(pin: Pin, distribution: Distribution) -> bool:
 def _samples(specifier: str) -> list[str]:
     """Lists versions that meet a specifier, from the ends of its ranges. There is none only if no version can."""
     ends = ["0", *re.findall(r"(?<![\w.+])[0-9]+(?:\.[0-9]+)*", specifier)]
-    return [version for end in ends for version in (end, f"{end}.0.1") if not _is_unmet(version, specifier)]
+    return [version for end in ends for version in (end, f"{end}.0.1") if not is_unmet(version, specifier)]
 
 
-def _is_unmet(version: str, specifier: str) -> bool:
+def is_unmet(version: str, specifier: str) -> bool:
     if specifier == f"=={version}" or satisfies(version, specifier) is not False:
         return False
     # A local tag, on either side, and a vendor's `2.5.0a0+nv24.08` do not make it another release.

@@ -31,6 +31,10 @@ NO_CUSPARSE, UNKNOWN = "Unable to load cuSPARSE. Is it installed?", "The cause i
 CASES = [
     (TPU, "Unexpected PJRT_Plugin_Attributes_Args size", None, UNKNOWN),
     (TPU, "The TPU is already in use by process with pid 7", None, "Shut down the notebook"),
+    (TPU, "The TPU is already in use by another process probably owned by another user", None, "Shut down the"),
+    (TORCH, "CUDA error: CUDA-capable device(s) is/are busy or unavailable", None, "Shut down the notebook"),
+    (TORCH, "Cannot dlopen some GPU libraries", None, UNKNOWN),
+    (TORCH, "libcudart.so.13: cannot open shared object file", None, UNKNOWN),
     (TORCH, "[Errno 16] Device or resource busy", None, UNKNOWN),
     (MAC, MPS.format("0 bytes"), None, "accelerator='cpu'"),
     (MAC, MPS.format("8 GB"), None, UNKNOWN),
@@ -129,6 +133,11 @@ WARNING: An NVIDIA GPU may be present on this machine, but a CUDA-enabled jaxlib
         + "."
     )
     assert problem.fix.startswith(UNKNOWN) and "--markdown" in problem.fix
+
+
+def test_a_logs_times_are_left_out():
+    log = "".join(f"2026-01-02 03:04:0{second}.1: I external/stub.cc:31] No drivers.\n" for second in range(3))
+    assert telling_lines(log) == ("No drivers.",)
 
 
 def test_the_exception_behind_an_exception_is_quoted():

@@ -51,7 +51,7 @@ def test_no_accelerator():
         ("2.11.0+cu126", [{"cuda": "12.8", **BLACKWELL}], {"gpu-unsupported": "error"}, "whl/cu128"),
         ("2.5.1+cu124", [{"cuda": "12.8", **BLACKWELL}], {"gpu-unsupported": "error"}, "install torch --index-url"),
         ("2.11.0+cu126", [P100], {}, None),
-        ("2.40.0+cu128", [P100], {}, None),
+        ("2.40.0+cu128", [P100], {"probe-failed": "info"}, "nbenv doctor"),
         (CUDA_12, [FULL], {"gpu-busy": "warning"}, "nvidia-smi"),
         (CUDA_12, [FULL, {}], {"gpu-busy": "warning"}, "CUDA_VISIBLE_DEVICES=GPU-00000001"),
         (CUDA_12, [{"memory_used": 5 * GIB}], {}, None),
@@ -77,7 +77,15 @@ def test_windows_is_not_held_to_linuxs_list_of_gpus():
         ("2.14.1+rocm7.2", "gfx1034", None, "HSA_OVERRIDE_GFX_VERSION=10.3.0"),
         ("2.9.0+rocm6.4", "gfx1031", "gfx1030", None),
         ("2.9.0+rocm6.4", "gfx1100", "gfx1031", "Unset HSA_OVERRIDE_GFX_VERSION"),
-        ("2.9.0+rocm6.4", "gfx1010", None, "No published build"),
+        ("2.9.0+rocm6.4", "gfx1010", None, '"torch[device-gfx1010]" --index-url https://stable.repo.amd.com'),
+        ("2.9.0+rocm6.4", "gfx1035", None, "torch[device-gfx1035]"),
+        ("2.14.0+rocm10.0.0", "gfx1010", None, None),
+        ("2.9.0+rocm6.4", "gfx1013", None, "No published build"),
+        ("2.5.1+rocm6.2", "gfx1101", None, "torch --index-url https://download.pytorch.org/whl/rocm7.2"),
+        ("2.6.0+rocm6.2.4", "gfx1101", None, None),
+        ("2.6.0+rocm6.2.4", "gfx1102", None, "whl/rocm7.2"),
+        ("2.6.0+rocm6.2.4", "gfx1201", None, "whl/rocm7.2"),
+        ("2.7.0+rocm6.3", "gfx1201", None, None),
         ("2.14.1+rocm7.2", "gfx1103", None, None),
         ("2.8.0+rocm6.4", "gfx1151", None, "whl/rocm7.2"),
         ("2.9.0+rocm6.4", "gfx1300", None, None),
@@ -89,6 +97,56 @@ def test_torch_against_an_amd_gpu(torch, architecture, override, fix):
     made = made.with_hardware(architecture_override=override)
     assert made.severities() == ({"gpu-unsupported": "warning"} if fix else {})
     assert all(fix in problem.fix for problem in made.problems())
+
+
+@pytest.mark.parametrize(
+    ("made", "torch", "fix", "note"),
+    [
+        (
+            LAPTOP.with_chips(RADEON),
+            "2.14.1",
+            "torch==2.14.1 --index-url https://download.pytorch.org/whl/rocm7.2`",
+            "",
+        ),
+        (
+            LAPTOP.with_chips(RADEON),
+            "2.16.0",
+            "torch==2.16.0 --index-url https://download.pytorch.org/whl/rocm10.0`",
+            "",
+        ),
+        (
+            LAPTOP.with_chips(RADEON),
+            "2.17.0",
+            "rocm10.0`",
+            " nbenv does not know where torch 2.17 is published, so that may give an older one.",
+        ),
+        (with_gpus(P100), "2.16.0", "cu126`", " That takes torch back to 2.14, the last release for CUDA 12.6."),
+        (
+            LAPTOP.with_chips(RADEON, architecture="gfx1036", unified_memory=True).with_chips(RADEON),
+            "2.14.1",
+            "rocm7.2`",
+            "",
+        ),
+    ],
+)
+def test_a_fix_keeps_the_release_of_torch_or_says_that_it_does_not(made, torch, fix, note):
+    problem = made.with_torch(f"{torch}+cpu").problem("cpu-only-build")
+    assert problem.severity == "warning" and problem.fix.endswith(f"{fix}.{note}")
+
+
+def test_jax_for_an_amd_gpu_brings_rocm_where_it_can():
+    made = LAPTOP.with_chips(RADEON).with_framework("jax", "0.10.2")
+    assert '"jax[rocm]" --extra-index-url https://repo.amd.com/' in made.problem("cpu-only-build").fix
+    assert "needs ROCm 7 on the machine" in made.with_host(python="3.11.9").problem("cpu-only-build").fix
+
+
+def test_a_release_past_the_tables_is_said_to_be_unchecked_until_it_is_tried():
+    old_gpu = with_gpus({"cuda": "13.0", **P100})
+    assert old_gpu.with_framework("jax", "0.12.2", "cuda", cuda=(13,)).severities() == {"gpu-unsupported": "error"}
+    made = old_gpu.with_framework("jax", "0.13.0", "cuda", cuda=(13,))
+    assert made.severities() == {"probe-failed": "info"} and "gpu-unsupported" not in made.passed()
+    assert "newer than the builds that nbenv knows" in made.problems()[0].message
+    assert made.with_trial("jax", backend="gpu").problems() == made.asking(accelerator="cpu").problems() == ()
 
 
 @pytest.mark.parametrize(("container", "fix"), [(True, "Restart the container"), (False, "Restart the machine")])

@@ -100,13 +100,13 @@ def test_amds_masks(tmp_path, mask, by_rocr, by_hip):
 @pytest.mark.parametrize(
     ("value", "override", "listed"),
     [
-        ("", None, ["gfx1031"]),
-        ("10.3.0", "gfx1030", ["gfx1031", "gfx1036"]),
-        ("9.0.10", "gfx90a", ["gfx1031", "gfx1036"]),
+        ("", None, ["gfx1031", "gfx1035"]),
+        ("10.3.0", "gfx1030", ["gfx1031", "gfx1035", "gfx1037"]),
+        ("9.0.10", "gfx90a", ["gfx1031", "gfx1035", "gfx1037"]),
     ],
 )
 def test_amds_own_architecture_is_told_from_the_one_that_it_poses_as(tmp_path, value, override, listed):
-    chips = amd_chips(tmp_path, [100301, 100306], HSA_OVERRIDE_GFX_VERSION=value)
+    chips = amd_chips(tmp_path, [100301, 100305, 100307], HSA_OVERRIDE_GFX_VERSION=value)
     assert ([gpu.architecture for gpu in chips.accelerators], chips.architecture_override) == (listed, override)
 
 

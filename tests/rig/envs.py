@@ -79,6 +79,7 @@ FLOORS = [
     *("filelock==3.12.0", "nvidia-ml-py==12.535.108", "packaging==23.0"),
     *("python-dotenv==1.0.0", "PyYAML==6.0", "requests==2.31.0", "tqdm==4.64.0"),
 ]
+OUTDATED = ["chex==0.1.5", "dm-tree", "flask==2.0.3", "toolz", "diffusers==0.27.2", "huggingface-hub==0.20.3"]
 RECIPES = {
     # Colab's own versions of everything.
     "colab": {"python": "3.13", "pip": ["-c", "tests/data/colab/cpu.txt", *DEPENDENCIES, *TEST_TOOLS]},
@@ -86,6 +87,8 @@ RECIPES = {
     "oldest": {"python": "3.10", "pip": [*DEPENDENCIES, *TEST_TOOLS, *FLOORS]},
     # The tools that nbenv replaces, for the parity tests and the benchmarks.
     "replaced": {"python": None, "pip": ["--no-deps", "metatrain==2026.4.1", "ml-indie-tools==0.12.42"]},
+    # Real releases that do not fit the newest of what they import, for the hints under a traceback.
+    "outdated": {"python": None, "pip": ["--no-deps", "--no-compile", *OUTDATED]},
     # The programs that Colab unpacks with. Debian has no unrar, and a much newer 7z.
     "archivers": {"python": None, "conda": ["p7zip=16.02", "unrar"], "pip": [], "linux_only": True},
     # Real torch_xla. It needs a torch of its own minor version, and never gets libtpu.

@@ -15,6 +15,9 @@ GIB = 1 << 30
 FIRST_CELL = "import nbenv, os, signal\nenv = nbenv.setup('mnist', show=False)"
 OUT_OF_MEMORY = "CUDA out of memory. Tried to allocate 2.00 GiB."
 WITH_GPU = MadeFacts().on("colab").with_gpus(memory_used=14 * GIB).with_torch("2.11.0+cu128")
+TPU = MadeFacts().with_tpus()
+NO_HBM = "RESOURCE_EXHAUSTED: Error allocating device buffer: Attempting to allocate 8.00M. That was not possible."
+TWO_DEVICES = "Expected all tensors to be on the same device, but found at least two devices, cuda:0 and {}!"
 FULL = WITH_GPU.with_storage(disks=(Disk(path="/content", total=100 * GIB, used=100 * GIB, free=0),))
 
 
@@ -24,6 +27,18 @@ FULL = WITH_GPU.with_storage(disks=(Disk(path="/content", total=100 * GIB, used=
         (WITH_GPU, RuntimeError(OUT_OF_MEMORY), "14.0 GiB of its 15.0 GiB are in use. Run `env.free_memory()`"),
         (WITH_GPU, RuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate"), "Tesla T4 is out of"),
         (MadeFacts(), RuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 8 bytes"), None),
+        (TPU, ValueError(NO_HBM), "TPU v5e is out of memory"),
+        (TPU, RuntimeError("XLA:TPU compile permanent error. Ran out of memory in memory space hbm."), "smaller batch"),
+        (TPU, RuntimeError("Ran out of memory in memory space vmem."), None),  # which a smaller batch does not mend
+        (WITH_GPU, ValueError(NO_HBM), None),
+        (WITH_GPU, RuntimeError(TWO_DEVICES.format("cpu")), "`x = x.to(env.device)`"),
+        (WITH_GPU, RuntimeError(TWO_DEVICES.format("cuda:1")), "`x = x.to(y.device)`"),
+        (
+            WITH_GPU,
+            RuntimeError("Input type (torch.FloatTensor) and weight type (torch.cuda.FloatTensor)"),
+            "one device",
+        ),
+        (WITH_GPU, RuntimeError("Input type (torch.cuda.HalfTensor) and weight type (torch.cuda.FloatTensor)"), None),
         (WITH_GPU, ValueError(OUT_OF_MEMORY), None),
         (WITH_GPU, nbenv.NbenvError(OUT_OF_MEMORY), None),
         (WITH_GPU, RuntimeError("DefaultCPUAllocator: not enough memory"), None),
@@ -56,6 +71,31 @@ def test_a_hint_only_when_certain(made, error, words):
     assert words is None or hint_for(wrapped, lambda: made.facts) == hint
 
 
+@pytest.mark.parametrize(
+    ("handler", "is_its_cause"),
+    [
+        ("raise KeyError", True),
+        ("raise KeyError from None", False),
+        ("pritn(error)", False),
+        ("(lambda: 1 / 0)()", False),
+        ("for _ in range(9):\n        error, error.__cause__ = KeyError(), error\n    raise error", True),
+    ],
+)
+def test_a_cause_is_followed_down_but_an_error_that_was_dealt_with_is_not(handler, is_its_cause):
+    with pytest.raises((KeyError, NameError, ZeroDivisionError)) as caught:
+        exec(f"try:\n    raise RuntimeError({OUT_OF_MEMORY!r})\nexcept RuntimeError as error:\n    {handler}", {})
+    assert (hint_for(caught.value, lambda: WITH_GPU.facts) is not None) == is_its_cause
+
+
+@pytest.mark.full
+def test_two_devices_are_told_by_the_variables_of_the_code_that_failed():
+    code = "model, batch = torch.nn.Linear(2, 2, device='meta'), torch.ones(2)\nmodel.bias + batch"
+    with pytest.raises(RuntimeError) as caught:
+        exec(f"import torch\n{code}", {"__name__": "__main__"})
+    hint = hint_for(caught.value, lambda: WITH_GPU.facts, env="lab")
+    assert "`model` is on meta and `batch` is on cpu" in hint and "lab.device" in hint
+
+
 def test_the_hint_comes_under_the_traceback_with_this_moments_figures(either_stack):
     kernel = either_stack.with_gpus().kernel()
     kernel.run(FIRST_CELL)
@@ -63,6 +103,8 @@ def test_the_hint_comes_under_the_traceback_with_this_moments_figures(either_sta
     for prefix in ("", "%%time\n"):
         cell = kernel.attempt(f"{prefix}raise RuntimeError({OUT_OF_MEMORY!r})")
         assert OUT_OF_MEMORY in cell.error and cell.html.count("14.6 GiB of its 15.0 GiB") == 1
+    for naming, line in (("lab = env; env = 'mine'", "`lab.free_memory()`"), ("del lab", "`%nbenv free`")):
+        assert line in kernel.attempt(f"{naming}; raise RuntimeError({OUT_OF_MEMORY!r})").text
     assert kernel.run("pass").displays == kernel.attempt("raise RuntimeError('mine')").displays == []
 
 

@@ -1,0 +1,211 @@
+"""Hints for an import, an attribute or a call that fails between two installed packages.
+
+Each names both, and gives the first of these that has evidence: a restart, the line that meets a requirement, the line
+that goes back to what worked, or only what the one asks of the other.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from itertools import permutations
+from pathlib import Path
+
+from nbenv._checks import advice
+from nbenv._checks.installs import meeting, pinned
+from nbenv._checks.known_failures import COMPILED_AGAINST
+from nbenv._core.facts import Facts
+from nbenv._core.modules import file_of, find_module
+from nbenv._core.versions import satisfies
+from nbenv._core.words import listing
+from nbenv._runs.hints.demands import Demand, demand_of
+from nbenv._runs.hints.earlier import EarlierRun, read_earlier_runs
+from nbenv._runs.hints.missing import missing_hint
+from nbenv._runs.hints.tracebacks import Frame, frames_of, message_of
+from nbenv._software import loaded, sources
+from nbenv._software.distributions import Distribution, Installed, normalise, read_installed
+from nbenv._software.pins import TORCH_DOMAINS
+from nbenv._software.requirements import unmet_by
+
+_BETWEEN_PACKAGES = (ImportError, AttributeError, TypeError, NameError)
+_ASKS_FOR_A_PACKAGE = r"(?i)\binstall"
+_SAYS_IT_IS_MISSING = r"(?i)\binstall|\brequires\b|\bmissing\b|not (be )?(found|available)|no module named"
+_IMPORTERS = ("importlib", "_frozen_importlib")
+_MENTION = r"([A-Za-z][\w.-]*\w) ?(>=? ?\d+(?:\.\d+)*)?"
+
+
+def package_hint(
+    causes: Sequence[BaseException], glance: Callable[[], Facts], journals: Sequence[Path], own_ids: Sequence[str]
+) -> str | None:
+    installed, runs = cache(read_installed), cache(partial(read_earlier_runs, journals, own_ids))
+    for error in causes:
+        message, frames = message_of(error), frames_of(error)
+        may_be_one = (
+            isinstance(error, _BETWEEN_PACKAGES)
+            or any(frame.is_an_import for frame in frames)
+            or re.search(_ASKS_FOR_A_PACKAGE, message)
+        )
+        if may_be_one and (hint := _Case(error, message, frames, installed(), glance, runs).hint()):
+            return hint
+    return None
+
+
+class _Case:
+    """One error, and the evidence on it."""
+
+    def __init__(
+        self,
+        error: BaseException,
+        message: str,
+        frames: Sequence[Frame],
+        installed: Installed,
+        glance: Callable[[], Facts],
+        runs: Callable[[], Sequence[EarlierRun]],
+    ) -> None:
+        self._error, self._message, self._frames = error, message, frames
+        self._installed, self._glance, self._runs = installed, glance, runs
+
+    def hint(self) -> str | None:
+        demand = demand_of(self._error, self._message, self._frames)
+        provider = demand and self._installed.owner_of(file_of(demand.module))
+        if demand and provider:
+            return self._for_a_demand(demand, provider)
+        return self._for_a_package_that_is_wanted() or self._for_a_failed_import()
+
+    # The three kinds of failure
+
+    def _for_a_demand(self, demand: Demand, provider: Distribution) -> str | None:
+        asker = self._installed.owner_of(demand.asker.file)
+        if asker is None:  # the user's own code, where a name that is nowhere on the disk is a typo
+            is_there = sources.has_anywhere(demand.module, demand.name)
+            return self._restart([provider], demand) if is_there else None
+        if asker is provider:
+            return self._restart([provider], demand) or self._for_a_failed_import()
+        return (
+            self._restart([provider, asker], demand)
+            or self._requirement(asker, provider)
+            or self._way_back(asker, provider, demand.asker.module)
+            or _lack(demand, asker, provider)
+        )
+
+    def _for_a_package_that_is_wanted(self) -> str | None:
+        """For an error that says, rightly or not, that a package is not installed."""
+        asker_frame = next((frame for frame in reversed(self._frames) if not frame.module.startswith(_IMPORTERS)), None)
+        asker = asker_frame and self._installed.owner_of(asker_frame.file)
+        mentions = list(self._mentions(asker_frame)) if asker and asker_frame else []
+        for name, least in mentions:
+            wanted = self._installed.get(name)
+            if asker and asker_frame and wanted and wanted is not asker:
+                is_enough = not least or satisfies(wanted.version or "", least) is not False
+                if unmet := self._restart([wanted, asker]) or self._requirement(asker, wanted):
+                    return unmet
+                says_so = isinstance(self._error, NameError) or re.search(_SAYS_IT_IS_MISSING, self._message)
+                if is_enough and says_so and loaded.came_after(wanted, asker, asker_frame.module):
+                    came = f"{_title(wanted)} was installed while this kernel was running, and {_title(asker)} has"
+                    return f"{came} not noticed. {self._restart_line()}"
+        if not isinstance(self._error, ImportError):
+            return None
+        module = self._error.name if isinstance(self._error, ModuleNotFoundError) else None
+        if module and (late := loaded.needs_a_new_start(module, self._installed)):
+            return f"{_title(late)} was installed after this kernel had set its search path. {self._restart_line()}"
+        asked_for = [name for name, _ in mentions if re.search(_ASKS_FOR_A_PACKAGE, self._message)]
+        return missing_hint(module, asked_for, asker, self._installed, self._glance, self._runs)
+
+    def _for_a_failed_import(self) -> str | None:
+        """For any other error from a package that was being imported, which lacks no name that can be told."""
+        importing = [frame for frame in self._frames if frame.is_an_import]
+        asker = self._installed.owner_of(importing[-1].file) if importing else None
+        if asker is None:
+            return None
+        names = [name for signature, name in COMPILED_AGAINST.items() if re.search(signature, self._message)]
+        if names and (base := self._installed.get(names[0])) and base is not asker:
+            return (
+                self._restart([base, asker])
+                or self._requirement(asker, base)
+                or self._way_back(asker, base, importing[-1].module)
+            )
+        if isinstance(self._error, ModuleNotFoundError) and "." not in (self._error.name or ""):
+            return None
+        owners = (self._installed.owner_of(frame.file) for frame in reversed(self._frames))
+        involved = list(dict.fromkeys(filter(None, owners)))
+        return self._restart(involved) or (self._requirement(asker, involved[0]) if involved[0] is not asker else None)
+
+    def _mentions(self, asker: Frame) -> Iterator[tuple[str, str]]:
+        """Yields what may be the names of the packages that the error is about, each with any least version."""
+        if isinstance(self._error, NameError):  # from an import that was skipped for want of the package
+            module = sources.imported_from(asker.file, self._error.name or "")
+            spec = find_module(module) if module else None
+            if owner := self._installed.owner_of(spec.origin if spec else None):
+                yield owner.name, ""
+        elif isinstance(self._error, ImportError) or re.search(_ASKS_FOR_A_PACKAGE, self._message):
+            if isinstance(self._error, ImportError) and asker.instruction != "RAISE_VARARGS":
+                return  # Python's own words, with paths in them
+            found = [(normalise(name), least) for name, least in re.findall(_MENTION, self._message[:2000])]
+            yield from dict(sorted(found, key=lambda each: each[1])).items()  # a version wins over none
+
+    # The evidence
+
+    def _restart(self, packages: Sequence[Distribution], demand: Demand | None = None) -> str | None:
+        modules = [*(frame.module for frame in self._frames), *([demand.module] if demand else [])]
+        gained = (demand.module, demand.name) if demand and demand.kind == "name" else None
+        for package in packages:
+            if old := loaded.old_copy_of(package, self._installed, modules, gained):
+                others = [_title(other) for other in packages[:2] if other is not package]
+                beside = f", beside {listing(others)}" if others else ""
+                changed = f"{_title(package)} is now installed{beside}, but this kernel still has {old} loaded."
+                return f"{changed} {self._restart_line()}"
+        return None
+
+    def _restart_line(self) -> str:
+        return advice.sentence(advice.restart(self._glance()))
+
+    def _requirement(self, one: Distribution, other: Distribution) -> str | None:
+        for package, needed in permutations((one, other)):
+            if specifier := unmet_by(needed, package):
+                facts, name = self._glance(), normalise(needed.name)
+                unmet = f"{_title(package)} needs {needed.name}{specifier}, but {_title(needed)} is installed."
+                return f"{unmet} {advice.install(facts, *meeting(facts, name, specifier))}"
+        return None
+
+    def _way_back(self, asker: Distribution, provider: Distribution, module: str) -> str | None:
+        now = {normalise(each.name): each for each in (asker, provider)}
+        for run in self._runs():
+            then = run.packages_when_it_worked(module.partition(".")[0])
+            if then is None or normalise(asker.name) not in then.versions:
+                continue
+            old = {
+                name: then.versions.get(name) for name, each in now.items() if not each.is_at(then.versions.get(name))
+            }
+            if not old:
+                continue
+            facts, versions = self._glance(), {name: version for name, version in old.items() if version}
+            if "torch" in versions:  # these are compiled for one release of it
+                versions |= {name: then.versions[name] for name in TORCH_DOMAINS if name in then.versions}
+            before = listing(f"{now[name].name} {old[name]}" if old[name] else f"no {now[name].name}" for name in old)
+            if versions:
+                fix = advice.run_install(facts, *pinned(facts, versions))
+            else:
+                fix = f"run {advice.pip(facts, 'uninstall', '-y', *old)}, then {advice.restart(facts)}"
+            failed = f"{_title(asker)} fails with {_title(provider)}."
+            return f"{failed} An earlier run imported {asker.name} with {before}. To go back, {fix}."
+        return None
+
+
+def _lack(demand: Demand, asker: Distribution, provider: Distribution) -> str | None:
+    """Words what one package asks of the other, if the other's files really do not have it."""
+    if demand.kind == "keyword":
+        call = f"passes `{demand.name}=` to `{demand.holder}()`"
+        return f"{_title(asker)} {call}, which does not take it in {_title(provider)}."
+    if demand.kind == "arguments":
+        return f"{_title(asker)} calls `{demand.holder}()` with other arguments than it takes in {_title(provider)}."
+    if provider.provides(f"{demand.module}.{demand.name}") or any(
+        sources.defines(file_of(module), demand.name) for module in (demand.module, *demand.inherits_from)
+    ):
+        return None
+    wanted = f"{demand.holder or demand.module}.{demand.name}"
+    return f"{_title(asker)} asks for `{wanted}`, which {_title(provider)} does not have."
+
+
+def _title(package: Distribution) -> str:
+    return f"{package.name} {package.version}"
