@@ -224,7 +224,7 @@ GALLERY = {
     "mixed-workstation": Example(
         linux()
         | parts.amd(0, device=0x744C, target=110000, vram_gib=24)
-        | parts.amd(1, device=0x164E, target=100306, vram_gib=1)
+        | parts.amd(1, device=0x164E, target=90012, vram_gib=1)
         | parts.intel(2, 0x56A0)
         | parts.intel(3, 0x46A6)
         | parts.pci("05:00.0", 0x1A03, 0x2000, 0x030000, "ast"),
