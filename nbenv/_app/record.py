@@ -17,7 +17,7 @@ from nbenv._core.system import System, explain
 from nbenv._core.threads import stop_if_abandoned, within
 from nbenv._hosts.frontends import current_shell, is_called_from
 from nbenv._runs import journal
-from nbenv._runs.cell_watcher import CellWatcher
+from nbenv._runs.cell_watcher import FIRST_SAMPLE, CellWatcher
 from nbenv._runs.earlier import EarlierRuns, close_journals, drop_old_runs, read_earlier_runs
 from nbenv._runs.owners import current_owner
 from nbenv._runs.run import RunWriter
@@ -200,7 +200,6 @@ class RunRecord:
     def _before_cell(self, info: Any) -> None:
         if info.store_history:  # the rest are cells that a cell runs, and a front end's own requests
             self.cell_watcher.start_cell(current_shell().displayhook.prompt_count, info.raw_cell)
-            self.listen_for_sigterm()
 
     def _after_cell(self, result: Any) -> None:
         if getattr(result, "info", None) and not result.info.store_history:
@@ -214,6 +213,8 @@ class RunRecord:
         if self.run and cell and isinstance(error, Exception) and self.run.is_long_work(cell["started"]):
             self.run.note_error(error, cell["number"])
         self.cell_watcher.end_cell("interrupted" if is_interrupt else "ok" if error is None else "error")
+        if cell and time.time() - cell["started"] >= FIRST_SAMPLE:  # a trainer's handler may have come and gone
+            self.listen_for_sigterm()
         if isinstance(error, Exception) and self._gives_hints:
             from nbenv._app.hints import show_hint
 

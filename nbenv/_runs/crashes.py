@@ -101,9 +101,9 @@ def read_trace(path: str | None) -> Trace | None:
     *_, crash = [None, *re.finditer(r"(?:Fatal Python error|Windows fatal exception): (?!code 0x)(.+)", text)]
     if crash:
         return Trace(True, crash[1].strip(), _stack(text[crash.end() :]), os.path.getmtime(path))
-    if named := re.match(r"(SIG[A-Z0-9]+)|Stack \(", text):
-        return Trace(False, named[1] or "SIGTERM", [], os.path.getmtime(path))
-    return None
+    # A signal is noted by its name, or by the bare stack that faulthandler writes for SIGTERM.
+    names = [] if text.startswith("Windows") else re.findall(r"(?m)^(?:(SIG[A-Z0-9]+)$|Stack \()", text)
+    return Trace(False, names[-1] or "SIGTERM", [], os.path.getmtime(path)) if names else None
 
 
 def _stack(text: str) -> list[str]:

@@ -7,6 +7,7 @@ The patterns are strings, so that each is compiled only when it is needed.
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 from itertools import pairwise
 
 from nbenv._core.redaction import MASK, is_secret_name, mask_secrets, without_exported_secrets
@@ -46,7 +47,7 @@ def harmless_error(error: BaseException, *, whole: bool = False) -> str:
 
 
 def _python(line: str) -> str:
-    has_secret = _mentions_a_secret(line)
+    has_secret = any(mark in line for mark in "\"'#") and _mentions_a_secret(line)
 
     def keep(piece: re.Match[str]) -> str:
         if piece["quote"]:
@@ -147,6 +148,7 @@ def _is_file_name(text: str) -> bool:
     return bool(has_shape) and _is_made_of_names(text, _LONGEST_WORD)
 
 
+@lru_cache(maxsize=256)  # this runs before every cell, and cells share most of their names
 def _is_made_of_names(text: str, longest: int = _LONGEST_NAME) -> bool:
     """Whether each run of letters and digits is a name or a number, and they are not a key's even groups."""
     runs = re.findall(r"[^\W_]+", text)

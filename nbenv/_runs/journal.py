@@ -32,7 +32,7 @@ KEPT_RUNS = 100
 MAX_BYTES = 1 << 20
 _SUFFIX = ".jsonl"
 _EDGE_BYTES = 4096
-_MOST_TORN_LINES = 200
+_MOST_LINES, _MOST_TORN_LINES = 60_000, 200  # a file with more is no journal
 _ID_TIME = "%Y%m%d-%H%M%S"
 # What a mount of an object store, such as a Databricks volume, answers to a write at the end of a file.
 _CANNOT_APPEND = (errno.ESPIPE, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS, errno.EINVAL, errno.EPERM)
@@ -78,6 +78,8 @@ def read(path: Path, *, edges_only: bool = False) -> list[Line]:
                 file.seek(size - _EDGE_BYTES)
             data = file.read(2 * MAX_BYTES)
     except OSError:
+        return []
+    if data.count(b"\n") > _MOST_LINES:
         return []
     lines, torn = [("run", header)], 0
     for text in filter(None, data.splitlines()):

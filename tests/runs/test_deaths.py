@@ -129,7 +129,9 @@ def test_each_notebook_is_told_of_its_own_run_even_behind_later_ones(machine, co
 
 def test_a_restart_of_a_kernel_that_cannot_answer_is_no_death(either_stack, counter):
     stuck = started(either_stack)
-    stuck.run("signal.signal(signal.SIGTERM, signal.signal(signal.SIGTERM, print))")  # a handler that came and went
+    stuck.run(
+        "signal.signal(signal.SIGTERM, signal.signal(signal.SIGTERM, print)); time.sleep(0.3)"
+    )  # a handler that came and went
     stuck.start("open('stuck', 'w').close(); sum(range(10**12))")
     stuck.wait_until((either_stack.cwd / "stuck").exists)
     kill(stuck, signal.SIGTERM)  # which is what Jupyter sends once its request has had no answer
