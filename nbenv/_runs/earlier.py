@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nbenv._core.facts import Platform
 from nbenv._core.last_run import DEATHS, Ending, LastRun
@@ -42,18 +42,18 @@ def read_earlier_runs(
 
     `own_ids` are the runs of this very process.
     """
-    headers = _newest_headers(runs, owner, own_ids)
+    edges = _newest_edges(runs, owner, own_ids)
+    headers = {run_id: lines[0][1] for run_id, lines in edges.items()}
     owned = [run_id for run_id, header in headers.items() if owner.has_run(header)]
+    standing_in = []
     if not owned and platform.is_colab and owner.script is None:  # a rename cannot be seen there
         standing_in = [run_id for run_id, header in headers.items() if header.get("script") is None][:1]
-    else:
-        standing_in = []
     left_open = (other for run_id in owned for other in headers[run_id].get("open", ()) if other in runs)
     found: dict[str, Ending] = {}
     dead, still_open = [], []
     for run_id in dict.fromkeys([*owned, *standing_in, *left_open]):
         with suppress(KeyError, TypeError, ValueError, OSError):  # one that makes no sense costs only its own story
-            lines = journal.read(runs[run_id], edges_only=True)
+            lines = edges.get(run_id) or journal.read(runs[run_id], edges_only=True)
             is_closed = bool(lines) and lines[-1][0] == "end"
             lines = lines if is_closed else journal.read(runs[run_id])
             if not lines or run_id in own_ids or not (run_id in standing_in or owner.has_run(lines[0][1])):
@@ -72,16 +72,19 @@ def read_earlier_runs(
     return EarlierRuns(list(runs), last, sorted(still_open)[-_MOST_OPEN:], dead)
 
 
-def _newest_headers(runs: Mapping[str, Path], owner: Owner, own_ids: Sequence[str]) -> dict[str, dict[str, Any]]:
-    """Reads the first lines of the newest journals, and goes on back until one is the owner's."""
-    headers, has_found_one, deadline = {}, False, Deadline(_SEARCH_SECONDS)
+def _newest_edges(runs: Mapping[str, Path], owner: Owner, own_ids: Sequence[str]) -> dict[str, list[journal.Line]]:
+    """Reads both ends of the newest journals and, if none of those is the owner's, of the latest that is."""
+    edges, has_found_one, deadline = {}, False, Deadline(_SEARCH_SECONDS)
     for place, run_id in enumerate(other for other in reversed(list(runs)) if other not in own_ids):
-        if place >= _NEWEST and (has_found_one or not deadline.remaining):
-            break
-        if header := journal.read_header(runs[run_id]):
-            headers[run_id] = header
-            has_found_one = has_found_one or owner.has_run(header)
-    return headers
+        if place >= _NEWEST:
+            if has_found_one or not deadline.remaining:
+                break
+            if not ((header := journal.read_header(runs[run_id])) and owner.has_run(header)):
+                continue
+        if lines := journal.read(runs[run_id], edges_only=True):
+            edges[run_id] = lines
+            has_found_one = has_found_one or owner.has_run(lines[0][1])
+    return edges
 
 
 def close_journals(dead: Sequence[Dead]) -> None:

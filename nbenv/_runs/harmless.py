@@ -19,7 +19,7 @@ _MOST_LINES = 50
 _MOST_ARGUMENTS = 60  # more than a recorded line has room for
 # A string may lack its end, since only one line of a cell is read.
 _STRING = r"""(?P<quote>"{3}|'{3}|["'])(?P<content>(?:\\.|.)*?)(?:(?P<end>(?P=quote))|$)"""
-_PYTHON_PIECE = rf"{_STRING}|#(?P<comment>.*)|(?P<command>(?<==) *[!%].*)|\w+://\S+|[\w.+/-]+"
+_PYTHON_PIECE = rf"{_STRING}|#(?P<comment>.*)|(?P<command>(?<=[=:]) *[!%].*)|\w+://\S+|[\w.+/-]+"
 _SHELL_ARGUMENT = r"""(?:"[^"]*"?|'[^']*'?|[^\s"'])+"""
 _MESSAGE_PIECE = r"""(?<!\w)(?P<quote>["'])(?P<content>.{0,400}?)(?P=quote)(?!\w)|[^\s"']+"""
 _URL = r"(?P<scheme>[a-z][a-z0-9+]{0,20}://)(?:[^/?#]*@)?(?P<host>[\w.-]+(?::\d{1,5})?)(?P<rest>[/?#].*)?"
@@ -131,7 +131,7 @@ def _mentions_a_secret(text: str) -> bool:
     names = {name.lower(): name for name in re.findall(r"\w+", text[:1000])}
     everyday = ("key", "pass")  # `mask_secrets` judges what is given to these
     return any(
-        not {"pw", "pin", "login"}.isdisjoint(lowered.split("_")) or (lowered not in everyday and is_secret_name(name))
+        not {"pw", "login"}.isdisjoint(lowered.split("_")) or (lowered not in everyday and is_secret_name(name))
         for lowered, name in names.items()
     )
 
@@ -142,24 +142,23 @@ def _is_word(text: str) -> bool:
 
 
 def _is_file_name(text: str) -> bool:
-    has_shape = re.fullmatch(r"([A-Z]:)?[\w./\\{}$*~ -]+", text) and re.search(
-        r"[/\\]|\.(7z|[a-z][a-z\d]{0,10})$", text
-    )
+    has_a_folder_or_a_suffix = re.search(r"[/\\]|\.(7z|[a-z][a-z\d]{0,10})$", text)
+    has_shape = has_a_folder_or_a_suffix and re.fullmatch(r"([A-Z]:)?[\w./\\{}$*~ -]+", text)
     return bool(has_shape) and _is_made_of_names(text, _LONGEST_WORD)
 
 
 @lru_cache(maxsize=256)  # this runs before every cell, and cells share most of their names
 def _is_made_of_names(text: str, longest: int = _LONGEST_NAME) -> bool:
     """Whether each run of letters and digits is a name or a number, and they are not a key's even groups."""
-    runs = re.findall(r"[^\W_]+", text)
-    is_grouped = text.count("-") >= 3 and re.search(r"\b(\w{4}(-\w{4}){3}|\w{5}(-\w{5}){3})\b", text)
+    runs = re.findall(r"[A-Za-z0-9]+", text)  # keys are made of these
+    is_grouped = text.count("-") >= 3 and re.search(r"\b(\w{4}(-\w{4}){3}|\w{5}(-\w{5}){3})\b", text, re.ASCII)
     is_number = re.fullmatch(r"[+-]?\d{1,12}\.\d+(e[+-]?\d+)?", text)
     return bool(is_number) or (not is_grouped and all(len(run) <= longest and _is_name(run) for run in runs))
 
 
 def _is_name(run: str) -> bool:
     """Whether letters and digits read as a name, such as `csv`, `resnet50` or `AutoModelForCausalLM`, or a number."""
-    if len(run) <= 4 or not run.isascii():
+    if len(run) <= 4:
         return True
     if re.fullmatch(r"\d{1,12}|\d{1,5}(x\d{1,5})+", run):
         return True

@@ -91,10 +91,9 @@ def read(path: Path, *, edges_only: bool = False) -> list[Line]:
 
 
 def read_header(path: Path) -> dict[str, Any] | None:
-    """Reads the entry of a journal's first line alone. None if it is no journal that this version can read."""
+    """Reads the entry of a journal's first line alone, and checks no types. None if it is not of this format."""
     with suppress(OSError), path.open("rb") as file:
-        header = _parse_header(file.readline(_EDGE_BYTES))
-        return header if header and _has_right_types("run", header) else None
+        return _parse_header(file.readline(_EDGE_BYTES))
     return None
 
 

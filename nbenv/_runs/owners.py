@@ -31,7 +31,7 @@ class Owner(NamedTuple):
         if (self.script, self.task) != (header.get("script"), header.get("task")):
             return False
         theirs = header["notebook"]
-        if theirs in (None, self.notebook):
+        if not isinstance(theirs, str) or theirs == self.notebook:
             return True
         # A notebook that has been renamed or moved is no longer where it was.
         return not os.path.exists(theirs) and (self.notebook is None or os.path.exists(self.notebook))

@@ -9,6 +9,7 @@ from nbenv._runs.cell_watcher import first_line
 from nbenv._runs.harmless import harmless_error
 
 PLACES = [
+    *("x = 1  # 密钥KEY", 'f("é/éKEY.txt")', "if a: !tool -pKEY"),
     *(
         'user, password = "me", "KEY"',
         'hf_token = ("KEY")',
