@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import Any, Literal, SupportsFloat, SupportsIndex
+from typing import Any, Literal, SupportsFloat, SupportsIndex, TypeVar
 
 from nbenv._app.checkpoint_folder import CheckpointFolder
 from nbenv._app.config import read_config
 from nbenv._app.edits import Known, KnownObjects
+from nbenv._app.looping import Loop
+from nbenv._app.looping.outermost import Loops
 from nbenv._app.resuming import Resumer
 from nbenv._app.saving import Save
 from nbenv._app.session import current_session
 from nbenv._app.telling import warn
 from nbenv._core.facts import ProjectStorage, Saved
+from nbenv._core.records import NbenvError
 from nbenv._core.system import explain
 from nbenv._frameworks.state import State
 from nbenv._storage.names import absolute_path
@@ -24,6 +27,8 @@ from nbenv._storage.saving import checkpoints as stored
 from nbenv._storage.saving import other_tools
 from nbenv._storage.saving.checkpoints import Checkpoint
 from nbenv._storage.saving.rotation import Line
+
+T = TypeVar("T")
 
 
 class Checkpoints:
@@ -61,6 +66,7 @@ class Checkpoints:
         self._resumer = Resumer(
             objects, known, self._folder, is_quiet=is_quiet, lacks_drive=lacks_drive, on_saved=on_saved
         )
+        self._loops = Loops(self._resumer)
 
     def restore(self, step: SupportsIndex | Literal["best"] | None = None) -> int:
         """Loads a checkpoint into the state's objects, and returns its step. It returns 0 if there is none.
@@ -78,11 +84,14 @@ class Checkpoints:
         found = self._resumer.find(which)
         if found is None:
             self._folder.went_back_to = None
+            self._loops.note_restore(None)
             self._resumer.start_afresh()
             return 0
         saved, loaded = found
         self._resumer.resume(saved, loaded)
-        self._folder.went_back_to = None if which is None else saved.step
+        if not self._loops.nest:  # a loop keeps its own count of steps
+            self._folder.went_back_to = None if which is None else saved.step
+        self._loops.note_restore(self._folder.went_back_to)
         return saved.step or 0
 
     def start_over(self) -> None:
@@ -91,7 +100,53 @@ class Checkpoints:
         >>> checkpoints = env.checkpoints({"model": torch.nn.Linear(4, 1)})
         >>> checkpoints.start_over()
         """
+        self._refuse_inside_a_loop("start_over()")
         self._resumer.start_over()
+        self._loops.start_over()
+
+    def loop(
+        self, iterable: Iterable[T], *, every: float | str | None = None, name: str | None = None, progress: bool = True
+    ) -> Loop[T]:
+        """Wraps a loop, as tqdm does. It saves between passes and at its end, and a rerun goes on where it was.
+
+        `every` is the time between saves: seconds, or "90s", "10min" or "1h". 0 saves after each pass, and None
+        about every five minutes. Loops may be nested. Those that follow one another each need a `name`.
+
+        >>> squares = []
+        >>> for number in env.checkpoints({"squares": squares}).loop(range(4), progress=False):
+        ...     squares.append(number**2)
+        """
+        if not self._resumer.state.objects:
+            raise ValueError(
+                "A loop needs a state to save. Give what its passes change, as in "
+                '`env.checkpoints({"results": results})`. If they only write files, give `{"done": []}`.'
+            )
+        return Loop(self._loops, iterable, every, name, progress)
+
+    def score(self, metric: SupportsFloat | str) -> None:
+        """Inside a loop, has the run saved as this pass ends, with a metric for `best=`.
+
+        >>> checkpoints = env.checkpoints({"losses": []}, best="min")
+        >>> for loss in checkpoints.loop([0.5, 0.25, 0.75], progress=False):
+        ...     checkpoints.score(loss)
+        >>> checkpoints.best().step
+        2
+        """
+        number = _checked_metric(metric)
+        if number is None:
+            raise TypeError("metric must be one number, not None.")
+        if self._loops.nest is None:
+            raise NbenvError("score() works only inside a loop(). Elsewhere, call `save(step, metric=...)`.")
+        self._loops.nest.score(number)
+
+    def callback(self, every: float | str | None = None) -> Any:
+        """For `Trainer(callbacks=[...])`: has it save as `loop()` does, by time and on a signal, and copies the logs.
+
+        >>> callbacks = [env.checkpoints().callback(every="10min")]
+        """
+        from nbenv._app.looping.trainer import make_callback
+
+        return make_callback(self._resumer, every)
 
     def save(self, step: SupportsIndex, *, metric: SupportsFloat | str | None = None) -> Checkpoint:
         """Saves the state and the random generators, and then deletes the checkpoints that are no longer kept.
@@ -106,7 +161,7 @@ class Checkpoints:
                 "files inside `with checkpoints.saving(step) as folder:`."
             )
         checkpoint = self._checkpoint(step, metric)
-        with self._resumer.saving(checkpoint, None, by_hand=False):
+        with self._resumer.saving(checkpoint, self._loops.history.last_places, by_hand=False):
             pass
         return checkpoint
 
@@ -116,7 +171,7 @@ class Checkpoints:
         >>> with env.checkpoints().saving(1) as folder:
         ...     torch.save(torch.zeros(4), folder / "weights.pt")
         """
-        steps = self._resumer.saving(self._checkpoint(step, metric), None, by_hand=True)
+        steps = self._resumer.saving(self._checkpoint(step, metric), self._loops.history.last_places, by_hand=True)
         return Save(
             steps, "checkpoints.saving()", "`with checkpoints.saving(step) as folder:`, and write into `folder`"
         )
@@ -169,7 +224,15 @@ class Checkpoints:
         folder = self._folder
         return f"<nbenv checkpoints in {str(folder.path)!r}, keep={folder.keep}, best={folder.best!r}>"
 
+    def _refuse_inside_a_loop(self, call: str) -> None:
+        if self._loops.nest:
+            raise NbenvError(
+                f"{call} cannot be used inside a loop(), which saves by itself. `score(metric)` has it save as this "
+                "pass ends, and `every=0` after each pass."
+            )
+
     def _checkpoint(self, step: SupportsIndex, metric: Any) -> Checkpoint:
+        self._refuse_inside_a_loop("A save of your own")
         number = _whole_number(step, "step", at_least=0)
         return Checkpoint(path=self._folder.path / stored.name_of(number), step=number, metric=_checked_metric(metric))
 

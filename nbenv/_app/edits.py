@@ -51,6 +51,7 @@ class KnownObjects:
             weakref.finalize(value, lambda record: None, known)  # which keeps the record while the object lives
         except TypeError:  # a list or a dict cannot be followed, so one with a familiar id may be an old one
             known.is_surely_new = id(value) not in self._container_ids
+            known.is_used = not known.is_surely_new and isinstance(value, list) and bool(value)
             self._container_ids.add(id(value))
         return known
 

@@ -90,7 +90,7 @@ class Resumer:
         try:
             return Loaded(self.state.read(checkpoint), random, run)
         except Misfit as misfit:
-            raise _does_not_fit(checkpoint, misfit) from misfit.__cause__
+            raise does_not_fit(checkpoint, misfit) from misfit.__cause__
         except MemoryError as error:
             raise TooLittleRam(
                 f"There is too little free RAM to load {checkpoint}. Nothing is wrong with the checkpoint. "
@@ -103,16 +103,16 @@ class Resumer:
                 raise Misfit("it was not saved with a state, so load its files yourself, from latest()")
             self.state.put_back(loaded.state or {})
         except Misfit as misfit:
-            raise _does_not_fit(checkpoint, misfit) from misfit.__cause__
+            raise does_not_fit(checkpoint, misfit) from misfit.__cause__
         generators.put_back(loaded.random)
 
-    def resume(self, saved: Saved, loaded: Loaded, more: str = "") -> None:
-        """Restores a checkpoint, makes it this run's own, and tells the user. `more` is a sentence for that line."""
+    def resume(self, saved: Saved, loaded: Loaded) -> None:
+        """Restores a checkpoint, makes it this run's own, and tells the user."""
         self.put_back(saved.path, loaded)
         self.folder.go_on_from(saved)
         self.mark_used()
         moment = self.folder.watched(lambda: stored.saved_at(saved.path))
-        say(first_words.resumed(saved, moment) + (f". {more}" if more else ""))
+        say(first_words.resumed(saved, moment))
         if unused := [repr(name) for name in loaded.state or () if name not in self.state.objects]:
             warn(f"{saved.path} also holds {listing(unused)}, which the state has no place for.")
         began = loaded.run.get("settings", {})
@@ -257,7 +257,7 @@ def tell(notes: Iterable[Note]) -> None:
         (warn if note.is_warning else say)(note.words)
 
 
-def _does_not_fit(checkpoint: Path, misfit: Misfit) -> NbenvError:
+def does_not_fit(checkpoint: Path, misfit: Exception) -> NbenvError:
     return NbenvError(
         f"{checkpoint} does not fit the state: {misfit}. Build the objects as they were then. For a new experiment, "
         "give env.checkpoints() another `config=` or `folder=`, or call `checkpoints.start_over()`."

@@ -39,16 +39,21 @@ def describe(name: str, value: object, *, as_built: bool = True) -> Settings:
 
 def lacking_a_scheduler(objects: Mapping[str, Any]) -> list[str]:
     """Names the torch optimizers that have had a scheduler which is not in the state."""
-    found = [each for name, value in objects.items() for each in _contents(name, value, _DEPTH)]
+    found = contents(objects)
     held = [value for _, each in found for value in (each, *_attributes(each).values())]
-    scheduled = [_unwrapped(value).optimizer.param_groups for value in held if _is_scheduler(_unwrapped(value))]
+    scheduled = [unwrapped(value).optimizer.param_groups for value in held if _is_scheduler(unwrapped(value))]
     return [
         name
         for name, value in found
-        if _is_a(value, "torch.optim", "Optimizer")
+        if is_a(value, "torch.optim", "Optimizer")
         and any("initial_lr" in group for group in value.param_groups)
         and not any(groups is value.param_groups for groups in scheduled)
     ]
+
+
+def contents(objects: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """Lists the objects of a state by name, with those in its lists and dicts."""
+    return [each for name, value in objects.items() for each in _contents(name, value, _DEPTH)]
 
 
 def _contents(name: str, value: object, depth: int) -> Iterator[tuple[str, Any]]:
@@ -64,29 +69,29 @@ def _items(value: object) -> Iterator[tuple[Any, Any]]:
 
 
 def _parts(name: str, value: Any, as_built: bool, depth: int) -> Iterator[Part]:
-    value = _unwrapped(value)
-    if _is_a(value, "keras", "Layer"):  # on torch it is a Module too
+    value = unwrapped(value)
+    if is_a(value, "keras", "Layer"):  # on torch it is a Module too
         yield from _keras_model(name, value)
-    elif _is_a(value, "keras", "Optimizer"):
+    elif is_a(value, "keras", "Optimizer"):
         yield name, _object(value, {"learning_rate": _number(value._learning_rate), **vars(value)})
-    elif _is_a(value, "torch.nn", "Module"):
+    elif is_a(value, "torch.nn", "Module"):
         yield from _torch_module(name, value)
-    elif _is_a(value, "torch.optim", "Optimizer"):
+    elif is_a(value, "torch.optim", "Optimizer"):
         yield from _torch_optimizer(name, value, as_built)
     elif _is_scheduler(value):
         yield from _torch_scheduler(name, value)
-    elif _is_a(value, "mlx.nn", "Module"):
+    elif is_a(value, "mlx.nn", "Module"):
         for path, layer in value.named_modules():
-            yield f"{name}.{path}".rstrip("."), _object(layer)
-    elif _is_a(value, "mlx.optimizers", "Optimizer"):
+            yield f"{name}.{path}".rstrip("."), _object(layer, {**vars(layer), "settings": layer._extra_repr()})
+    elif is_a(value, "mlx.optimizers", "Optimizer"):
         schedules = getattr(value, "_schedulers", {})
         yield name, _object(value, {"learning_rate": _number(value.state.get("learning_rate")), **vars(value)})
         yield from ((f"{name}.{key}", _function(schedule)) for key, schedule in schedules.items())
-    elif _is_a(value, "flax.nnx", "Module"):
+    elif is_a(value, "flax.nnx", "Module"):
         for path, layer in sys.modules["flax.nnx"].iter_graph(value):
-            if _is_a(layer, "flax.nnx", "Module"):
+            if is_a(layer, "flax.nnx", "Module"):
                 yield ".".join(map(str, (name, *path))), _object(layer)
-    elif _is_a(transformation := _attributes(value).get("tx"), "optax", "GradientTransformation"):
+    elif is_a(transformation := _attributes(value).get("tx"), "optax", "GradientTransformation"):
         yield name, _function(transformation.update)  # type: ignore[union-attr]  # NNX's optimizer, or a TrainState
     elif isinstance(value, dict):
         yield name, _plain_values({repr(key): item for key, item in _items(value) if _is_setting(str(key))})
@@ -100,7 +105,7 @@ def _parts(name: str, value: Any, as_built: bool, depth: int) -> Iterator[Part]:
 
 def _torch_module(name: str, module: Any, seen: set[int] | None = None) -> Iterator[Part]:
     seen = set() if seen is None else seen
-    if id(module := _unwrapped(module)) in seen:
+    if id(module := unwrapped(module)) in seen:
         return
     seen.add(id(module))
     settings = _object(module)
@@ -206,7 +211,7 @@ def _attributes(value: object) -> Mapping[str, Any]:
     return getattr(value, "__dict__", {})
 
 
-def _unwrapped(value: Any) -> Any:
+def unwrapped(value: Any) -> Any:
     """Takes off what torch.compile, DataParallel, DDP and accelerate wrap around an object."""
     inner = {
         "OptimizedModule": "_orig_mod",
@@ -216,14 +221,15 @@ def _unwrapped(value: Any) -> Any:
         "AcceleratedOptimizer": "optimizer",
         "AcceleratedScheduler": "scheduler",
     }.get(type(value).__name__)
-    return _unwrapped(getattr(value, inner)) if inner else value
+    return unwrapped(getattr(value, inner)) if inner else value
 
 
 def _is_scheduler(value: object) -> bool:
     """Whether it steers a torch optimizer. timm's schedulers, and many a user's, have no base class of torch's."""
-    return _is_a(_attributes(value).get("optimizer"), "torch.optim", "Optimizer") and hasattr(value, "step")
+    return is_a(_attributes(value).get("optimizer"), "torch.optim", "Optimizer") and hasattr(value, "step")
 
 
-def _is_a(value: object, module: str, name: str) -> bool:
+def is_a(value: object, module: str, name: str) -> bool:
+    """Whether a value is of a library's class. It imports nothing: without the library, no value can be."""
     kind = getattr(sys.modules.get(module), name, None)
     return isinstance(kind, type) and isinstance(value, kind)

@@ -47,6 +47,7 @@ class Store:
         self._said: set[str] = set()
         self.deleted_on_drive = 0  # bytes of old checkpoints
         self.known_objects: Any = None  # the `KnownObjects` of this process's checkpoints
+        self.open_loops: dict[Path, Any] = {}  # by folder: the loops and the Trainers that are running
         self._pending_save: Background[Callable[[], None]] | None = None
         self._last_placed: tuple[Request, Path] | None = None
 
@@ -186,6 +187,11 @@ class Store:
         if uncopied:
             raise NbenvError(f"{uncopied[0]} Everything else was flushed.")
 
+    def copy_logs_now(self) -> None:
+        """Copies every project's logs, and waits for it."""
+        for copy in list(self._logs.logs.values()) if self._logs else ():
+            self._copy_now(copy)
+
     def copy_soon(self) -> None:
         """Starts a copy of the logs and the journals in the background."""
         if self._logs:
@@ -197,29 +203,36 @@ class Store:
         self._said.add(topic)
         return is_new
 
-    def save_in_background(self, write: Callable[[], Callable[[], None]]) -> Background[Callable[[], None]]:
+    def save_in_background(self, write: Callable[[], Callable[[], None]]) -> None:
         """Starts a save, once the last has ended. What `write` returns is called by whoever waits for it."""
         self.wait_for_saves()
         self._pending_save = Background(write, "nbenv-save")
-        atexit.register(self._wait_at_exit)
-        return self._pending_save
+        atexit.register(self.finish_save)
 
     def wait_for_saves(self) -> None:
         """Waits for the checkpoint that is being written in the background, if any. Raises its error if it failed."""
         if save := self._pending_save:
             save.join()
             self._pending_save = None
-            atexit.unregister(self._wait_at_exit)
+            atexit.unregister(self.finish_save)
             save.result()()
 
-    def _wait_at_exit(self) -> None:
-        try:
-            self.wait_for_saves()
-        except NbenvError as error:
-            print(f"nbenv: {error}", file=sys.stderr)
+    def finish_save(self) -> None:
+        """Waits for a save where no error can be raised. One that failed is printed, and raised by the next wait."""
+        if save := self._pending_save:
+            save.join()
+            try:
+                save.result()
+            except Exception as error:
+                print(f"nbenv: {error}", file=sys.stderr)
+                atexit.unregister(self.finish_save)
+            else:
+                self.wait_for_saves()
 
     def leave_to_parent(self) -> None:
-        atexit.unregister(self._wait_at_exit)
+        for loop in self.open_loops.values():
+            loop.leave_to_parent()
+        atexit.unregister(self.finish_save)
         if self._logs:
             self._logs.leave_to_parent()
 
