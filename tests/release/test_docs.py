@@ -35,9 +35,10 @@ def test_a_pages_examples_run_in_order(machine, name):
 
 
 def test_the_kaggle_page_goes_on_from_a_saved_version(machine):
-    saved = "nbenv.setup('titanic', root='/kaggle/input/my-notebook').checkpoints({'losses': [7, 8]}).save(2)\n"
     cells = "".join(examples("kaggle.md"))
-    assert machine.as_kaggle().with_files({"/kaggle/input": None}).run(f"{saved}{cells}tell(losses)") == [7, 8, 1 / 3]
+    saved = cells.replace('"titanic"', '"titanic", root="/kaggle/input/my-notebook"').replace("1 / (epoch + 1)", "7")
+    code = f"{saved.replace('range(3)', 'range(2)')}{cells}tell(losses)"
+    assert machine.as_kaggle().with_files({"/kaggle/input": None}).run(code) == [7, 7, 1 / 3]
 
 
 def documented():

@@ -28,6 +28,15 @@ with env.unattended(wait=0):
         with (env.paths.logs / "loss.csv").open("a") as log:
             print(step + 1, file=log)
 """
+LOOP = """\
+random.seed(0)
+losses = []
+checkpoints = env.checkpoints({"losses": losses})
+with env.unattended(wait=0):
+    for step in checkpoints.loop(range(9), every=0):
+        meet_fate(step)
+        losses.append(random.random())
+"""
 # What the night holds is not in the cells, which are the same each time.
 FIRST_CELL = """\
 import os, random, time, nbenv
@@ -72,7 +81,7 @@ def test_nights_on_colab(colab):
     project = colab.my_drive / "Colab Notebooks/mnist"
     kernel, panel = morning(colab, "error at 3")
     assert "[Ready]" in panel and last_run(panel) is None
-    night = kernel.attempt(TRAIN)
+    night = kernel.attempt(LOOP)
     assert night.error.startswith("ValueError: loss is NaN") and "meet_fate" in night.traceback
     assert [event for event in colab.events if event != "prompt"] == ["flushed", "unassigned"]
     [log] = project.glob("logs/*/error-*.log")
@@ -82,13 +91,13 @@ def test_nights_on_colab(colab):
     kernel, panel = morning(colab, "wait at 5")
     told = rf"It failed in cell 2 at {TIME}, after step 3, and gave its runtime back\. {re.escape(NAN)}"
     assert re.fullmatch(told, last_run(panel)) and "[Last run failed]" in panel and "kernel-died" not in panel
-    kernel.start(TRAIN)
+    kernel.start(LOOP)
     kernel.wait_until(lambda: '"step":5' in journal_text(project))
 
     kernel, panel = morning(colab)
     assert re.search(rf"was last heard from at {TIME} in cell 2 \(which starts with `random.seed\(0\)`\)\. \[", panel)
     assert "resume from step 5." in panel and last_run(panel) is None and colab.events.count("unassigned") == 1
-    kernel.run(TRAIN)
+    kernel.run(LOOP)
     assert kernel.value("losses") == UNBROKEN and colab.events.count("unassigned") == 2
 
     kernel, panel = morning(colab, "error at 0")
