@@ -28,6 +28,14 @@ def rank() -> int:
     return max(1, launched.world if (launched := current_rank()) else 1)
 
 
+class InUse(set[str]):
+    """The types of device that a state's tensors are on, with the generators that the state itself holds."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.held: dict[str, Any] = {}  # as JSON data, by place. Each rank may have seeded them in its own way
+
+
 class Exchange:
     """Brings every rank's generators to rank 0, through torch.distributed's key-value store.
 
@@ -71,6 +79,19 @@ def read(folder: Path) -> dict[str, Any]:
         return {}
 
 
+def read_held(folder: Path) -> dict[str, Any]:
+    """Returns this rank's state of each generator that the state holds, where rank 0's will not do.
+
+    A rank that the saved run did not have gets None for those that differed among the ranks.
+    """
+    if not (rank() and (folder / _FILE).exists()):
+        return {}
+    ranks = {number: states.get("held", {}) for number, states in json.loads((folder / _FILE).read_bytes()).items()}
+    if str(rank()) in ranks:
+        return dict(ranks[str(rank())])
+    return {place: None for held in ranks.values() for place in held if held[place] != ranks["0"].get(place)}
+
+
 def capture(device_types: Collection[str]) -> dict[str, Any]:
     """Returns the generators of the libraries that are loaded, as JSON data. It starts no device.
 
@@ -78,7 +99,7 @@ def capture(device_types: Collection[str]) -> dict[str, Any]:
     """
     states: dict[str, Any] = {"python": random.getstate()}
     if numpy := sys.modules.get("numpy"):
-        states["numpy"] = json.loads(json.dumps(numpy.random.get_state(legacy=False), default=lambda a: a.tolist()))
+        states["numpy"] = without_arrays(numpy.random.get_state(legacy=False))
     if torch := sys.modules.get("torch"):
         states["torch"] = _capture_torch(torch, device_types)
     if running.xla_is_started():
@@ -87,6 +108,8 @@ def capture(device_types: Collection[str]) -> dict[str, Any]:
         states["mlx"] = mx.random.state[0].tolist()
     if seeds := _keras_seeds():
         states["keras"] = sys.modules["keras"].ops.convert_to_numpy(seeds.state).tolist()
+    if isinstance(device_types, InUse) and process_group():
+        states["held"] = device_types.held
     return states
 
 
@@ -133,6 +156,11 @@ def _put_back_torch(torch: Any, states: dict[str, str]) -> None:
                     module.set_rng_state(from_text(text), index)
                 if states[kind] not in numbered.values():  # the GPU that was in use has another number here
                     module.set_rng_state(from_text(states[kind]))
+
+
+def without_arrays(state: object) -> Any:
+    """Turns the state of one of NumPy's generators into JSON data, which it accepts too."""
+    return json.loads(json.dumps(state, default=lambda array: array.tolist()))
 
 
 def to_text(state: Any) -> str:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from nbenv._core.system import explain
+from nbenv._frameworks import generators
 from nbenv._frameworks.state import shards
 from nbenv._frameworks.state.array_file import Stored
 from nbenv._frameworks.state.errors import Damaged, Misfit, is_out_of_memory
@@ -84,6 +85,7 @@ class Reader(Stored):
             data = self._unpickle()
             saved = SavedState({name: self._load(value) for name, value in data.items()})
             saved.notes = Notes(**data._notes) if hasattr(data, "_notes") else None
+            saved.held = generators.read_held(self.folder)
         return saved
 
     def read_shards(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from nbenv._frameworks.generators import without_arrays
 from nbenv._frameworks.state.array_file import Stored, is_from_ml_dtypes
 from nbenv._frameworks.state.errors import Misfit
 from nbenv._frameworks.state.places import Place
@@ -102,7 +103,7 @@ class Dtypes(Handler):
 class Generators(Handler):
     """A Generator, a RandomState or a bit generator, with the seeds that its `spawn()` will hand out."""
 
-    name = "numpy generator"
+    name, is_generator = "numpy generator", True
 
     def takes(self, value: Any) -> bool:
         random = sys.modules.get("numpy.random")
@@ -110,14 +111,11 @@ class Generators(Handler):
             return False
         return all(type(each) is getattr(random, type(each).__name__, None) for each in (value, _bits_of(value)))
 
-    def can_fill(self, value: Any) -> bool:
-        return True
-
     def save(self, value: Any, place: Place, saver: Saver) -> Any:
         kind, bits = type(value).__name__, _bits_of(value)
         state = value.get_state(legacy=False) if kind == "RandomState" else bits.state
         seeds = getattr(getattr(bits, "seed_seq", None), "state", None)
-        return self.tagged([kind, *saver.save([state, seeds], place.inside(".state"))])
+        return self.tagged(without_arrays([kind, state, seeds]))
 
     def restore(self, live: Any, saved: Any, place: Place, restorer: Restorer) -> Any:
         import numpy.random

@@ -62,3 +62,4 @@ class SavedState(dict[str, Any]):
     """What was read from a checkpoint, by name. One that has no notes does not tell which values were one object."""
 
     notes: Notes | None = None
+    held: dict[str, Any]  # this rank's own generators, by place

@@ -74,18 +74,16 @@ VALUES = (
 
 
 class RandomGenerators(Handler):
-    name = "Random"
+    name, is_generator = "Random", True
 
     def takes(self, value: Any) -> bool:
         return type(value) is random.Random
-
-    def can_fill(self, value: Any) -> bool:
-        return True
 
     def save(self, value: Any, place: Place, saver: Saver) -> Any:
         return self.tagged(value.getstate())
 
     def restore(self, live: Any, saved: Any, place: Place, restorer: Restorer) -> Any:
         generator = live if self.takes(live) else random.Random()
-        restorer.load_later(place, generator.setstate, saved)
+        version, words, gauss = saved
+        restorer.load_later(place, generator.setstate, (version, tuple(words), gauss))
         return generator

@@ -161,13 +161,10 @@ class Descriptions(Handler):
 
 
 class Generators(Handler):
-    name = "torch generator"
+    name, is_generator = "torch generator", True
 
     def takes(self, value: Any) -> bool:
         return _is_a(value, "Generator")
-
-    def can_fill(self, value: Any) -> bool:
-        return True
 
     def save(self, value: Any, place: Place, saver: Saver) -> Any:
         return self.tagged([str(value.device), generators.to_text(value.get_state())])

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+from nbenv._frameworks.generators import InUse
 from nbenv._frameworks.state.array_file import ArrayWriter, Stored
 from nbenv._frameworks.state.errors import Misfit, a_kind, is_out_of_memory, no_object, not_data
 from nbenv._frameworks.state.places import Notes, Place, Start
@@ -36,13 +37,14 @@ class Handler:
 
     name = ""  # its tag in the files, for good. Those without one store their values as they are
     is_object = False  # it can only be restored into a live one, which must therefore never be replaced or dropped
+    is_generator = False  # it is stored as JSON data, and each rank gets its own back
 
     def takes(self, value: Any) -> bool:
         return False
 
     def can_fill(self, value: Any) -> bool:
         """Whether this value can be restored in place, and so may stand at the top of a state."""
-        return self.is_object
+        return self.is_object or self.is_generator
 
     def save(self, value: Any, place: Place, saver: Saver) -> Any:
         """Returns plain data that shares no container with the value. Raises TypeError."""
@@ -106,7 +108,7 @@ class Saver(_Walk):
         self.shards: dict[str, Any] = {}
         self.needs_torch = False
         self.checked_types: set[type] = set()  # the subclasses of Tensor that torch is known to load
-        self.device_types: set[str] = set()
+        self.device_types = InUse()
         self.frozen_bytes = 0
         self.latecomers: list[Place] = []  # objects that were not in the state when it was given
         self._saved: dict[
@@ -135,7 +137,10 @@ class Saver(_Walk):
             self._open.add(id(value))
             self._saved[id(value)] = value, handler.save(value, place, self)
             self._open.remove(id(value))
-        return self._saved[id(value)][1]
+        data = self._saved[id(value)][1]
+        if handler.is_generator:
+            self.device_types.held[place.text] = data["value"]
+        return data
 
     def first_shape(self, shape: tuple[int, ...], place: Place) -> tuple[int, ...] | None:
         """Returns the shape that the value in this place had when the state was given."""
@@ -158,6 +163,7 @@ class Restorer(_Walk):
         super().__init__(handlers, objects, start)
         notes: Notes | None = getattr(saved, "notes", None)
         self._saved, self.has_notes, self.notes = saved, notes is not None, notes or Notes()
+        self._held: Mapping[str, Any] = getattr(saved, "held", {})
         self.removed, self.shrunk = set(self.notes.removed), set(self.notes.shrunk)
         self.classes: dict[tuple[str, str], type] = {}  # those that have been looked up, by module and name
         self._reserved: dict[Hashable, object] = {}
@@ -199,6 +205,11 @@ class Restorer(_Walk):
         handler, content = self._handler_for(live, saved, place)
         if handler is None:
             return saved
+        if handler.is_generator and place.text in self._held:
+            if self._held[place.text] is None and handler.takes(live):
+                self.kept.append(place.text)
+                return live
+            content = self._held[place.text] or content
         result = handler.restore(live, content, place, self)
         if type(saved) not in PLAIN:
             self._restored[id(saved)] = saved, live, result
