@@ -105,7 +105,8 @@ def capture(device_types: Collection[str]) -> dict[str, Any]:
     if running.xla_is_started():
         states["torch_xla"] = _xla_model().get_rng_state()
     if mx := sys.modules.get("mlx.core"):
-        states["mlx"] = mx.random.state[0].tolist()
+        with failing_alone("Reading MLX's generator"):  # another library may have imported it where it cannot run
+            states["mlx"] = mx.random.state[0].tolist()
     if seeds := _keras_seeds():
         states["keras"] = sys.modules["keras"].ops.convert_to_numpy(seeds.state).tolist()
     if isinstance(device_types, InUse) and process_group():

@@ -11,12 +11,14 @@ SAYS = {
     "quickstart": "Saved: hello",
     "colab_training": "Running on the CPU",
     "fine_tuning": r"Running on the CPU[\s\S]*unseen sentences: (9\d|100)%",
-    "tpu_jax": r"Running on the CPU, with 8 device\(s\)\.\s+Loss: 0\.000",
+    "tpu_jax": r"Running on the CPU, with 8 device\(s\)\.[\s\S]*Loss: 0\.000",
     "tpu_torch": r"Running on the CPU\. Loss: 0\.000",
-    "mlx": r"Running on the CPU\.\s+Loss: 0\.000",
+    "mlx": r"Running on the CPU\.[\s\S]*Loss: 0\.000",
     "dashboard": r"Running on the CPU[\s\S]*[1-9]\d* readings",
     "self_check": r"Running on the CPU[\s\S]*\| jax \| none \| yes \|[\s\S]*### nbenv report",
 }
+
+RESUME = ("tpu_jax", "tpu_torch", "mlx")
 
 
 def load(name):
@@ -34,9 +36,8 @@ def test_each_is_saved_clean_and_has_the_one_install_cell():
         assert [cell for cell in code_cells(name) if "pip" in cell] == code_cells("quickstart")[:1]
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("name", SAYS)
-def test_it_runs_on_the_cpu_and_says_so(machine, name):
+def run_on_the_cpu(machine, name):
+    """Runs a notebook in a new kernel, and returns what it showed."""
     needs.no_accelerator()
     for module in ("torch", "jax", "mlx", "transformers"):
         needs.module(module)
@@ -44,6 +45,33 @@ def test_it_runs_on_the_cpu_and_says_so(machine, name):
     done = machine.with_variables(JAX_NUM_CPU_DEVICES="8").process(REPO / "notebooks/run.py", f"{name}.ipynb")
     assert done.returncode == 0, done.stderr
     assert re.search(SAYS[name], done.stdout) and "Warning:" not in done.stdout, done.stdout
+    return done.stdout
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", [name for name in SAYS if name not in RESUME])
+def test_it_runs_on_the_cpu_and_says_so(machine, name):
+    run_on_the_cpu(machine, name)
+
+
+def lose_all_after_the_third_checkpoint(machine):
+    """Returns the last one's weights, which a run that resumes must come to again."""
+    folders = sorted(machine.cwd.glob("*/model/checkpoint-*"))
+    assert [folder.name for folder in folders] == ["checkpoint-3", "checkpoint-4", "checkpoint-5"]
+    files = [folders[2] / name for name in ("nbenv-array-0.npy", "nbenv-state.pt")]
+    weights = next(file for file in files if file.exists()).read_bytes()
+    for folder in folders[1:]:
+        shutil.rmtree(folder)
+    return weights
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", RESUME)
+def test_it_resumes_to_the_weights_of_an_unbroken_run(machine, name):
+    run_on_the_cpu(machine, name)
+    unbroken = lose_all_after_the_third_checkpoint(machine)
+    assert "Resumed from step 3" in run_on_the_cpu(machine, name)
+    assert lose_all_after_the_third_checkpoint(machine) == unbroken
 
 
 def on_a_new_runtime(machine, cells):
@@ -85,5 +113,9 @@ def test_the_tpu_branch_of_the_torch_notebook_under_real_torch_xla(machine):
     machine.with_files(parts.tpus(1)).with_variables(
         PJRT_DEVICE="CPU", LD_LIBRARY_PATH=machine.python.replace("bin/python", "lib")
     )
-    done = machine.process(machine.script("\n".join(code_cells("tpu_torch")[1:])))
-    assert "Running on xla:0. Loss: 0.000" in done.stdout, done.stderr
+    script, weights = machine.script("\n".join(code_cells("tpu_torch")[1:])), []
+    for _ in range(2):
+        done = machine.process(script)
+        assert "Running on xla:0. Loss: 0.000" in done.stdout, done.stderr
+        weights.append(lose_all_after_the_third_checkpoint(machine))
+    assert "Resumed from step 3" in done.stderr and weights[0] == weights[1]

@@ -204,12 +204,24 @@ def test_an_object_within_anothers_state_stays_an_object():
     assert outer.count is inner and inner.count == 3
 
 
+def test_an_object_is_handed_the_saved_values_of_a_list_that_it_shares():
+    class Copying(Counting):
+        def load_state_dict(self, state):
+            self.count = list(state["count"])
+
+    def build(losses):
+        return {"run": {"losses": losses, "tracker": Copying(losses)}}
+
+    carry(build([1]), live := build([]))
+    assert live["run"]["tracker"].count == live["run"]["losses"] == [1]
+
+
 def test_an_object_that_came_late_is_told_of_and_never_comes_back_as_a_dict():
     state = State({"parts": (parts := [])})
     assert state.snapshot().note is None
     parts.append(Counting(1))
     assert "state['parts'][0] was not in the state" in state.snapshot().note
-    with pytest.raises(Misfit, match="state of a Counting, and there is none there"):
+    with pytest.raises(Misfit, match=r"an object \(Counting\), and there is none"):
         carry_from(state, {"parts": []})
 
 

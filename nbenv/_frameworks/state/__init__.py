@@ -10,7 +10,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from nbenv._frameworks.state import containers, files, jax, keras, mlx, numpy, objects, plain, records, torch
+from nbenv._frameworks.state import (
+    containers,
+    files,
+    jax,
+    keras,
+    mlx,
+    numpy,
+    objects,
+    plain,
+    records,
+    torch,
+    torch_models,
+)
 from nbenv._frameworks.state.buffers import Buffers
 from nbenv._frameworks.state.errors import Damaged, Misfit, a_kind
 from nbenv._frameworks.state.places import Place, SavedState, Start
@@ -41,8 +53,9 @@ HANDLERS = Handlers(
     keras.Layers(),  # which are torch modules too, on that back end
     keras.Optimizers(),
     keras.Variables(),
-    torch.Modules(),
-    torch.Optimizers(),
+    torch_models.Modules(),
+    torch_models.FlatOptimizers(),
+    torch_models.Optimizers(),
     jax.FlaxObjects(),  # of which Rngs has an attribute of any name, state_dict included
     objects.Stateful(),
     mlx.Modules(),

@@ -46,6 +46,11 @@ class ArrayWriter:
     def needs(self) -> list[Need]:
         return [Need(_new_buffer, len(stack) * stack[0].nbytes) for stack in self._stacks]
 
+    def bytes_to_fetch(self) -> int:
+        """Returns the size of JAX's arrays that are not in RAM in one piece. JAX keeps a copy of each that is read."""
+        arrays = (array for stack in self._stacks for array in stack if hasattr(array, "sharding"))
+        return sum(each.nbytes for each in arrays if [device.platform for device in each.devices()] != ["cpu"])
+
     def copy_into(self, buffers: Sequence[Any]) -> None:
         self._stacks = [_stacked(stack, buffer) for stack, buffer in zip(self._stacks, buffers, strict=True)]
 

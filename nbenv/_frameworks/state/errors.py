@@ -42,7 +42,7 @@ def not_data(value: object, place: Place) -> TypeError:
 
 
 def no_object(place: Place, name: str) -> Misfit:
-    return Misfit(f"its {place.short} is the state of a {name}, and there is none there to restore it into")
+    return Misfit(f"its {place.short} is the state of an object ({name}), and there is none of that kind to take it")
 
 
 def require_same_names(live: set[str], saved: set[str], place: Place) -> None:

@@ -18,13 +18,17 @@ def left_out(
 ) -> dict[str, str] | None:
     """Returns the fingerprints of the frozen weights that are as they were given. None without `trainable_only`."""
     if not saver.start.trainable_only:
-        saver.frozen_bytes += sum({id(weights[name]): weights[name].nbytes for name in frozen}.values())
+        saver.frozen_bytes |= {id(weights[name]): _bytes_of(weights[name]) for name in frozen}
         return None
     if saver.is_trial:  # those that are trained have one too, since they may be frozen before the first step
         saver.start.fingerprints[place.text] = {name: fingerprint(weight) for name, weight in weights.items()}
         return {}
     first = saver.start.fingerprints.get(place.text, {})
     return {name: first[name] for name in frozen if name in first and fingerprint(weights[name]) == first[name]}
+
+
+def _bytes_of(weight: Any) -> int:
+    return int(getattr(getattr(weight, "value", weight), "nbytes", 0))  # Keras wraps its arrays
 
 
 def require_same_base(

@@ -137,7 +137,8 @@ class Trees(Handler):
         return not all(type(leaf) in PLAIN or hasattr(leaf, "__array_namespace__") or is_array(leaf) for leaf in leaves)
 
     def save(self, value: Any, place: Place, saver: Saver) -> Any:
-        return self.tagged([type(value).__name__, _signature_of(value), _save_leaves(value, place, saver)])
+        saver.needs_a_live_one(signature := _signature_of(value), place)
+        return self.tagged([type(value).__name__, signature, _save_leaves(value, place, saver)])
 
     def restore(self, live: Any, saved: Any, place: Place, restorer: Restorer) -> Any:
         class_name, signature, leaves = saved
@@ -152,7 +153,7 @@ class Trees(Handler):
 class FlaxObjects(Handler):
     """NNX modules, optimizers, metrics, Rngs and variables, which are updated in place."""
 
-    name, is_object = "nnx", True
+    name, is_object = "nnx object", True
 
     def takes(self, value: Any) -> bool:
         nnx = sys.modules.get("flax.nnx")

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from nbenv._frameworks import generators
-from nbenv._frameworks.state import frozen, jax
+from nbenv._frameworks.state import frozen, jax, numpy
 from nbenv._frameworks.state.errors import Misfit, require_same_shape
 from nbenv._frameworks.state.places import Place
 from nbenv._frameworks.state.walk import Handler, Restorer, Saver
@@ -31,15 +31,13 @@ def _content_of(variable: Any) -> Any:
 
 def _save(variables: Iterable[Any], place: Place, saver: Saver) -> list[Any]:
     """Stores variables as NumPy's arrays, so that another back end can go on with them. A None stays one."""
-    saved = []
-    for variable in variables:
-        if variable is not None and jax.is_array(variable.value):
+
+    def save(variable: Any) -> Any:
+        if jax.is_array(variable.value):
             jax.require_at_hand(variable.value, place)
-        is_wanted = variable is not None and not saver.is_trial
-        saved.append(
-            saver.handlers.named["ndarray"].tagged(saver.arrays.add(_content_of(variable))) if is_wanted else None
-        )
-    return saved
+        return None if saver.is_trial else numpy.Arrays().tagged(saver.arrays.add(_content_of(variable)))
+
+    return [None if variable is None else save(variable) for variable in variables]
 
 
 def _require_fit(variables: list[Any], arrays: list[Any], place: Place) -> None:
@@ -75,21 +73,14 @@ def _load_optimizer(optimizer: Any, known: list[Any], saved: list[Any], place: P
     _assign(optimizer.variables, arrays, place)
 
 
-class _Weight(NamedTuple):
-    variable: Any
-
-    @property
-    def nbytes(self) -> int:
-        return int(self.variable.value.nbytes) if hasattr(self.variable.value, "nbytes") else 0
-
-    def fingerprint(self) -> str:
-        return frozen.fingerprint_of_array(sys.modules["numpy"].asarray(_content_of(self.variable)))
+def _fingerprint(variable: Any) -> str:
+    return frozen.fingerprint_of_array(sys.modules["numpy"].asarray(_content_of(variable)))
 
 
-def _weights_of(layer: Any) -> dict[str, _Weight]:
+def _weights_of(layer: Any) -> dict[str, Any]:
     """Returns the variables that are not seeds, by their positions."""
     weights = set(map(id, layer.weights))
-    return {f"variables[{n}]": _Weight(each) for n, each in enumerate(layer.variables) if id(each) in weights}
+    return {f"variables[{n}]": each for n, each in enumerate(layer.variables) if id(each) in weights}
 
 
 class Layers(Handler):
@@ -109,8 +100,8 @@ class Layers(Handler):
         if hasattr(value, "jax_state_sync"):  # during fit(), the variables are empty
             value.jax_state_sync()
         weights = _weights_of(value)
-        names = [name for name, weight in weights.items() if not weight.variable.trainable]
-        base = frozen.left_out(weights, names, _Weight.fingerprint, place, saver)
+        names = [name for name, weight in weights.items() if not weight.trainable]
+        base = frozen.left_out(weights, names, _fingerprint, place, saver)
         kept = [None if f"variables[{n}]" in (base or ()) else each for n, each in enumerate(value.variables)]
         optimizer = getattr(value, "optimizer", None)
         has_one = Optimizers().takes(optimizer)
@@ -122,7 +113,7 @@ class Layers(Handler):
         if hasattr(live, "jax_state_sync"):
             live.jax_state_sync()
         _require_fit(live.variables, arrays, place)
-        frozen.require_same_base(_weights_of(live), base, _Weight.fingerprint, place, restorer)
+        frozen.require_same_base(_weights_of(live), base, _fingerprint, place, restorer)
         if optimizer is not None:
             if not Optimizers().takes(getattr(live, "optimizer", None)):
                 raise Misfit(f"its {place.short} has an optimizer, so compile() the model before you restore it")

@@ -43,7 +43,7 @@ class Start:
     trainable_only: bool
     keys: dict[str, Collection[Any]] = field(default_factory=dict)  # of each dict
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of each list, deque and immutable array
-    objects: set[str] = field(default_factory=set)
+    objects: set[str] = field(default_factory=set)  # their places, and the signatures of pytrees
     fingerprints: dict[str, dict[str, str]] = field(default_factory=dict)  # of each model's weights, by name
     removed: set[str] = field(default_factory=set)  # the keys that the run had deleted before it was resumed
 

@@ -63,7 +63,12 @@ VALUES = (
     Value("PurePosixPath", pathlib.PurePosixPath, str, pathlib.PurePosixPath),
     Value("PureWindowsPath", pathlib.PureWindowsPath, str, pathlib.PureWindowsPath),
     Value("date", datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
-    Times("datetime", datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
+    Times(
+        "datetime",
+        datetime.datetime,
+        lambda value: [value.isoformat(), value.fold],
+        lambda parts: datetime.datetime.fromisoformat(parts[0]).replace(fold=parts[1]),
+    ),
     Value(
         "timedelta",
         datetime.timedelta,

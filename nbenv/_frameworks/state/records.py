@@ -52,7 +52,7 @@ def _classes_named(module: str, qualified: str) -> Iterator[type]:
         if id(kind) not in seen:
             seen.add(id(kind))
             unseen += type.__subclasses__(kind)
-            if kind.__qualname__ == qualified and kind.__module__ == module:
+            if kind.__qualname__ == qualified and getattr(kind, "__module__", None) == module:
                 yield kind
 
 

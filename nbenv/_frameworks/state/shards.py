@@ -144,9 +144,10 @@ def read(parts: list[Part], folder: Path) -> None:
 
     class Files(dcp.FileSystemReader):  # type: ignore[misc]
         def read_metadata(self, *arguments: Any, **options: Any) -> Any:
-            with (folder / FOLDER / ".metadata").open("rb") as file:
-                return _IndexOnly(file).load()
+            return index
 
+    with (folder / FOLDER / ".metadata").open("rb") as file:
+        index = _IndexOnly(file).load()
     if tensors := {part.key: part.tensor for part in parts if part.tensor is not None}:
         with _first_failure(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")

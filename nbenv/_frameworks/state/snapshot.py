@@ -34,7 +34,9 @@ class Snapshot:
     @property
     def nbytes(self) -> int:
         """What `detach` would add to the RAM in use."""
-        return 0 if self._is_detached else self._buffers.new_bytes(self._needs) + self._tensors.unbuffered_bytes
+        if self._is_detached:
+            return 0
+        return self._buffers.new_bytes(self._needs) + self._tensors.unbuffered_bytes + self._arrays.bytes_to_fetch()
 
     def detach(self) -> None:
         """Copies all that it shares with the objects, so that another thread can write it while they change.
@@ -76,16 +78,16 @@ class Snapshot:
                 f"{saver.latecomers[0]} was not in the state when it was given to env.checkpoints(). It can only be "
                 "restored into an object of its kind, so one has to be in that place before restore()."
             )
-        if saver.frozen_bytes >= _LARGE:
-            shard_bytes = sum(shard.numel() * shard.element_size() for shard in saver.shards.values())
-            total = sum(need.nbytes for need in self._needs) + self._tensors.unbuffered_bytes + shard_bytes
-            total = max(total, saver.frozen_bytes)  # those of a TPU have been copied already
-            if saver.frozen_bytes > total / 2:
-                return (
-                    f"{size(saver.frozen_bytes)} of each checkpoint's {size(total)} are frozen weights. "
-                    "`env.checkpoints(..., trainable_only=True)` leaves out those that the run does not change."
-                )
-        return None
+        frozen = sum(saver.frozen_bytes.values())
+        if frozen < _LARGE:
+            return None
+        total = sum(need.nbytes for need in self._needs) + self._tensors.unbuffered_bytes + saver.other_bytes
+        if frozen <= total / 2:
+            return None
+        return (
+            f"{size(frozen)} of each checkpoint's {size(max(frozen, total))} are frozen weights. "
+            "`env.checkpoints(..., trainable_only=True)` leaves out those that the run does not change."
+        )
 
 
 class _Tensors:

@@ -109,7 +109,8 @@ class Saver(_Walk):
         self.needs_torch = False
         self.checked_types: set[type] = set()  # the subclasses of Tensor that torch is known to load
         self.device_types = InUse()
-        self.frozen_bytes = 0
+        self.frozen_bytes: dict[int, int] = {}  # by the id of each weight, since some are tied
+        self.other_bytes = 0  # of the shards, and of the tensors that have been copied already
         self.latecomers: list[Place] = []  # objects that were not in the state when it was given
         self._saved: dict[
             int, tuple[Any, Any]
@@ -130,7 +131,8 @@ class Saver(_Walk):
         if handler is None:
             raise not_data(value, place)
         if handler.is_object:
-            self._note_object(value, place)
+            self.notes.objects[place.text] = type(value).__name__
+            self.needs_a_live_one(place.text, place)
         if id(value) in self._open:
             raise TypeError(f"{place} is a container that it is itself inside of. Leave that reference out.")
         if id(value) not in self._saved:
@@ -148,11 +150,11 @@ class Saver(_Walk):
             self.start.shapes[place.text] = shape
         return self.start.shapes.get(place.text)
 
-    def _note_object(self, value: Any, place: Place) -> None:
-        self.notes.objects[place.text] = type(value).__name__
+    def needs_a_live_one(self, known_by: str, place: Place) -> None:
+        """Notes a value that cannot be rebuilt from the files alone, in case the next run will begin without it."""
         if self.is_trial:
-            self.start.objects.add(place.text)
-        elif place.text not in self.start.objects and not place.in_object:
+            self.start.objects.add(known_by)
+        elif known_by not in self.start.objects and not place.in_object:
             self.latecomers.append(place)
 
 
@@ -172,7 +174,9 @@ class Restorer(_Walk):
     def _begin(self) -> None:
         self.kept: list[str] = []
         self._claimed = dict(self._reserved)
-        self._restored: dict[int, tuple[Any, Any, Any]] = {}  # by id: what was saved, the live value and the result
+        self._restored: dict[
+            tuple[int, bool], tuple[Any, Any, Any]
+        ] = {}  # by id: what was saved, the live value and the result
         self._loads: list[tuple[Place, Callable[[], object]]] = []
         self._changes: list[Callable[[], object]] = []
 
@@ -186,6 +190,10 @@ class Restorer(_Walk):
 
     def _plan_each(self) -> None:
         # Where two places share a value that was saved as two, the first is filled. A name's own value must be.
+        for name, live in self.objects.items():
+            if self.has_notes and type(live) in (dict, list):
+                self._claimed.setdefault(id(live), id(self._saved[name]))
+
         def turn(name: str) -> tuple[bool, bool]:
             return not self.handlers.is_object(self.objects[name]), isinstance(self.objects[name], (dict, list))
 
@@ -199,7 +207,9 @@ class Restorer(_Walk):
 
     def restore(self, live: Any, saved: Any, place: Place) -> Any:
         """Returns what belongs in a place. That is `live`, if it can be filled with what was saved."""
-        earlier = self._restored.get(id(saved))
+        earlier = self._restored.get(
+            key := (id(saved), place.in_object)
+        )  # an object cannot wait for a value to be filled
         if earlier and (live is None or live is earlier[1]):
             return earlier[2]
         handler, content = self._handler_for(live, saved, place)
@@ -212,25 +222,24 @@ class Restorer(_Walk):
             content = self._held[place.text] or content
         result = handler.restore(live, content, place, self)
         if type(saved) not in PLAIN:
-            self._restored[id(saved)] = saved, live, result
+            self._restored[key] = saved, live, result
         return result
 
     def _handler_for(self, live: Any, saved: Any, place: Place) -> tuple[Handler | None, Any]:
+        """Returns the handler that restores this place, and what it restores from. An object is never replaced."""
         own = self.handlers.of(live)
-        if isinstance(saved, Pending) and own is self.handlers.named[saved.kind]:
+        tagged = self.handlers.named[saved.kind] if isinstance(saved, Pending) else None
+        if tagged and tagged is own:
             return own, saved.content
+        if tagged and tagged.is_object:
+            raise no_object(place, tagged.name)
         if is_stateful(live):
             return self.handlers.of(live, untagged=True), saved
         if own and own.is_object:
             raise Misfit(f"its {place.short} is not the state of {a_kind(live)}")
-        if isinstance(saved, Pending):
-            handler, saved = self.handlers.named[saved.kind], saved.content
-            if handler.is_object or place.text in self.notes.objects:
-                raise no_object(place, self.notes.objects.get(place.text, handler.name))
-            return handler, saved
         if place.text in self.notes.objects and not isinstance(live, dict):  # a dict takes it, for a look at it
             raise no_object(place, self.notes.objects[place.text])
-        return self.handlers.of(saved), saved
+        return (tagged, saved.content) if tagged else (self.handlers.of(saved), saved)
 
     def may_fill(self, place: Place, memory: Hashable, source: object) -> bool:
         """Whether the live value here is to be filled. Two values that were saved apart never go into one memory."""

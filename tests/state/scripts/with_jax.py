@@ -168,7 +168,7 @@ def check_what_does_not_fit_is_refused():
             State({"model": top})
     with pytest.raises(Misfit, match=r"'run'\[0\].weight has the shape \(2, 2\), not \(3, 2\)"):
         carry({"run": [linear(2)]}, {"run": [linear(3)]})
-    with pytest.raises(Misfit, match="state of a Linear, and there is none there"):
+    with pytest.raises(Misfit, match=r"an object \(Linear\), and there is none"):
         round_trip(linear(2))
     with pytest.raises(Misfit, match=r"'model' also has \['bias'\]"):
         carry({"model": nnx.Dict(bias=nnx.Param(jnp.ones(2)))}, {"model": nnx.Dict()})
@@ -176,6 +176,14 @@ def check_what_does_not_fit_is_refused():
         state = State({"run": [jnp.ones(2, jnp.float64)]})
     with pytest.raises(Misfit, match="jax_enable_x64"):
         carry_from(state, {"run": []})
+
+
+def check_a_tree_that_came_late_is_told_of():
+    state = State({"run": (run := {"model": eqx.nn.Linear(2, 2, key=jax.random.key(0))})})
+    run["best"] = run["model"]
+    assert state.snapshot().note is None
+    run["other"] = eqx.nn.LayerNorm(2)
+    assert state.snapshot().note.startswith("state['run']['other'] was not in the state")
 
 
 def check_an_array_may_grow():

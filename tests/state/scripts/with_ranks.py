@@ -7,6 +7,7 @@ import pickle
 import signal
 import traceback
 import warnings
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ import torch._dynamo
 import torch.distributed as dist
 import torch.distributed.checkpoint
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import nbenv
@@ -113,6 +114,13 @@ def check_on_fewer_ranks():
     restores_the_result().step()
 
 
+def check_on_more_ranks():
+    run = restores_the_result()
+    dist.all_gather_object(draws := [None] * 3, torch.rand(1, generator=run.own).item())
+    assert len(set(draws)) == 3  # the new rank does not repeat rank 0's numbers
+    run.step()
+
+
 def check_without_a_group():
     run = restores_the_result()
     run.checkpoints("whole").save(STEPS)
@@ -174,10 +182,23 @@ def check_failures_commit_nothing_and_hang_nobody():
         assert checkpoints.latest().step == 1
 
 
-def check_the_older_fsdp_is_refused():
-    model = FullyShardedDataParallel(torch.nn.Linear(4, 4), device_id=torch.device("cpu"), use_orig_params=True)
+def check_the_older_fsdp():
+    wrap = partial(FullyShardedDataParallel, device_id=torch.device("cpu"))
+    (unbroken := Run(0, wrap)).train("older", 0, 2)
+    unbroken.step()
+    dist.barrier()
+    (resumed := Run(1, wrap)).train("older", 2, 3)
+    assert list(map(whole, resumed.model.parameters())) == list(map(whole, unbroken.model.parameters()))
+    with pytest.raises(TypeError, match="Put that model in the state too"):
+        State({"optimizer": resumed.optimizer})
     with pytest.raises(TypeError, match="fully_shard"):
-        State({"model": model, "optimizer": torch.optim.Adam(model.parameters())})
+        Run(0, partial(wrap, use_orig_params=True)).checkpoints("older")
+    objects = {"model": resumed.model, "optimizer": resumed.optimizer}
+    with pytest.raises(Misfit, match="only rank 0's part"):  # as release 0.2 saved it
+        State(objects).put_back({name: each.state_dict() for name, each in objects.items()})
+    FullyShardedDataParallel.set_state_dict_type(resumed.model, StateDictType.LOCAL_STATE_DICT)
+    with pytest.raises(TypeError, match="ShardedTensor"):
+        State({"model": resumed.model}).snapshot()
 
 
 def check_what_release_0_2_saved():
@@ -219,7 +240,7 @@ def in_turn(*checks):
     def work():
         for check in checks:
             check()
-            print("passed", check.__name__, flush=True)
+            os.write(1, f"passed {check.__name__}\n".encode())  # in one piece, since the ranks share the pipe
 
     return work
 
@@ -233,10 +254,11 @@ launch(
         check_the_resumed_run,
         check_lone_dtensors,
         check_lora_on_shards,
-        check_the_older_fsdp_is_refused,
+        check_the_older_fsdp,
         check_what_release_0_2_saved,
     ),
 )
 launch(1, in_turn(check_on_fewer_ranks))
+launch(3, in_turn(check_on_more_ranks))
 launch(0, in_turn(check_without_a_group, check_old_checkpoints, check_damaged_shards))
 launch(2, in_turn(check_into_shards_and_across_ddp, check_failures_commit_nothing_and_hang_nobody))
