@@ -19,7 +19,7 @@ from nbenv._views import text
 
 if TYPE_CHECKING:
     from nbenv._app.checkpoints import Checkpoints
-    from nbenv._app.experiments import Experiment  # type: ignore[import-not-found, unused-ignore]
+    from nbenv._app.experiments import Experiment
     from nbenv._app.runs import Run
     from nbenv._frameworks.backend import Started
     from nbenv._runs.records import Cell, Change
@@ -198,7 +198,7 @@ class Environment:
         """
         from nbenv._app.experiments import list_experiments
 
-        return list_experiments(self.paths.model)  # type: ignore[no-any-return, unused-ignore]
+        return list_experiments(self.paths.model)
 
     def stage(
         self,
