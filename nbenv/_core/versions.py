@@ -34,7 +34,7 @@ def satisfies(version: str, specifier: str) -> bool | None:
 def _is_within_bounds(version: str, specifier: str) -> bool:
     """Whether a final release meets plain bounds, as in a sound install. Anything else is for `packaging.specifiers`.
 
-    That is the slowest import of a first cell after ipywidgets, and so is left out where it can be.
+    Importing that would add about a twentieth to the first cell.
     """
     from packaging.version import Version
 

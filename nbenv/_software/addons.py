@@ -43,7 +43,7 @@ def add_ons(installed: Installed) -> Iterator[AddOn]:
 
 def _from_its_tag(add_on: AddOn, package: Distribution) -> AddOn:
     """Reads the build from the version, or else from the name of the wheel, if it was installed by its address."""
-    source = unquote(json.loads(package.read("direct_url.json") or "{}").get("url", "")).rpartition("/")[2]
+    source = unquote(json.loads("".join(package.lines("direct_url.json")) or "{}").get("url", "")).rpartition("/")[2]
     tag = add_on.version.partition("+")[2] or source.partition("+")[2].partition("-")[0]
     torch, cuda = re.search(_TORCH_IN_A_TAG, tag), re.search(r"cu(1\d)", tag)
     return add_on._replace(

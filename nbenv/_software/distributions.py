@@ -1,6 +1,6 @@
 """What is installed, from one listing of each folder on sys.path.
 
-importlib.metadata would serve, but it takes longer to import than the whole first cell may.
+importlib.metadata would serve, but it parses each package's whole description, and so takes five times as long.
 """
 
 from __future__ import annotations
@@ -66,17 +66,16 @@ class Distribution:
         """Whether it has this version, which a folder's name or a module may give without the build's tag."""
         return isinstance(version, str) and version.partition("+")[0] == (self.version or "").partition("+")[0]
 
-    def read(self, name: str) -> str:
-        """The text of one of its metadata's files, which is empty if there is none."""
-        return System().read(os.path.join(self.path, name), 1 << 26) or ""
-
     def files(self) -> Iterator[str]:
         return (line.partition(",")[0] for line in self.lines("RECORD"))
 
     def has_file(self, file: str) -> bool:
         """Whether it installed a file, given from the top of its folder. Without a RECORD, the first part decides."""
-        record = self.read("RECORD")
-        return f"\n{file}," in f"\n{record}" if record else file.split("/")[0].removesuffix(".py") in self.modules()
+        try:
+            record, row = Path(self.path, "RECORD").read_bytes(), os.fsencode(f"{file},")
+        except OSError:
+            return file.split("/")[0].removesuffix(".py") in self.modules()
+        return record.startswith(row) or b"\n" + row in record
 
     def modules(self) -> set[str]:
         """The top-level names that it lets one import."""

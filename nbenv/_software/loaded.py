@@ -8,13 +8,15 @@ from __future__ import annotations
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
-from itertools import takewhile
+from itertools import chain, takewhile
 from types import CodeType, FunctionType
 
 from nbenv._core.modules import file_of, namespace_of
+from nbenv._core.threads import Deadline
 from nbenv._software import conflicts, sources
 from nbenv._software.distributions import Distribution, Installed, changed_at, may_provide
 
+_COMPARING_SECONDS = 0.05
 _START_UP_SECONDS = 0.1  # the start of a process is known only roughly, and it installs nothing that soon
 
 
@@ -35,7 +37,10 @@ def old_copy_of(
         return "an older copy"
     if any(package.is_at(namespace_of(sys.modules[top]).get("__version__")) for top in tops):
         return None
-    return "an older copy" if any(map(_differs_from_its_file, own)) else None
+    deadline = Deadline(_COMPARING_SECONDS)
+    others = [name for name in list(sys.modules) if name.partition(".")[0] in tops]
+    compared = chain(own, takewhile(lambda name: deadline.remaining, others))
+    return "an older copy" if any(map(_differs_from_its_file, compared)) else None
 
 
 def came_after(package: Distribution, asker: Distribution, module: str) -> bool:
@@ -73,7 +78,7 @@ def _differs_from_its_file(module: str) -> bool:
         with open(file, "rb") as source, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             on_disk = set(_with_inner(compile(source.read(), file, "exec", dont_inherit=True)))
-    except FileNotFoundError:
+    except (FileNotFoundError, SyntaxError):
         return True
     values = list(namespace_of(sys.modules[module]).values())
     values += [member for value in values if issubclass(type(value), type) for member in vars(value).values()]

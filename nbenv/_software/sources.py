@@ -41,7 +41,7 @@ def has_anywhere(module: str, name: str) -> bool:
         if name in folders or f"{name}.py" in files:
             return True
         folders.sort(key=lambda each: not name.lower().startswith(each.replace("_", "")))  # the likeliest first
-        if any(defines(os.path.join(folder, each), name, at_top_level=True) for each in files):
+        if any(defines(os.path.join(folder, each), name) for each in files):
             return True
         if not deadline.remaining:
             break

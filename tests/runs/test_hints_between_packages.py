@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from nbenv._runs import journal
-from nbenv._runs.hints import earlier, hint_for
+from nbenv._runs.hints import demands, hint_for, past
 from nbenv._software import distributions
 from tests.rig import envs, needs
 from tests.rig.facts import MadeFacts
@@ -147,6 +147,7 @@ def test_what_one_asks_of_the_other(notebook, code, cell, words):
         ("import hub\ndef f(**batch): batch['x'].fit()", "f(x=hub.Client())"),
         ("import hub\ndef f(): hub.Table().to", "f()"),
         ("import hub\ndef f(callback): callback(1, step=2)", "f(hub.fetch)"),
+        ("import hub\ndef g(call): call()\ndef f(callback): hub.fetch(1); g(callback)", "f(hub.fetch)"),
         ("def f(): import hub; hub.check(-1)", "f()"),
         ("import hub\ndef f(): hub.Client().loaded", "f()"),
         ("import hub\ndef f(): hub.on_windows()", "f()"),
@@ -214,6 +215,26 @@ def test_the_way_back_is_to_the_last_run_in_which_it_worked(notebook, last_run, 
     assert line in hint and all(title in hint for title in PAIR)
 
 
+def test_a_module_that_its_package_no_longer_brings(notebook, monkeypatch):
+    monkeypatch.setattr(demands, "_FORMER_HOMES", {"hub_resources": "hub"})
+    assert "`hub_resources`, which the-hub 2.0 does not" in notebook.with_pair("import hub_resources").hint(
+        "import tubes"
+    )
+
+
+def test_a_second_try_at_an_import_that_failed_on_torch(notebook):
+    files = {
+        "ops": "",
+        "rest": "import vision\nvision.ops\nraise RuntimeError('operator torchvision::nms does not exist')",
+    }
+    notebook.has("torch", "2.11.0", "").has(
+        "vision", "0.20", "import vision.ops, vision.rest", None, ["torch==2.5.1"], **files
+    )
+    assert (
+        "install torch==2.5.1" in (first := notebook.hint("import vision")) and notebook.hint("import vision") == first
+    )
+
+
 def test_torch_goes_back_with_its_kin_and_keeps_its_build(notebook, monkeypatch):
     monkeypatch.delitem(sys.modules, "torch", raising=False)
     notebook.has("torch", "2.11.0", "").has(
@@ -252,6 +273,14 @@ def test_so_does_the_users_own_import_of_a_new_name_and_a_half_new_package(noteb
     assert notebook.hint("from hub import Bgi") is None
 
 
+def test_with_no_version_to_go_by_the_loaded_code_is_compared_with_its_files(notebook):
+    notebook.has("hub", "1.0", "from hub.more import *", more="def f(): return 1").run("import hub")
+    notebook.install("hub", "1.0", "from hub.more import *", more="def f(): return 1\nif False: g = 1")
+    assert notebook.hint("hub.g") is None
+    notebook.install("hub", "2.0", "from hub.more import *", more="def f(): return 2\ndef g(): pass")
+    assert "still has an older copy loaded" in notebook.hint("hub.g")
+
+
 def test_one_that_was_installed_in_this_kernel_before_its_import_does_not(notebook):
     notebook.install("the-hub", "2.0", HUB, "hub")
     notebook.install(
@@ -272,6 +301,7 @@ def f():
 def g(): raise ValueError("A device map needs go_fast. Install it.")
 def h(): State
 def i(): raise ValueError("go-fast was given a negative size")
+def j(): raise ImportError("Plots for go-fast need more: pip install plots")
 """
 
 
@@ -283,7 +313,7 @@ def test_a_package_that_came_after_it_was_looked_for(notebook):
     notebook.install("go-fast", "1.2", "", "fast")
     for cell in ("tubes.f()", "tubes.g()", "tubes.h()"):
         assert notebook.hint(cell).startswith("go-fast 1.2 was installed while this kernel was running, and pipes 1.0")
-    assert notebook.hint("tubes.i()") is None
+    assert notebook.hint("tubes.i()") is notebook.hint("tubes.j()") is None
 
 
 def test_an_editable_install_needs_a_restart(notebook):
@@ -311,8 +341,8 @@ def test_of_a_whole_image_that_has_gone_only_what_was_imported(notebook):
 
 
 def test_journals_that_hang_cost_only_their_evidence(notebook, monkeypatch):
-    monkeypatch.setattr(earlier, "_SECONDS", 0.01)
-    monkeypatch.setattr(earlier, "journal", types.SimpleNamespace(find_runs=lambda folders: time.sleep(2) or {}))
+    monkeypatch.setattr(past, "_SECONDS", 0.01)
+    monkeypatch.setattr(past, "journal", types.SimpleNamespace(find_runs=lambda folders: time.sleep(2) or {}))
     assert notebook.with_pair("from hub import cached").ran(WORKED).hint("import tubes").endswith("does not have.")
 
 

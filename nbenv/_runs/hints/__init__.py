@@ -1,10 +1,11 @@
 """A line under a traceback, for the errors whose cause there is evidence for.
 
     machine.py     memory, disks and devices
-    packages.py    two packages that do not fit each other, or one that is missing
+    packages.py    two packages that do not fit each other
+    missing.py     a package that an earlier run had
     builds.py      the doctor's known failures, and GPU add-ons
 
-`tracebacks.py`, `demands.py` and `earlier.py` gather what those go by.
+`tracebacks.py`, `demands.py` and `past.py` gather what those go by.
 """
 
 from __future__ import annotations

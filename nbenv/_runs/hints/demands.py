@@ -16,6 +16,7 @@ _WRONG_CALL = (
     r"(?P<function>[\w.]+)\(\) (?:got an unexpected keyword argument '(?P<keyword>\w+)'"
     r"|got multiple values for argument|missing \d+ required|takes .* positional arguments? but)"
 )
+_FORMER_HOMES = {"pkg_resources": "setuptools"}  # modules that a package no longer brings
 _MOST_ITEMS = 100  # that are looked at in one container
 
 
@@ -25,7 +26,7 @@ class Demand(NamedTuple):
     asker: Frame
     module: str
     name: str
-    kind: Literal["name", "attribute", "keyword", "arguments"]
+    kind: Literal["name", "module", "attribute", "keyword", "arguments"]
     holder: str = ""  # the class that lacks the attribute, or the function that was called
     inherits_from: tuple[str, ...] = ()  # the modules of that class's bases
 
@@ -36,6 +37,8 @@ def demand_of(error: BaseException, message: str, frames: Sequence[Frame]) -> De
     if isinstance(error, ModuleNotFoundError):
         module, _, name = (error.name or "").rpartition(".")
         asker = _asker(frames, error.name or "")
+        if asker and error.name in _FORMER_HOMES:
+            return Demand(asker, _FORMER_HOMES[name], name, "module")
         return Demand(asker, module, name, "name") if asker and module else None
     if isinstance(error, ImportError):
         found = re.match(r"cannot import name '(\w+)' from '([\w.]+)'", message)
@@ -88,17 +91,20 @@ def _call(function: str, keyword: str | None, frames: Sequence[Frame]) -> Demand
     if last in ("forward", "__call__"):  # which model is called is the user's choice
         return None
     called = classes[-1] if classes and last in ("__init__", "__new__") else last
-    asker = _asker(frames, keyword or called)
-    if asker is None or (not keyword and asker.instruction == "CALL_FUNCTION_EX"):  # it passed on `*args`
+    asker = _asker(frames, keyword) if keyword else _caller(frames)
+    if asker is None:
         return None
     # A function that it does not name, by any name, was handed to it.
     aliases = (name for name, value in list(asker.frame.f_globals.items()) if _name_of(value) == function)
-    if last != "__init__" and not any(map(asker.spells, (called, *aliases))):
+    if not (keyword and last == "__init__") and not any(map(asker.spells, (called, last, *aliases))):
         return None
     module = _home_of(function, frames[frames.index(asker) :])
-    return (
-        module and Demand(asker, module, keyword or called, "keyword" if keyword else "arguments", function)
-    ) or None
+    return Demand(asker, module, keyword or called, "keyword" if keyword else "arguments", function) if module else None
+
+
+def _caller(frames: Sequence[Frame]) -> Frame | None:
+    """Finds the code that chose a call's arguments. One that passes on `*args` may have them from anywhere."""
+    return frames[-1] if frames and frames[-1].instruction != "CALL_FUNCTION_EX" else None
 
 
 def _home_of(function: str, frames: Sequence[Frame]) -> str | None:

@@ -9,7 +9,7 @@ from nbenv._checks import advice
 from nbenv._checks.installs import pinned
 from nbenv._core.facts import Facts
 from nbenv._core.words import listing, plural
-from nbenv._runs.hints.earlier import EarlierRun, Packages
+from nbenv._runs.hints.past import PastRun, Packages
 from nbenv._software.distributions import Distribution, Installed, may_provide, normalise
 from nbenv._software.requirements import requirements_of
 
@@ -26,7 +26,7 @@ def missing_hint(
     asker: Distribution | None,
     installed: Installed,
     glance: Callable[[], Facts],
-    runs: Callable[[], Sequence[EarlierRun]],
+    runs: Callable[[], Sequence[PastRun]],
 ) -> str | None:
     """Words a hint for a `module` that was not found, or for the packages that a library has `asked_for`."""
     for run in runs() if module or asked_for else ():

@@ -7,7 +7,7 @@ that goes back to what worked, or only what the one asks of the other.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import permutations
 from pathlib import Path
@@ -20,7 +20,7 @@ from nbenv._core.modules import file_of, find_module
 from nbenv._core.versions import satisfies
 from nbenv._core.words import listing
 from nbenv._runs.hints.demands import Demand, demand_of
-from nbenv._runs.hints.earlier import EarlierRun, read_earlier_runs
+from nbenv._runs.hints.past import PastRun, read_past_runs
 from nbenv._runs.hints.missing import missing_hint
 from nbenv._runs.hints.tracebacks import Frame, frames_of, message_of
 from nbenv._software import loaded, sources
@@ -31,6 +31,8 @@ from nbenv._software.requirements import unmet_by
 _BETWEEN_PACKAGES = (ImportError, AttributeError, TypeError, NameError)
 _ASKS_FOR_A_PACKAGE = r"(?i)\binstall"
 _SAYS_IT_IS_MISSING = r"(?i)\binstall|\brequires\b|\bmissing\b|not (be )?(found|available)|no module named"
+_INSTALL_LINE = r"pip3? install (?:-\S+ )*['\"]?([A-Za-z][\w.-]*\w)"
+_INSTALLERS = ("pip", "uv", "conda")
 _IMPORTERS = ("importlib", "_frozen_importlib")
 _MENTION = r"([A-Za-z][\w.-]*\w) ?(>=? ?\d+(?:\.\d+)*)?"
 
@@ -38,7 +40,7 @@ _MENTION = r"([A-Za-z][\w.-]*\w) ?(>=? ?\d+(?:\.\d+)*)?"
 def package_hint(
     causes: Sequence[BaseException], glance: Callable[[], Facts], journals: Sequence[Path], own_ids: Sequence[str]
 ) -> str | None:
-    installed, runs = cache(read_installed), cache(partial(read_earlier_runs, journals, own_ids))
+    installed, runs = cache(read_installed), cache(partial(read_past_runs, journals, own_ids))
     for error in causes:
         message, frames = message_of(error), frames_of(error)
         may_be_one = (
@@ -61,27 +63,37 @@ class _Case:
         frames: Sequence[Frame],
         installed: Installed,
         glance: Callable[[], Facts],
-        runs: Callable[[], Sequence[EarlierRun]],
+        runs: Callable[[], Sequence[PastRun]],
     ) -> None:
         self._error, self._message, self._frames = error, message, frames
         self._installed, self._glance, self._runs = installed, glance, runs
 
     def hint(self) -> str | None:
         demand = demand_of(self._error, self._message, self._frames)
-        provider = demand and self._installed.owner_of(file_of(demand.module))
+        provider = demand and self._owner_of_module(demand.module)
         if demand and provider:
             return self._for_a_demand(demand, provider)
         return self._for_a_package_that_is_wanted() or self._for_a_failed_import()
+
+    def _owner_of_module(self, module: str | None) -> Distribution | None:
+        """Finds a module's package. It need not be loaded: an import that fails takes its modules out again."""
+        spec = find_module(module) if module and not file_of(module) else None
+        return self._installed.owner_of(spec.origin if spec else file_of(module or ""))
+
+    def _involved(self) -> list[Distribution]:
+        """Lists the packages in the traceback, the innermost first."""
+        owners = (self._installed.owner_of(frame.file) for frame in reversed(self._frames))
+        return list(dict.fromkeys(filter(None, owners)))
 
     # The three kinds of failure
 
     def _for_a_demand(self, demand: Demand, provider: Distribution) -> str | None:
         asker = self._installed.owner_of(demand.asker.file)
         if asker is None:  # the user's own code, where a name that is nowhere on the disk is a typo
-            is_there = sources.has_anywhere(demand.module, demand.name)
-            return self._restart([provider], demand) if is_there else None
+            restart = self._restart([provider], demand)
+            return restart if restart and sources.has_anywhere(demand.module, demand.name) else None
         if asker is provider:
-            return self._restart([provider], demand) or self._for_a_failed_import()
+            return self._restart(self._involved(), demand) or self._for_a_failed_import()
         return (
             self._restart([provider, asker], demand)
             or self._requirement(asker, provider)
@@ -91,26 +103,34 @@ class _Case:
 
     def _for_a_package_that_is_wanted(self) -> str | None:
         """For an error that says, rightly or not, that a package is not installed."""
-        asker_frame = next((frame for frame in reversed(self._frames) if not frame.module.startswith(_IMPORTERS)), None)
-        asker = asker_frame and self._installed.owner_of(asker_frame.file)
-        mentions = list(self._mentions(asker_frame)) if asker and asker_frame else []
-        for name, least in mentions:
-            wanted = self._installed.get(name)
-            if asker and asker_frame and wanted and wanted is not asker:
-                is_enough = not least or satisfies(wanted.version or "", least) is not False
-                if unmet := self._restart([wanted, asker]) or self._requirement(asker, wanted):
-                    return unmet
-                says_so = isinstance(self._error, NameError) or re.search(_SAYS_IT_IS_MISSING, self._message)
-                if is_enough and says_so and loaded.came_after(wanted, asker, asker_frame.module):
-                    came = f"{_title(wanted)} was installed while this kernel was running, and {_title(asker)} has"
-                    return f"{came} not noticed. {self._restart_line()}"
+        frame = next((each for each in reversed(self._frames) if not each.module.startswith(_IMPORTERS)), None)
+        asker = frame and self._installed.owner_of(frame.file)
+        mentions = self._mentions(frame) if frame and asker else {}
+        is_right = not all(map(self._installed.get, re.findall(_INSTALL_LINE, self._message)))
+        for name, least in mentions.items():
+            wanted = None if is_right else self._installed.get(name)
+            if frame and asker and wanted and (hint := self._though_installed(wanted, least, asker, frame)):
+                return hint
         if not isinstance(self._error, ImportError):
             return None
         module = self._error.name if isinstance(self._error, ModuleNotFoundError) else None
         if module and (late := loaded.needs_a_new_start(module, self._installed)):
             return f"{_title(late)} was installed after this kernel had set its search path. {self._restart_line()}"
-        asked_for = [name for name, _ in mentions if re.search(_ASKS_FOR_A_PACKAGE, self._message)]
+        asked_for = list(mentions) if re.search(_ASKS_FOR_A_PACKAGE, self._message) else []
         return missing_hint(module, asked_for, asker, self._installed, self._glance, self._runs)
+
+    def _though_installed(self, wanted: Distribution, least: str, asker: Distribution, frame: Frame) -> str | None:
+        """For an error that speaks of a package that is there. `least` is any version that it asks for."""
+        if wanted is asker:
+            return None
+        if hint := self._restart([wanted, asker]) or self._requirement(asker, wanted):
+            return hint
+        says_so = isinstance(self._error, NameError) or re.search(_SAYS_IT_IS_MISSING, self._message)
+        is_enough = not least or satisfies(wanted.version or "", least) is not False
+        if says_so and is_enough and loaded.came_after(wanted, asker, frame.module):
+            came = f"{_title(wanted)} was installed while this kernel was running"
+            return f"{came}, and {_title(asker)} has not noticed. {self._restart_line()}"
+        return None
 
     def _for_a_failed_import(self) -> str | None:
         """For any other error from a package that was being imported, which lacks no name that can be told."""
@@ -127,22 +147,22 @@ class _Case:
             )
         if isinstance(self._error, ModuleNotFoundError) and "." not in (self._error.name or ""):
             return None
-        owners = (self._installed.owner_of(frame.file) for frame in reversed(self._frames))
-        involved = list(dict.fromkeys(filter(None, owners)))
-        return self._restart(involved) or (self._requirement(asker, involved[0]) if involved[0] is not asker else None)
+        involved = self._involved()
+        # A second try at an import that failed on torch trips over what the first one left.
+        other = self._installed.get("torch") if "partially initialized module" in self._message else involved[0]
+        return self._restart(involved) or (self._requirement(asker, other) if other and other is not asker else None)
 
-    def _mentions(self, asker: Frame) -> Iterator[tuple[str, str]]:
-        """Yields what may be the names of the packages that the error is about, each with any least version."""
+    def _mentions(self, asker: Frame) -> dict[str, str]:
+        """Lists what may be the names of the packages that the error is about, each with any least version."""
         if isinstance(self._error, NameError):  # from an import that was skipped for want of the package
-            module = sources.imported_from(asker.file, self._error.name or "")
-            spec = find_module(module) if module else None
-            if owner := self._installed.owner_of(spec.origin if spec else None):
-                yield owner.name, ""
-        elif isinstance(self._error, ImportError) or re.search(_ASKS_FOR_A_PACKAGE, self._message):
-            if isinstance(self._error, ImportError) and asker.instruction != "RAISE_VARARGS":
-                return  # Python's own words, with paths in them
-            found = [(normalise(name), least) for name, least in re.findall(_MENTION, self._message[:2000])]
-            yield from dict(sorted(found, key=lambda each: each[1])).items()  # a version wins over none
+            owner = self._owner_of_module(sources.imported_from(asker.file, self._error.name or ""))
+            return {owner.name: ""} if owner else {}
+        is_own_words = isinstance(self._error, ImportError) and asker.instruction == "RAISE_VARARGS"
+        if not (is_own_words or re.search(_ASKS_FOR_A_PACKAGE, self._message)):
+            return {}
+        found = ((normalise(name), least) for name, least in re.findall(_MENTION, self._message[:2000]))
+        by_version = sorted(found, key=lambda each: each[1])  # so that a version wins over none
+        return {name: least for name, least in by_version if name not in _INSTALLERS}
 
     # The evidence
 
@@ -174,9 +194,8 @@ class _Case:
             then = run.packages_when_it_worked(module.partition(".")[0])
             if then is None or normalise(asker.name) not in then.versions:
                 continue
-            old = {
-                name: then.versions.get(name) for name, each in now.items() if not each.is_at(then.versions.get(name))
-            }
+            had = {name: then.versions.get(name) for name in now}
+            old = {name: version for name, version in had.items() if not now[name].is_at(version)}
             if not old:
                 continue
             facts, versions = self._glance(), {name: version for name, version in old.items() if version}
@@ -203,7 +222,7 @@ def _lack(demand: Demand, asker: Distribution, provider: Distribution) -> str | 
         sources.defines(file_of(module), demand.name) for module in (demand.module, *demand.inherits_from)
     ):
         return None
-    wanted = f"{demand.holder or demand.module}.{demand.name}"
+    wanted = demand.name if demand.kind == "module" else f"{demand.holder or demand.module}.{demand.name}"
     return f"{_title(asker)} asks for `{wanted}`, which {_title(provider)} does not have."
 
 

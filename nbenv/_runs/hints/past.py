@@ -22,7 +22,7 @@ class Packages(NamedTuple):
     imported: frozenset[str]
 
 
-class EarlierRun:
+class PastRun:
     def __init__(self, lines: Sequence[journal.Line]) -> None:
         self._lines = lines
 
@@ -53,15 +53,15 @@ class EarlierRun:
         return found if ended_well and not has_failed else None
 
 
-def read_earlier_runs(folders: Sequence[Path], own_ids: Sequence[str]) -> list[EarlierRun]:
+def read_past_runs(folders: Sequence[Path], own_ids: Sequence[str]) -> list[PastRun]:
     """Reads the latest runs, the newest first, as far as that can be done in time."""
-    runs: list[EarlierRun] = []
+    runs: list[PastRun] = []
 
     def read() -> None:
         paths = [path for run_id, path in journal.find_runs(folders).items() if run_id not in own_ids]
         for path in reversed(paths[-_MOST_RUNS:]):
             stop_if_abandoned()
-            runs.append(EarlierRun(journal.read(path)))
+            runs.append(PastRun(journal.read(path)))
 
     with failing_alone("Reading the earlier runs"):
         within(_SECONDS, read)
