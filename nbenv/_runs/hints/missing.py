@@ -9,7 +9,7 @@ from nbenv._checks import advice
 from nbenv._checks.installs import pinned
 from nbenv._core.facts import Facts
 from nbenv._core.words import listing, plural
-from nbenv._runs.hints.past import PastRun, Packages
+from nbenv._runs.hints.past import Packages, PastRun
 from nbenv._software.distributions import Distribution, Installed, may_provide, normalise
 from nbenv._software.requirements import requirements_of
 

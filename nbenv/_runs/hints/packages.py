@@ -20,15 +20,14 @@ from nbenv._core.modules import file_of, find_module
 from nbenv._core.versions import satisfies
 from nbenv._core.words import listing
 from nbenv._runs.hints.demands import Demand, demand_of
-from nbenv._runs.hints.past import PastRun, read_past_runs
 from nbenv._runs.hints.missing import missing_hint
+from nbenv._runs.hints.past import PastRun, read_past_runs
 from nbenv._runs.hints.tracebacks import Frame, frames_of, message_of
 from nbenv._software import loaded, sources
 from nbenv._software.distributions import Distribution, Installed, normalise, read_installed
 from nbenv._software.pins import TORCH_DOMAINS
 from nbenv._software.requirements import unmet_by
 
-_BETWEEN_PACKAGES = (ImportError, AttributeError, TypeError, NameError)
 _ASKS_FOR_A_PACKAGE = r"(?i)\binstall"
 _SAYS_IT_IS_MISSING = r"(?i)\binstall|\brequires\b|\bmissing\b|not (be )?(found|available)|no module named"
 _INSTALL_LINE = r"pip3? install (?:-\S+ )*['\"]?([A-Za-z][\w.-]*\w)"
@@ -43,14 +42,19 @@ def package_hint(
     installed, runs = cache(read_installed), cache(partial(read_past_runs, journals, own_ids))
     for error in causes:
         message, frames = message_of(error), frames_of(error)
-        may_be_one = (
-            isinstance(error, _BETWEEN_PACKAGES)
-            or any(frame.is_an_import for frame in frames)
-            or re.search(_ASKS_FOR_A_PACKAGE, message)
-        )
-        if may_be_one and (hint := _Case(error, message, frames, installed(), glance, runs).hint()):
+        demand = demand_of(error, message, frames)
+        if not (demand or _may_be_about_a_package(error, message, frames)):
+            continue  # before any folder is listed, since most errors are the notebook's own
+        if hint := _Case(error, message, frames, installed(), glance, runs).hint(demand):
             return hint
     return None
+
+
+def _may_be_about_a_package(error: BaseException, message: str, frames: Sequence[Frame]) -> bool:
+    if isinstance(error, ImportError) or any(frame.is_an_import for frame in frames):
+        return True
+    is_from_a_library = any(frame.module != "__main__" for frame in frames[-1:])
+    return is_from_a_library and (isinstance(error, NameError) or bool(re.search(_ASKS_FOR_A_PACKAGE, message)))
 
 
 class _Case:
@@ -68,8 +72,7 @@ class _Case:
         self._error, self._message, self._frames = error, message, frames
         self._installed, self._glance, self._runs = installed, glance, runs
 
-    def hint(self) -> str | None:
-        demand = demand_of(self._error, self._message, self._frames)
+    def hint(self, demand: Demand | None) -> str | None:
         provider = demand and self._owner_of_module(demand.module)
         if demand and provider:
             return self._for_a_demand(demand, provider)

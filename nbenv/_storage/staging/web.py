@@ -11,7 +11,7 @@ import socket
 import time
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from email.utils import mktime_tz, parsedate_tz
 from http.client import responses
 from itertools import chain
@@ -19,6 +19,7 @@ from itertools import chain
 import requests
 import urllib3
 
+from nbenv._core.log import failing_alone
 from nbenv._core.system import whole_number
 from nbenv._core.threads import Background
 from nbenv._core.words import duration
@@ -200,19 +201,17 @@ def _is_gzipped_twice(start: bytes) -> bool:
 @contextmanager
 def _cut_when_stopped(response: requests.Response, job: Job) -> Iterator[None]:
     """Shuts the connection if the job is cancelled during the block. Only that wakes a thread that is reading it."""
-    if response.raw.closed:  # an empty body
-        yield
-        return
-    with socket.fromfd(response.raw.fileno(), socket.AF_INET, socket.SOCK_STREAM) as line:
 
-        def watch() -> None:
-            while line.fileno() >= 0:
-                if job.cancelled.wait(_TICK):
-                    with suppress(OSError):
-                        line.shutdown(socket.SHUT_RDWR)
-                    return
+    def watch(line: socket.socket) -> None:
+        while line.fileno() >= 0 and not job.cancelled.wait(_TICK):
+            pass
+        with suppress(OSError):  # the block has ended
+            line.shutdown(socket.SHUT_RDWR)
 
-        Background(watch, "nbenv-files")
+    with ExitStack() as stack:
+        with failing_alone("Watching a download"):  # an empty body has no connection any more
+            line = stack.enter_context(socket.fromfd(response.raw.fileno(), socket.AF_INET, socket.SOCK_STREAM))
+            Background(lambda: watch(line), "nbenv-files")
         yield
 
 
