@@ -148,6 +148,7 @@ def _what_it_hides(module: str, folder: str, installed: Installed) -> Literal["b
 
 
 def _installed_since_start(installed: Installed) -> list[Distribution]:
+    """Lists the packages that were installed under this process, of those that it has loaded."""
     started = process_start() - _CLOCK_SLACK
     changed = {
         folder for folder, entries in installed.entries.items() if entries and os.stat(folder).st_mtime > started
@@ -155,7 +156,7 @@ def _installed_since_start(installed: Installed) -> list[Distribution]:
     recent = (
         n
         for n, found in installed.by_name.items()
-        if any(d.directory in changed and changed_at(d) > started for d in found)
+        if any(d.directory in changed and changed_at(d) > started and d.modules() & sys.modules.keys() for d in found)
     )
     return [distribution for name in recent if (distribution := installed.get(name))] if changed else []
 

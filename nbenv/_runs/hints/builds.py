@@ -63,7 +63,7 @@ def _package_behind(error: BaseException, message: str, frames: list[Frame]) -> 
     if importing := [frame for frame in frames if frame.is_an_import]:
         owner = packages.owner_of(importing[-1].file)
         module = importing[-1].module.partition(".")[0]
-        return None if owner is None else module if module in FRAMEWORKS else normalise(owner.name)
+        return (module if module in FRAMEWORKS else normalise(owner.name)) if owner else None
     for module in (*(frame.module for frame in frames[-1:]), type(error).__module__):
         top = module.partition(".")[0]
         if top in (*FRAMEWORKS, TENSORFLOW):

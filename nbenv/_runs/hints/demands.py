@@ -116,10 +116,10 @@ def _home_of(function: str, frames: Sequence[Frame]) -> str | None:
     for name, module in list(sys.modules.items()):
         found = namespace_of(module).get(first) if name.partition(".")[0] in within_reach else None
         if _name_of(found) == first and (not method or method in vars(found)):
-            code = getattr(vars(found)[method] if method else found, "__code__", None)
-            home = str(found.__module__)
-            if not any(code is each for each in running) or "__wrapped__" in namespace_of(found) or method:
-                homes[home.partition(".")[0]] = home
+            # A function of that name that is running is the caller, unless it is only a decorator around this one.
+            is_running = type(found) is FunctionType and any(found.__code__ is code for code in running)
+            if not is_running or "__wrapped__" in namespace_of(found):
+                homes[str(found.__module__).partition(".")[0]] = str(found.__module__)
     return homes.popitem()[1] if len(homes) == 1 else None
 
 

@@ -37,15 +37,17 @@ def missing_hint(
         wanted = [name for name in gone if name in asked_for or (module and _is_behind(name, module, then))]
         if wanted:
             return _had_it(wanted[0], gone, then, glance())
-    for requirement in requirements_of(asker) if module and asker else ():
-        if module and asker and may_provide(requirement.name, module) and not installed.get(requirement.name):
+    if module is None or asker is None:
+        return None
+    for requirement in requirements_of(asker):
+        if may_provide(requirement.name, module) and not installed.get(requirement.name):
             wanted_line = f"{normalise(requirement.name)}{requirement.specifier}"
             lacking = f"{asker.name} {asker.version} needs {wanted_line}, which is not installed."
             return f"{lacking} {advice.install(glance(), wanted_line)}"
     return None
 
 
-def _had_it(wanted: str, gone: Sequence[str], then: Packages, facts: Facts) -> str | None:
+def _had_it(wanted: str, gone: Sequence[str], then: Packages, facts: Facts) -> str:
     others = [name for name in gone if name != wanted and not re.match(_NEVER_BY_NAME, name)]
     if len(others) > _MOST_INSTALLED:
         others = [name for name in others if any(_is_behind(name, module, then) for module in then.imported)]
@@ -57,11 +59,9 @@ def _had_it(wanted: str, gone: Sequence[str], then: Packages, facts: Facts) -> s
     if versions := {name: then.versions[name] for name in (wanted, *others) if name not in own_builds}:
         line = advice.pip(facts, "install", *pinned(facts, versions))
         had += f" {advice.sentence(advice.online(facts, f'run {line}'))}"
-    return (
-        f"{had} Install {listing(own_builds)} from where you got {'it' if len(own_builds) == 1 else 'them'}."
-        if own_builds
-        else had
-    )
+    if own_builds:
+        had += f" Install {listing(own_builds)} from where you got {'it' if len(own_builds) == 1 else 'them'}."
+    return had
 
 
 def _is_behind(package: str, module: str, then: Packages) -> bool:
