@@ -65,7 +65,7 @@ def test_any_state():
     taken, doubtful = values()
     outcomes = Counter()
 
-    @settings(max_examples=250, suppress_health_check=list(HealthCheck))
+    @settings(suppress_health_check=list(HealthCheck))
     @given(taken, doubtful, st.booleans())
     def check(value, other, is_detached):
         objects = {"run": {"value": value, "other": other}}

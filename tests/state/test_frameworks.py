@@ -22,7 +22,7 @@ def run(machine, name):
 def with_jax(machine):
     """The processes share what they compile."""
     cache = {"JAX_COMPILATION_CACHE_DIR": str(machine.tmp / "jax"), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-    return machine.with_variables(JAX_PLATFORMS="cpu", **cache)
+    return machine.with_variables(JAX_PLATFORMS="cpu", JAX_DISABLE_MOST_OPTIMIZATIONS="1", **cache)
 
 
 @pytest.fixture(autouse=True)

@@ -258,6 +258,13 @@ def test_what_cannot_come_back_is_refused_when_it_is_given(value, words):
         assert run["value"] == value
 
 
+def test_a_name_can_be_left_as_it_is(tmp_path):
+    save({"all": [1], "own": {"rank 0's": 1}}, tmp_path)
+    state = State({"all": [], "own": {}})
+    state.put_back(state.read(tmp_path), leaving=["own"])
+    assert state.objects == {"all": [1], "own": {}}
+
+
 def test_trainable_only_is_a_bool():
     with pytest.raises(TypeError, match="True or False"):
         State({}, trainable_only="no")

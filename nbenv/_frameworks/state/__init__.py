@@ -6,7 +6,7 @@ Each kind of object has a handler, in the table below. docs/state.md describes t
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -101,18 +101,20 @@ class State:
             reader.read_shards()
         return saved
 
-    def put_back(self, saved: Mapping[str, Any]) -> list[str]:
+    def put_back(self, saved: Mapping[str, Any], *, leaving: Collection[str] = ()) -> list[str]:
         """Restores what `read` returned into the objects, which may keep parts of it. Raises Misfit.
 
         What can be seen not to fit is refused before anything has changed. Returns the places, such as
         `state['history']['accuracy']`, that the checkpoint lacks, and that have therefore kept their values.
+        The objects whose names are in `leaving` are left as they are.
         """
-        restorer = self._plan(saved)
+        restorer = self._plan(saved, leaving)
         restorer.apply()
         return restorer.kept
 
-    def _plan(self, saved: Mapping[str, Any]) -> Restorer:
-        restorer = Restorer(HANDLERS, self.objects, self._start, saved)
+    def _plan(self, saved: Mapping[str, Any], leaving: Collection[str] = ()) -> Restorer:
+        wanted = {name: value for name, value in self.objects.items() if name not in leaving}
+        restorer = Restorer(HANDLERS, wanted, self._start, saved)
         restorer.plan()
         return restorer
 

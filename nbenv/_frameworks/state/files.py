@@ -73,9 +73,8 @@ class Reader(Stored):
     def __init__(self, handlers: Handlers, folder: Path) -> None:
         super().__init__(folder)
         self._handlers = handlers
-        self._loaded: dict[
-            int, tuple[Any, Any]
-        ] = {}  # by id: the data, kept so that the id stays its own, and its value
+        # By id: the data, which is kept so that the id stays its own, and its value.
+        self._loaded: dict[int, tuple[Any, Any]] = {}
 
     def read(self) -> SavedState | None:
         self.file = next((name for name in (_WITH_TENSORS, _WITHOUT_TENSORS) if (self.folder / name).exists()), "")

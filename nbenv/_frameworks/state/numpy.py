@@ -52,7 +52,7 @@ class Arrays(Handler):
 
     def restore(self, live: Any, saved: Any, place: Place, restorer: Restorer) -> Any:
         fits = self.takes(live) and self.can_fill(live) and (live.shape, live.dtype) == (saved.shape, saved.dtype)
-        if not (fits and restorer.may_fill(place, id(live), id(saved) if restorer.has_notes else saved.tobytes())):
+        if not (fits and restorer.may_fill(place, id(live), id(saved))):
             return saved
         restorer.change_later(live.__setitem__, ..., saved)
         return live

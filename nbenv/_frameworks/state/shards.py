@@ -60,7 +60,8 @@ class Writer:
             is_ready = True
         finally:
             self._tell(turn, str(folder) if is_ready else _CANCELLED)
-        names = {place.relative_path for place in self._write(folder).storage_data.values()}
+        self._write(folder)
+        names = {place.relative_path for place in _read_index(folder).storage_data.values()}
         if unseen := sorted(name for name in names if not (folder / name).exists()):
             raise OSError(errno.ENOENT, f"another rank wrote {unseen[0]} to a disk that rank 0 does not share")
         return [folder, *sorted(folder.iterdir())]
@@ -85,7 +86,7 @@ class Writer:
         for rank in range(1, generators.process_group().get_world_size()):
             generators.shared_store().set(f"nbenv/shards/folder/{turn}/{rank}", folder)
 
-    def _write(self, folder: Path) -> Any:
+    def _write(self, folder: Path) -> None:
         import torch.distributed.checkpoint as dcp
 
         class Files(dcp.FileSystemWriter):  # type: ignore[misc]
@@ -96,7 +97,7 @@ class Writer:
                     raise next((each for each in causes(error) if isinstance(each, OSError)), error) from None
 
         with _first_failure():
-            return dcp.save(self._tensors, storage_writer=Files(folder))
+            dcp.save(self._tensors, storage_writer=Files(folder))
 
 
 @contextmanager
@@ -146,12 +147,16 @@ def read(parts: list[Part], folder: Path) -> None:
         def read_metadata(self, *arguments: Any, **options: Any) -> Any:
             return index
 
-    with (folder / FOLDER / ".metadata").open("rb") as file:
-        index = _IndexOnly(file).load()
+    index = _read_index(folder / FOLDER)
     if tensors := {part.key: part.tensor for part in parts if part.tensor is not None}:
         with _first_failure(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
             dcp.load(tensors, storage_reader=Files(folder / FOLDER), no_dist=True)
+
+
+def _read_index(folder: Path) -> Any:
+    with (folder / ".metadata").open("rb") as file:
+        return _IndexOnly(file).load()
 
 
 class _IndexOnly(pickle.Unpickler):

@@ -26,9 +26,7 @@ class Snapshot:
         self._shards = shards.Writer(saver.shards) if saver.shards else None
         self._is_detached = False
         self.device_types = saver.device_types
-        self.is_sharded = bool(
-            saver.shards
-        )  # every rank has a part to write, so it cannot be written in the background
+        self.is_sharded = bool(saver.shards)  # every rank has a part to write, so none can write in the background
         self.note = self._note(saver)  # a sentence for the user, which the caller says once
 
     @property

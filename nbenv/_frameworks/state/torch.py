@@ -26,10 +26,9 @@ def is_tensor(value: object) -> bool:
 
 def is_dense(tensor: Any) -> bool:
     """Whether it is a block of ordinary numbers."""
-    is_special = (
-        tensor.is_nested or tensor.is_quantized or tensor.is_meta or sys.modules["torch"].nn.parameter.is_lazy(tensor)
-    )
-    return not is_special and tensor.layout is sys.modules["torch"].strided
+    torch = sys.modules["torch"]
+    is_special = tensor.is_nested or tensor.is_quantized or tensor.is_meta or torch.nn.parameter.is_lazy(tensor)
+    return not is_special and tensor.layout is torch.strided
 
 
 def _memory_of(tensor: Any) -> tuple[object, int]:

@@ -112,9 +112,8 @@ class Saver(_Walk):
         self.frozen_bytes: dict[int, int] = {}  # by the id of each weight, since some are tied
         self.other_bytes = 0  # of the shards, and of the tensors that have been copied already
         self.latecomers: list[Place] = []  # objects that were not in the state when it was given
-        self._saved: dict[
-            int, tuple[Any, Any]
-        ] = {}  # by id: the value, kept so that the id stays its own, and its data
+        # By id: the value, which is kept so that the id stays its own, and its data.
+        self._saved: dict[int, tuple[Any, Any]] = {}
         self._open: set[int] = set()
 
     def save_all(self) -> dict[str, Any]:
@@ -174,9 +173,7 @@ class Restorer(_Walk):
     def _begin(self) -> None:
         self.kept: list[str] = []
         self._claimed = dict(self._reserved)
-        self._restored: dict[
-            tuple[int, bool], tuple[Any, Any, Any]
-        ] = {}  # by id: what was saved, the live value and the result
+        self._restored: dict[tuple[int, bool], tuple[Any, Any, Any]] = {}  # the saved value, the live one, the result
         self._loads: list[tuple[Place, Callable[[], object]]] = []
         self._changes: list[Callable[[], object]] = []
 
@@ -207,9 +204,9 @@ class Restorer(_Walk):
 
     def restore(self, live: Any, saved: Any, place: Place) -> Any:
         """Returns what belongs in a place. That is `live`, if it can be filled with what was saved."""
-        earlier = self._restored.get(
-            key := (id(saved), place.in_object)
-        )  # an object cannot wait for a value to be filled
+        # What was saved once comes back once. But an object gets a copy, since it cannot wait for a filling.
+        key = id(saved), place.in_object
+        earlier = self._restored.get(key)
         if earlier and (live is None or live is earlier[1]):
             return earlier[2]
         handler, content = self._handler_for(live, saved, place)

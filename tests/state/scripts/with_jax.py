@@ -170,8 +170,9 @@ def check_what_does_not_fit_is_refused():
         carry({"run": [linear(2)]}, {"run": [linear(3)]})
     with pytest.raises(Misfit, match=r"an object \(Linear\), and there is none"):
         round_trip(linear(2))
-    with pytest.raises(Misfit, match=r"'model' also has \['bias'\]"):
-        carry({"model": nnx.Dict(bias=nnx.Param(jnp.ones(2)))}, {"model": nnx.Dict()})
+    deep, shallow = (nnx.Sequential(*(nnx.Linear(2, 2, rngs=nnx.Rngs(0)) for _ in range(count))) for count in (2, 1))
+    with pytest.raises(Misfit, match=r"'model' also has \['layers'\]\[1\]"):
+        carry({"model": deep}, {"model": shallow})
     with jax.enable_x64(True):
         state = State({"run": [jnp.ones(2, jnp.float64)]})
     with pytest.raises(Misfit, match="jax_enable_x64"):
