@@ -164,6 +164,16 @@ def test_a_defaultdict_keeps_the_users_function():
         round_trip(saved)
 
 
+def test_such_a_defaultdict_in_an_object_or_made_by_the_run_loses_no_data():
+    state = State({"tracker": Counting(defaultdict(lambda: 7, a=1)), "epochs": (epochs := [])})
+    epochs.append(defaultdict(lambda: 7, b=2))
+    carry_from(state, live := {"tracker": Counting(defaultdict(lambda: 7)), "epochs": []})
+    assert (live["tracker"].count["a"], live["tracker"].count["new"], live["epochs"]) == (1, 7, [{"b": 2}])
+    with pytest.raises(KeyError, match="Set its default_factory"):
+        live["epochs"][0]["new"]
+    assert round_trip(live["epochs"]) == [{"b": 2}]  # the next save and resume
+
+
 def test_a_class_may_be_local_and_may_gain_fields(tmp_path):
     def define(is_newer):
         class Row(NamedTuple):

@@ -131,8 +131,20 @@ class Sets(_Containers):
         return live
 
 
-class _UnknownFactory:
-    """Stands for a function that makes a defaultdict's values, and that only the live defaultdict has."""
+def _live_factory() -> None:
+    """Stands for a function of the user's that makes a defaultdict's values. The live defaultdict must have it."""
+
+
+def _lost_factory() -> None:
+    """Stands for such a function in a defaultdict that the run made, and that a new run may have no live one of."""
+    raise KeyError("This defaultdict came from a checkpoint, which cannot hold its function. Set its default_factory.")
+
+
+_STAND_INS = {"<live>": _live_factory, "<lost>": _lost_factory}
+
+
+def lacks_its_factory(value: object) -> bool:
+    return isinstance(value, defaultdict) and value.default_factory in _STAND_INS.values()
 
 
 class Dicts(_Containers):
@@ -154,12 +166,13 @@ class Dicts(_Containers):
         factory = getattr(value, "default_factory", None)
         if factory is None or factory in _FACTORIES.values():
             return self.tagged([pairs, factory and factory.__name__])
-        return self.tagged([pairs, True])
+        was_given = place.text in saver.start.keys and not place.in_object and factory is not _lost_factory
+        return self.tagged([pairs, "<live>" if was_given else "<lost>"])
 
     def load(self, content: Any, stored: Stored) -> Any:
         pairs, factory = content
         if self.kind is defaultdict:
-            return defaultdict(_UnknownFactory if factory is True else _FACTORIES.get(factory), pairs)
+            return defaultdict(_STAND_INS.get(factory) or _FACTORIES.get(factory), pairs)
         return self.kind(dict(pairs))
 
     def restore(self, live: Any, saved: Any, place: Place, restorer: Restorer) -> Any:
@@ -172,13 +185,11 @@ class Dicts(_Containers):
             return live
         if self.kind is not defaultdict:
             return _with_attributes_of(saved, self.kind(content))
-        if saved.default_factory is not _UnknownFactory:
-            return defaultdict(saved.default_factory, content)
-        if not isinstance(live, defaultdict):
-            raise Misfit(
-                f"its {place.short} is a defaultdict with a function of yours, and there is none there to fill"
-            )
-        return defaultdict(live.default_factory, content)
+        if lacks_its_factory(saved) and isinstance(live, defaultdict):
+            return defaultdict(live.default_factory, content)
+        if saved.default_factory is _live_factory:
+            raise Misfit(f"its {place.short} is a defaultdict with a function of yours, and there is none to fill")
+        return defaultdict(saved.default_factory, content)
 
     def _restore_content(self, live: Any, saved: Any, place: Place, restorer: Restorer) -> dict[Any, Any]:
         if are_plain(saved) and are_plain(saved.values()) and are_plain(live.values()):
@@ -186,7 +197,7 @@ class Dicts(_Containers):
         content = {}
         for key, item in zip(restore_items(None, list(saved), place, restorer), saved.values(), strict=True):
             pattern = live.get(key)
-            if pattern is None and isinstance(item, defaultdict) and getattr(live, "default_factory", None):
+            if pattern is None and lacks_its_factory(item) and getattr(live, "default_factory", None):
                 pattern = live.default_factory()  # which knows the function of the one inside
             content[key] = restorer.restore(pattern, item, place.key(key))
         return content

@@ -7,6 +7,7 @@ from typing import Any
 
 from nbenv._core.log import log_failure
 from nbenv._frameworks.generators import process_group
+from nbenv._frameworks.state.containers import lacks_its_factory
 from nbenv._frameworks.state.places import Place
 from nbenv._frameworks.state.walk import Handler, Pending, Restorer, Saver, are_plain, is_stateful
 
@@ -42,7 +43,7 @@ class Stateful(Handler):
     def restore(self, live: Any, saved: Any, place: Place, restorer: Restorer) -> Any:
         inside = place.inside(STATE_DICT)
         has_objects = any(other.startswith(inside.text) for other in restorer.notes.objects)
-        pattern = self.pattern(live) if has_objects or _has_pending(saved) else None
+        pattern = self.pattern(live) if has_objects or _needs_a_pattern(saved) else None
         restorer.load_later(place, live.load_state_dict, restorer.restore(pattern, saved, inside))
         return live
 
@@ -55,8 +56,10 @@ class Stateful(Handler):
             return None
 
 
-def _has_pending(saved: Any) -> bool:
+def _needs_a_pattern(saved: Any) -> bool:
     if not isinstance(saved, (dict, list, tuple, deque)):
         return isinstance(saved, Pending)
+    if lacks_its_factory(saved):
+        return True
     values = saved.values() if isinstance(saved, dict) else saved
-    return not are_plain(values) and any(map(_has_pending, values))
+    return not are_plain(values) and any(map(_needs_a_pattern, values))
