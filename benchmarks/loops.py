@@ -1,0 +1,110 @@
+"""What `checkpoints.loop()` costs: a pass, a batch, a save in the background, and a resume.
+
+python -m benchmarks.loops
+"""
+
+import statistics
+
+from benchmarks.common import new_machine, print_hardware, verdict
+
+START = """
+    import random, shutil, time, numpy, torch
+    env = nbenv.setup(show=False)
+    def seconds(work):
+        began = time.perf_counter()
+        work()
+        return time.perf_counter() - began
+    def per_item(items):
+        # From the first item to the last, which leaves out the start, and the save at the end.
+        times = [time.perf_counter() for number, _ in enumerate(items)]
+        return (times[-1] - times[0]) / (len(times) - 1)
+    def wrapped(items):
+        return env.checkpoints({"a": []}, folder=os.urandom(4).hex()).loop(items)
+"""
+
+PASSES = """
+    tell([[per_item(wrapped(range(200_000))), per_item(range(200_000))] for _ in range(9)])
+"""
+
+LOADERS = """
+    torch.set_num_threads(1)
+    class Pictures:
+        def __len__(self): return 6400
+        def __getitem__(self, index):
+            picture = self.pixels[index % 64]
+            return (picture.flip(2) if random.random() < 0.5 else picture).float() / 255, index
+    Pictures.pixels = torch.randint(255, (64, 3, 32, 32), dtype=torch.uint8)
+    DataLoader = torch.utils.data.DataLoader
+    loaders = {
+        "small pictures, no workers": DataLoader(Pictures(), 32, shuffle=True),
+        "small pictures, 2 workers": DataLoader(Pictures(), 32, shuffle=True, num_workers=2),
+        "a TensorDataset": DataLoader(torch.utils.data.TensorDataset(torch.randn(32_000, 8)), 32, shuffle=True),
+    }
+    tell({name: [[per_item(each), per_item(wrapped(each))] for _ in range(21)] for name, each in loaders.items()})
+"""
+
+STALL = """
+    import torch.distributed.checkpoint as dcp
+    model = torch.nn.ParameterList(torch.randn(2_500_000) for _ in range(50))
+    def by_hand():
+        torch.save(model.state_dict(), env.paths.data / "plain.pt")
+        with open(env.paths.data / "plain.pt", "rb") as file:
+            os.fsync(file.fileno())
+    def with_dcp():
+        began = time.perf_counter()
+        done = dcp.async_save(model.state_dict(), checkpoint_id=env.paths.data / "dcp")
+        stall = time.perf_counter() - began
+        done.result(); shutil.rmtree(env.paths.data / "dcp")
+        return stall
+    checkpoints, rounds = env.checkpoints({"model": model}), []
+    passes = iter(checkpoints.loop(range(99), every=0, progress=False))
+    next(passes)
+    for _ in range(12):
+        os.sync()
+        ours = seconds(passes.__next__)
+        checkpoints.all(); os.sync()  # the first waits for the save
+        rounds.append([ours, seconds(by_hand), with_dcp()])
+        os.remove(env.paths.data / "plain.pt")
+    tell(rounds)
+"""
+
+RESUME = """
+    loader = torch.utils.data.DataLoader(range(32 * 10_100), 32, shuffle=True)
+    def run(folder, until):
+        checkpoints = env.checkpoints({"a": []}, folder=folder)
+        for epoch in checkpoints.loop(range(1), progress=False):
+            for done, batch in enumerate(checkpoints.loop(loader)):
+                if done + 1 == until:
+                    checkpoints.score(0)
+                if done == until:
+                    return
+    for until in (10, 10_000):
+        run(str(until), until)
+    tell([[seconds(lambda: run(str(until), until)) for until in (10, 10_000)] for _ in range(7)])
+"""
+
+
+def medians(rounds: list[list[float]]) -> list[float]:
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def main() -> None:
+    print_hardware()
+    with new_machine() as machine:
+        ours, bare = medians(machine.run(START + PASSES))
+        verdict("A pass with no save", (ours - bare) * 1e6, " µs", at_most=5)
+        for name, rounds in machine.run(START + LOADERS).items():
+            speed = statistics.median(plain / ours for plain, ours in rounds)
+            verdict(f"Speed kept, {name} ({medians(rounds)[0] * 1000:.2f} ms a batch)", speed * 100, " %", at_least=95)
+        first, *later = machine.run(START + STALL)
+        ours, plain, dcps = medians(later)
+        print(f"500 MB: torch.save with fsync takes {plain:.2f} s")
+        verdict("A loop's stall, against that", ours / plain, " x", at_most=0.25)
+        verdict("The same at its first save, into new memory", first[0] / plain, " x")
+        verdict("The stall of torch's async_save, against that", dcps / plain, " x", at_least=ours / plain)
+        early, late = medians(machine.run(START + RESUME))
+        verdict("Resuming at batch 10,000, more than at batch 10", late - early, " s", at_most=1)
+
+
+if __name__ == "__main__":
+    main()
