@@ -103,9 +103,7 @@ class Unattended(AbstractContextManager[None]):
             _say(_STOPPED)
             return
         with session.record().flushing(release=True):
-            session.store.flush(storage, session.platform)
-            _say("Everything is on Google Drive. Giving the runtime back.")
-            _release()
+            session.store.flush(storage, session.platform, leave=_release)
 
     def _why_the_runtime_stays(self) -> str | None:
         """Gives a clause, unless it is known that giving the runtime back would lose none of the project's files."""
@@ -173,6 +171,7 @@ def _count_down(seconds: float) -> bool:
 
 
 def _release() -> None:
+    _say("Everything is on Google Drive. Giving the runtime back.")
     try:
         importlib.import_module("google.colab.runtime").unassign()
     except Exception as error:

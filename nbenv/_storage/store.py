@@ -145,7 +145,8 @@ class Store:
                 stacklevel=3,
             )
 
-    def flush(self, storage: ProjectStorage, platform: Platform) -> None:
+    def flush(self, storage: ProjectStorage, platform: Platform, leave: Callable[[], None] | None = None) -> None:
+        """Waits until Drive has uploaded everything. Only then is `leave` called, which gives the runtime up."""
         from nbenv._storage.drive import mounting, watch
 
         self.wait_for_saves()
@@ -174,7 +175,7 @@ class Store:
         schedule.copy_journals(verify=True)
         try:
             with schedule.paused():
-                fault = mounting.flush_and_remount(self.drive, mount_point)
+                fault = mounting.flush_and_remount(self.drive, mount_point, None if uncopied else leave)
         except KeyboardInterrupt:
             if self.drive.mounted_at() != mount_point:
                 self._warn_of_no_drive(

@@ -223,8 +223,12 @@ def test_sigterm_does_what_it_did_and_is_named(machine):
             child.start(); child.join(); os._exit(-child.exitcode)
         def held_up():
             set_up(); current_session().record().note_signal("SIGUSR1"); signal.raise_signal(signal.SIGUSR1)
+        def in_a_loop(number=signal.SIGTERM):
+            for step in set_up().checkpoints({"a": []}).loop(range(9)): os.kill(os.getpid(), number)
+        def usr1_in_a_loop(): in_a_loop(signal.SIGUSR1)
+        def after_a_loop(): list(set_up().checkpoints({"a": []}).loop(range(2))); terminate()
         outcomes = {}
-        for case in (stuck, handler_before, handler_after, own_faulthandler, worker, held_up):
+        for case in (stuck, handler_before, handler_after, own_faulthandler, worker, held_up, in_a_loop, usr1_in_a_loop, after_a_loop):
             sys.argv[0] = case.__name__
             if not (pid := os.fork()):
                 case()
@@ -238,5 +242,6 @@ def test_sigterm_does_what_it_did_and_is_named(machine):
     assert {name: outcome[:2] for name, outcome in outcomes.items()} == {
         **{name: [7, ""] for name in ("handler_before", "handler_after", "own_faulthandler")},
         "worker": [signal.SIGTERM, ""],
-        "held_up": [-signal.SIGUSR1, "SIGUSR1"],
+        **{name: [-signal.SIGUSR1, "SIGUSR1"] for name in ("held_up", "usr1_in_a_loop")},
+        **{name: [-signal.SIGTERM, "SIGTERM"] for name in ("in_a_loop", "after_a_loop")},
     }

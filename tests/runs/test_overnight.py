@@ -83,7 +83,7 @@ def test_nights_on_colab(colab):
     assert "[Ready]" in panel and last_run(panel) is None
     night = kernel.attempt(LOOP)
     assert night.error.startswith("ValueError: loss is NaN") and "meet_fate" in night.traceback
-    assert [event for event in colab.events if event != "prompt"] == ["flushed", "unassigned"]
+    assert colab.events == ["prompt", "flushed", "unassigned"]  # nobody is there to allow another mount
     [log] = project.glob("logs/*/error-*.log")
     assert "in meet_fate" in log.read_text() and log.read_text().endswith(f"{NAN}\n")
     assert not re.search("hunter2|Zq8x", log.read_text() + journal_text(project))

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from nbenv._app.session import current_session
 from nbenv._app.telling import say
 from nbenv._core.log import failing_alone
 
@@ -42,6 +43,8 @@ class Signals:
         for number, earlier in self._earlier.items() if threading.current_thread() is threading.main_thread() else ():
             if signal.getsignal(number) == self._handle:
                 signal.signal(number, earlier)
+                if number == signal.SIGTERM:  # our handler had displaced the run record's
+                    current_session().record().listen_for_sigterm()
 
     def stop_waiting(self) -> None:
         """Calls off the time limit on Stop, since the save that it waited for has begun."""
@@ -81,6 +84,8 @@ class Signals:
     def _hold(self, number: int) -> None:
         if number not in self.held:
             self.held.append(number)
+        if self._earlier[number] == signal.SIG_DFL:  # it will end the process, unless SIGKILL comes first
+            current_session().record().note_signal(signal.Signals(number).name)
         self._on_signal()
 
     def _pass_on(self, number: int, frame: FrameType | None) -> None:

@@ -7,7 +7,7 @@ import itertools
 import os
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -42,10 +42,11 @@ def connect(drive: Drive, mount_point: Path, say: Say, how_to_skip: str = "") ->
     return folder
 
 
-def flush_and_remount(drive: Drive, mount_point: Path) -> DriveFault | None:
+def flush_and_remount(drive: Drive, mount_point: Path, leave: Callable[[], None] | None = None) -> DriveFault | None:
     """Waits for Drive's uploads. Returns the fault if Drive does not come back.
 
-    Colab's only way to finish the uploads also unmounts Drive, so it is mounted again.
+    Colab's only way to finish the uploads also unmounts Drive, so it is mounted again. That asks for consent, so
+    `leave`, which gives the runtime up, is called instead. Drive then comes back only if that fails.
 
     Raises NbenvError if the uploads did not finish. Returns why Drive could not be mounted again, if so.
     """
@@ -69,7 +70,14 @@ def flush_and_remount(drive: Drive, mount_point: Path) -> DriveFault | None:
                 _remount(drive, mount_point)
             message = f"Google Drive did not finish its uploads ({explain(error)}). Keep this runtime, and try again."
             raise NbenvError(message) from error
-        return _remount(drive, mount_point)
+        if leave is None:
+            return _remount(drive, mount_point)
+        try:
+            leave()
+        except BaseException:
+            _remount(drive, mount_point)
+            raise
+        return None
 
 
 def _flush_and_unmount(drive: Drive, mount_point: Path) -> None:
