@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from nbenv._app.config import Config
+from nbenv._app.edits import Known
 from nbenv._app.session import current_session
 from nbenv._app.telling import warn
 from nbenv._core.facts import Saved
@@ -37,8 +39,11 @@ class Note(NamedTuple):
 
 
 class CheckpointFolder:
-    def __init__(self, path: Path, line: Line, keep: int | None, best: str | None, config: Config | None) -> None:
-        self.path, self.line, self.keep, self.best, self.config = path, line, keep, best, config
+    def __init__(
+        self, path: Path, known: set[Known], keep: int | None, best: str | None, config: Config | None
+    ) -> None:
+        self.path, self.keep, self.best, self.config = path, keep, best, config
+        self.line, self._known, self._has_a_line = Line(), known, False
         self.went_back_to: int | None = None  # the next save sets the checkpoints after this step aside
         self._verdicts = checksums.Verdicts()
 
@@ -141,8 +146,30 @@ class CheckpointFolder:
     def go_on_from(self, saved: Saved) -> None:
         """Makes a checkpoint, and those that led to it, this run's own."""
         manifest = self.watched(lambda: stored.read_manifest(saved.path))
-        if manifest and not self.line.has(saved.step or 0, manifest):
+        if not manifest:
+            return
+        earlier = self._line_left_by_another()
+        if earlier and earlier.has(saved.step or 0, manifest):
+            self.line = earlier
+        elif not self.line.has(saved.step or 0, manifest):
+            self.line = Line()
             self.line.go_on_from(saved.step or 0, manifest)
+        self.claim_line()
+
+    def claim_line(self) -> None:
+        """Settles that this run's line is the one that it has, and leaves that for a later object to take up."""
+        self._has_a_line = True
+        current_session().last_lines[self.path] = self.line, weakref.ref(self)
+
+    def _line_left_by_another(self) -> Line | None:
+        """Finds the line of the object that last used this folder, if that is gone or has the same state.
+
+        Some programs call `env.checkpoints()` anew for each save, and are one run all the same.
+        """
+        line, reference = current_session().last_lines.get(self.path, (None, lambda: None))
+        other = reference()
+        is_same_run = other is None or other._known & self._known or not (other._known or self._known)
+        return line if is_same_run and not self._has_a_line else None
 
     # Writing
 
@@ -151,6 +178,9 @@ class CheckpointFolder:
         """Yields an empty folder, which becomes the checkpoint once the block and then `finish` have written in it."""
         store = current_session().store
         is_on_drive = store.drive.resolve(self.path) is not None
+        if (earlier := self._line_left_by_another()) and earlier.last_step < checkpoint.step:
+            self.line = earlier
+        self.claim_line()
         self._leave_later_ones_behind()
 
         def add_manifest(folder: Path) -> list[Path]:
@@ -159,7 +189,7 @@ class CheckpointFolder:
             if not is_on_drive:  # the disk and the processor can work side by side
                 swap.make_durable(folder)
             line, settings = self.line, self.config.settings if self.config else None
-            line.best, line.has_saved = self.best or line.best, True
+            line.best, line.has_saved, line.last_step = self.best or line.best, True, checkpoint.step
             manifest = Manifest(
                 checkpoint.metric,
                 line.best,
@@ -185,7 +215,8 @@ class CheckpointFolder:
 
     def start_over(self) -> Path | None:
         """Moves every checkpoint into a new subfolder, which it returns."""
-        self.line.begin_again()
+        self.line = Line()
+        self.claim_line()
         self.went_back_to = None
 
         def move() -> Path | None:
@@ -199,7 +230,9 @@ class CheckpointFolder:
         if (step := self.went_back_to) is not None:
             manifest = self.watched(lambda: stored.read_manifest(self.path / stored.name_of(step)))
             if manifest:
+                self.line = Line()
                 self.line.go_on_from(step, manifest)
+                self.claim_line()
 
     def _make_way(self, checkpoint: Checkpoint, target: Path, notes: list[Note]) -> None:
         step, back = checkpoint.step, self.went_back_to

@@ -26,7 +26,6 @@ from nbenv._storage.names import absolute_path
 from nbenv._storage.saving import checkpoints as stored
 from nbenv._storage.saving import other_tools
 from nbenv._storage.saving.checkpoints import Checkpoint
-from nbenv._storage.saving.rotation import Line
 
 T = TypeVar("T")
 
@@ -60,8 +59,8 @@ class Checkpoints:
         path = storage.paths.model if folder is None else _folder_under(storage.paths.model, folder)
         path = path / settings.folder_name if settings else path
         objects = State(state, trainable_only=trainable_only)
-        known, line = _recognise(objects.objects, path)
-        self._folder = CheckpointFolder(path, line, keep, best, settings)
+        known = _recognise(objects.objects)
+        self._folder = CheckpointFolder(path, set(known.values()), keep, best, settings)
         lacks_drive = bool(storage.drive_fault and not storage.drive) and path.is_relative_to(storage.paths.project)
         self._resumer = Resumer(
             objects, known, self._folder, is_quiet=is_quiet, lacks_drive=lacks_drive, on_saved=on_saved
@@ -237,17 +236,11 @@ class Checkpoints:
         return Checkpoint(path=self._folder.path / stored.name_of(number), step=number, metric=_checked_metric(metric))
 
 
-def _recognise(objects: Mapping[str, Any], folder: Path) -> tuple[dict[str, Known], Line]:
-    """Finds what this process knows of the objects. The same objects in the same folder are the same run."""
-    store = current_session().store
-    store.known_objects = store.known_objects or KnownObjects()
-    known = {name: store.known_objects.meet(name, value) for name, value in objects.items()}
-    records = list(known.values()) or [store.known_objects.no_objects]
-    lines = {record.lines.get(folder) for record in records}
-    line = (lines.pop() if len(lines) == 1 else None) or Line()
-    for record in records:
-        record.lines[folder] = line
-    return known, line
+def _recognise(objects: Mapping[str, Any]) -> dict[str, Known]:
+    """Finds what this process knows of each object."""
+    session = current_session()
+    session.known_objects = session.known_objects or KnownObjects()
+    return {name: session.known_objects.meet(name, value) for name, value in objects.items()}
 
 
 def _public(saved: Saved) -> Checkpoint:

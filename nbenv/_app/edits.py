@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nbenv._core.log import failing_alone
-from nbenv._frameworks.settings import KIND, Settings, describe
-from nbenv._storage.saving.rotation import Line
+from nbenv._frameworks.settings import KIND, Settings, describe, has_scheduler, rates
 
 _MOST_TOLD = 6
 _ABSENT = "absent"
@@ -24,7 +23,11 @@ class Known:
         self.name, self._settings = name, settings
         self.is_surely_new = True
         self.is_used = False  # it has been saved, restored or trained in a loop
-        self.lines: dict[Path, Line] = {}  # by folder
+        self.rates: dict[str, float] = {}  # an optimizer's, by part, as nbenv last saw them
+        self.are_rates_final = False  # nothing has trained since
+
+    def note_rates(self, value: object, *, is_final: bool) -> None:
+        self.rates, self.are_rates_final = rates(self.name, value), is_final
 
     def settings(self, name: str) -> Settings:
         """How it looked when it was first seen, under the name that it has in this state."""
@@ -37,7 +40,6 @@ class KnownObjects:
     def __init__(self) -> None:
         self._by_id: weakref.WeakValueDictionary[int, Known] = weakref.WeakValueDictionary()
         self._container_ids: set[int] = set()
-        self.no_objects = Known("", {})  # stands in for the state of a run that has none
 
     def meet(self, name: str, value: object) -> Known:
         """Returns the record of an object, and describes the object if it is new.
@@ -47,6 +49,7 @@ class KnownObjects:
         if known := self._by_id.get(id(value)):
             return known
         known = self._by_id[id(value)] = Known(name, _described(name, value))
+        known.note_rates(value, is_final=False)
         try:
             weakref.finalize(value, lambda record: None, known)  # which keeps the record while the object lives
         except TypeError:  # a list or a dict cannot be followed, so one with a familiar id may be an old one
@@ -77,6 +80,26 @@ def find_edits(began: Settings, known: Mapping[str, Known], restored: Mapping[st
     return edits
 
 
+def rates_set_by_hand(known: Mapping[str, Known], objects: Mapping[str, Any]) -> dict[str, float]:
+    """Finds the learning rates that have changed since nbenv saw them, where no scheduler can have done it."""
+    return {
+        part: rate
+        for name, value in objects.items()
+        for part, rate in rates(known[name].name, value).items()
+        if rate != known[name].rates.get(part, rate) and (known[name].are_rates_final or not has_scheduler(objects))
+    }
+
+
+def overridden(set_by_hand: Mapping[str, float], known: Mapping[str, Known]) -> list[Edit]:
+    """Lists those of the rates that a restore has just changed back."""
+    restored = {part: rate for each in known.values() for part, rate in each.rates.items()}
+    return [
+        Edit(part, "lr", f"{restored[part]:.7g}", f"{rate:.7g}", is_in_force=False)
+        for part, rate in set_by_hand.items()
+        if restored.get(part, rate) != rate
+    ]
+
+
 def carried_on(began: Settings, mine: Settings, edits: list[Edit]) -> Settings:
     """Returns the settings of the run from here on: the cell's, but for those that the checkpoint has overridden."""
     settings = {part: dict(values) for part, values in mine.items()}
@@ -95,6 +118,8 @@ def edits_warning(edits: list[Edit], checkpoint: Path, *, has_config: bool) -> s
         lines.append(f"  {what} was {edit.before}, and is now {edit.now}. {force}.")
     if len(edits) > _MOST_TOLD:
         lines.append(f"  {len(edits) - _MOST_TOLD} more settings differ.")
+    if any(edit.setting == "lr" for edit in edits):
+        lines.append("To change the rate of this same run, set it inside the loop.")
     entry = _config_entry(edits[0])
     how = f"add `{entry}` to its config" if has_config else f"give env.checkpoints() `config={{{entry}}}`"
     lines.append(

@@ -198,7 +198,7 @@ class Environment:
         """
         from nbenv._app.experiments import list_experiments
 
-        return list_experiments(self.paths.model)
+        return list_experiments(self.paths.project / "model")
 
     def stage(
         self,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections import UserList
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from nbenv._core.threads import stop_if_abandoned, within
 from nbenv._core.words import size
 from nbenv._storage.saving.experiments import Experiment as Experiment
 from nbenv._storage.saving.experiments import checkpoint_folders, sum_up
-from nbenv._views import escape, html, tables
+from nbenv._views import html, tables
 
 _SECONDS = 10.0
 _MOST_SETTINGS = 6  # columns
@@ -28,19 +27,19 @@ class Experiments(UserList[Experiment]):
     """A list that shows as a table, with a column for each setting in which the experiments differ."""
 
     def __repr__(self) -> str:
-        return tables.table_text(self.data, self._layout(escape.printable))
+        return tables.table_text(self.data, self._layout())
 
     def _repr_html_(self) -> str:
-        return html.frame(tables.table_html(self.data, self._layout(escape.html)))
+        return html.frame(tables.table_html(self.data, self._layout()))
 
-    def _layout(self, title: Callable[[str], str]) -> tables.Layout:
+    def _layout(self) -> tables.Layout:
         top = Path(os.path.commonpath([each.folder.parent for each in self.data])) if self.data else Path()
         configs = [config.flat(each.config) for each in self.data if each.config is not None]
         keys = dict.fromkeys(key for each in configs for key in each)
         differing = [key for key in keys if len({repr(each.get(key, ...)) for each in configs}) > 1]
         columns = (
-            tables.Column("Folder", lambda each: each.folder.relative_to(top).as_posix(), is_text=True),
-            *(tables.Column(title(key), partial(_setting, key)) for key in (differing or [*keys])[:_MOST_SETTINGS]),
+            tables.Column("Folder", lambda each: each.folder.relative_to(top).as_posix(), is_text=True, longest=120),
+            *(tables.Column(key, partial(_setting, key)) for key in (differing or [*keys])[:_MOST_SETTINGS]),
             tables.Column("Step", lambda each: each.step),
             tables.Column("Best metric", lambda each: each.metric, "{:.4g}".format),
             tables.Column("Saved", lambda each: each.saved, "{:%Y-%m-%d %H:%M}".format),

@@ -31,6 +31,10 @@ class TooLittleRam(NbenvError, MemoryError):
     """A checkpoint is whole, and does not fit in the RAM that is free."""
 
 
+class DoesNotFit(NbenvError):
+    """A checkpoint was saved from other objects than the state has."""
+
+
 class Loaded(NamedTuple):
     """What a checkpoint holds."""
 
@@ -106,8 +110,9 @@ class Resumer:
             raise does_not_fit(checkpoint, misfit) from misfit.__cause__
         generators.put_back(loaded.random)
 
-    def resume(self, saved: Saved, loaded: Loaded) -> None:
+    def resume(self, saved: Saved, loaded: Loaded, *, looks_for_edits: bool = True) -> None:
         """Restores a checkpoint, makes it this run's own, and tells the user."""
+        set_by_hand = edits.rates_set_by_hand(self._known, self.state.objects)
         self.put_back(saved.path, loaded)
         self.folder.go_on_from(saved)
         self.mark_used()
@@ -115,15 +120,20 @@ class Resumer:
         say(first_words.resumed(saved, moment))
         if unused := [repr(name) for name in loaded.state or () if name not in self.state.objects]:
             warn(f"{saved.path} also holds {listing(unused)}, which the state has no place for.")
+        self.note_rates(is_final=False)
+        if not looks_for_edits:
+            return
         began = loaded.run.get("settings", {})
         found = edits.find_edits(began, self._known, self.state.objects)
         self._settings = edits.carried_on(began, self._as_new(), found)
+        found += edits.overridden(set_by_hand, self._known)
         if found and not generators.rank():
             warn(edits.edits_warning(found, saved.path, has_config=self.folder.config is not None))
         self._warn_of_a_missing_scheduler()
 
     def start_afresh(self) -> None:
         """Tells the user that there is no checkpoint."""
+        self.folder.claim_line()
         self._settings = self._as_new()
         used = [name for name, known in self._known.items() if known.is_used]
         news = [] if generators.rank() else first_words.fresh_start_news(self.folder.path, self.folder.config, used)
@@ -142,6 +152,11 @@ class Resumer:
         if self._lacks_drive:
             where = self.folder.path
             warn(f"There is no checkpoint in {where}. Any on Google Drive are out of reach: it is not mounted.")
+
+    def note_rates(self, *, is_final: bool) -> None:
+        """Remembers the learning rates. `is_final` if no training can follow before nbenv sees them again."""
+        for name, known in self._known.items():
+            known.note_rates(self.state.objects[name], is_final=is_final)
 
     def mark_used(self) -> None:
         for known in self._known.values():
@@ -188,6 +203,7 @@ class Resumer:
     def content(self, snapshots: Mapping[str, Snapshot], random: dict[str, Any], place: object) -> Content:
         self._has_started_over = False
         self.mark_used()
+        self.note_rates(is_final=False)
         self._warn_of_a_missing_scheduler()
         if (note := snapshots[""].note) and self.is_new_topic(note):
             say(note)
@@ -257,8 +273,8 @@ def tell(notes: Iterable[Note]) -> None:
         (warn if note.is_warning else say)(note.words)
 
 
-def does_not_fit(checkpoint: Path, misfit: Exception) -> NbenvError:
-    return NbenvError(
+def does_not_fit(checkpoint: Path, misfit: Exception) -> DoesNotFit:
+    return DoesNotFit(
         f"{checkpoint} does not fit the state: {misfit}. Build the objects as they were then. For a new experiment, "
         "give env.checkpoints() another `config=` or `folder=`, or call `checkpoints.start_over()`."
     )

@@ -75,6 +75,10 @@ class Session:
         self.silent_vaults: dict[str, str] = dict(forked_from.silent_vaults) if forked_from else {}
         self.panels: list[Any] = []  # those whose buttons still work
         self.dashboard: Any = None
+        self.known_objects: Any = None  # those that have been given to `env.checkpoints()`
+        # By folder of checkpoints: the last run's line, with a weak reference to its owner, and the running loop.
+        self.last_lines: dict[Path, tuple[Any, Callable[[], Any]]] = {}
+        self.open_loops: dict[Path, Any] = {}
         self.owes_greeting = False  # `%load_ext` shows a panel after its cell, unless that cell shows something
         self.unattended_blocks = 0  # how many are open, one inside the other
         self._machine: Facts | None = forked_from._machine if forked_from else None
@@ -217,6 +221,8 @@ class Session:
 
     def leave_to_parent(self) -> None:
         """Stops, in a forked process, the work that only the parent should do: its journal and its log copies."""
+        for loop in self.open_loops.values():
+            loop.leave_to_parent()
         self.store.leave_to_parent()
         if self._record:
             self._record.leave_to_parent()

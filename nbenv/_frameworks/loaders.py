@@ -75,6 +75,12 @@ class Reader:
             others = random.getrandbits(32), int(numpy.random.randint(2**31)) if numpy else 0
         return [_mix(each, step) for each in (seed, *others)]
 
+    def items_in_order(self, batches: int) -> tuple[Any, int | None]:
+        """Returns the dataset and, if it is read from its start to its end, how many items so many batches hold."""
+        base = self._base
+        is_in_order = is_a(self._samplers[-1], "torch.utils.data", "SequentialSampler") and self.loader is base
+        return base.dataset, min(len(base.dataset), batches * (base.batch_size or 1)) if is_in_order else None
+
     def counters(self) -> dict[str, int]:
         """Returns what accelerate's wrapper counts from one pass to the next. A plain DataLoader counts nothing."""
         if self.loader is self._base:
@@ -179,6 +185,8 @@ class _SeededBatches:
         self.dataset, self._collate = loader.dataset, loader.collate_fn
         self._is_batched = loader.batch_sampler is not None
         self.is_in_worker = False
+        numpys = getattr(sys.modules.get("numpy"), "random", None)
+        self._spare = numpys.MT19937() if numpys and hasattr(numpys, "set_bit_generator") else None  # from 1.24
         is_plain = type(self.dataset) in (list, tuple, range) or type(self.dataset).__name__ == "TensorDataset"
         self._needs_a_seed = not (is_plain and str(getattr(self._collate, "__module__", "")).startswith("torch."))
 
@@ -189,7 +197,7 @@ class _SeededBatches:
         if self.is_in_worker:
             _seed(seed, seed, seed)
             return self._load(indices)
-        with _generators_kept():  # the model's dropout goes on where it was
+        with _generators_kept(spare=self._spare):  # the model's dropout goes on where it was
             _seed(seed, seed, seed)
             return self._load(indices)
 
@@ -247,17 +255,25 @@ def _seed(for_torch: int, for_python: int, for_numpy: int) -> None:
 
 
 @contextmanager
-def _generators_kept(others: Sequence[Any] = ()) -> Iterator[None]:
-    """Puts the CPU's global generators, and these others of torch's, back as they were before the block."""
+def _generators_kept(others: Sequence[Any] = (), spare: Any = None) -> Iterator[None]:
+    """Puts the CPU's global generators, and these others of torch's, back as they were before the block.
+
+    NumPy's takes longer to copy than a small batch takes to load, so a `spare` one can stand in for it meanwhile.
+    """
     numpy = sys.modules.get("numpy")
     torchs = [(each, each.get_state()) for each in (sys.modules["torch"].default_generator, *others)]
-    pythons, numpys = random.getstate(), numpy.random.get_state(legacy=False) if numpy else None
+    pythons, put_back_numpys = random.getstate(), None
+    if numpy and spare:
+        put_back_numpys = partial(numpy.random.set_bit_generator, numpy.random.get_bit_generator())
+        numpy.random.set_bit_generator(spare)
+    elif numpy:
+        put_back_numpys = partial(numpy.random.set_state, numpy.random.get_state(legacy=False))
     try:
         yield
     finally:
         random.setstate(pythons)
-        if numpy:
-            numpy.random.set_state(numpys)
+        if put_back_numpys:
+            put_back_numpys()
         for generator, state in torchs:
             generator.set_state(state)
 

@@ -51,6 +51,23 @@ def lacking_a_scheduler(objects: Mapping[str, Any]) -> list[str]:
     ]
 
 
+def has_scheduler(objects: Mapping[str, Any]) -> bool:
+    """Whether anything may be moving the rate of one of the state's torch optimizers."""
+    found = [unwrapped(value) for _, value in contents(objects)]
+    return any(map(_is_scheduler, found)) or bool(lacking_a_scheduler(objects))
+
+
+def rates(name: str, value: Any) -> dict[str, float]:
+    """Reads the present learning rate of each group of a torch optimizer. Anything else has none."""
+    groups = value.param_groups if is_a(value, "torch.optim", "Optimizer") else ()
+    found = {_group_name(name, number): _number(group.get("lr")) for number, group in enumerate(groups)}
+    return {part: rate for part, rate in found.items() if isinstance(rate, (int, float))}
+
+
+def _group_name(name: str, number: int) -> str:
+    return f"{name}.param_groups[{number}]" if number else name
+
+
 def contents(objects: Mapping[str, Any]) -> list[tuple[str, Any]]:
     """Lists the objects of a state by name, with those in its lists and dicts."""
     return [each for name, value in objects.items() for each in _contents(name, value, _DEPTH)]
@@ -127,7 +144,7 @@ def _torch_optimizer(name: str, optimizer: Any, as_built: bool) -> Iterator[Part
             values["lr"] = _number(optimizer.defaults.get("lr")) if len(groups) == 1 else ...
         if "max_momentum" in group:  # a cyclic schedule moves these too
             values.update(momentum=..., betas=...)
-        yield name if number == 0 else f"{name}.param_groups[{number}]", _object(optimizer, values)
+        yield _group_name(name, number), _object(optimizer, values)
 
 
 def _torch_scheduler(name: str, scheduler: Any) -> Iterator[Part]:

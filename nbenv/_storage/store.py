@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from nbenv._core.facts import LogCopies, MachineStorage, Platform, ProjectStorage, Request, Saved
 from nbenv._core.records import NbenvError
@@ -46,8 +46,6 @@ class Store:
         self._logs: LogSchedule | None = None
         self._said: set[str] = set()
         self.deleted_on_drive = 0  # bytes of old checkpoints
-        self.known_objects: Any = None  # the `KnownObjects` of this process's checkpoints
-        self.open_loops: dict[Path, Any] = {}  # by folder: the loops and the Trainers that are running
         self._pending_save: Background[Callable[[], None]] | None = None
         self._last_placed: tuple[Request, Path] | None = None
 
@@ -231,8 +229,6 @@ class Store:
                 self.wait_for_saves()
 
     def leave_to_parent(self) -> None:
-        for loop in self.open_loops.values():
-            loop.leave_to_parent()
         atexit.unregister(self.finish_save)
         if self._logs:
             self._logs.leave_to_parent()

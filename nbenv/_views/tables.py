@@ -24,6 +24,7 @@ class Column(NamedTuple):
     has_bar: bool = False
     is_text: bool = False
     is_code: bool = False
+    longest: int = 40  # characters, as text
 
 
 class Layout(NamedTuple):
@@ -117,7 +118,7 @@ def table_text(items: Sequence[Any], layout: Layout) -> str:
     if not shown:
         return layout.if_empty
     grid = [[column.title for column in columns], *([_spelt(column, item) for column in columns] for item in shown)]
-    grid = [[escape.printable(words if len(words) <= 40 else words[:39] + "…") for words in row] for row in grid]
+    grid = [[_shortened(words, column) for column, words in zip(columns, row, strict=True)] for row in grid]
     widths = [max(map(len, cells)) for cells in zip(*grid, strict=True)]
     lines = []
     for item, row in zip((None, *shown), grid, strict=True):
@@ -133,7 +134,7 @@ def table_html(items: Sequence[Any], layout: Layout) -> str:
     if not shown:
         return escape.html(layout.if_empty)
     tops = {column: max(column.value(item) or 0 for item in shown) for column in columns if column.has_bar}
-    titles = "".join(f'<th style="{_style(c)};font-weight:400;{html.DIM}">{c.title}</th>' for c in columns)
+    titles = "".join(f'<th style="{_style(c)};font-weight:400;{html.DIM}">{escape.html(c.title)}</th>' for c in columns)
     body = [f'<tr style="background:none">{titles}</tr>']
     for item in shown:
         cells = "".join(f'<td style="{_style(c)}">{_cell_html(c, item, tops.get(c))}</td>' for c in columns)
@@ -161,6 +162,10 @@ def _choose(items: Sequence[Any], layout: Layout) -> tuple[list[Any], list[Colum
         shown = [items[place] for place in (*sorted(heavy), *range(last, len(items)))]
         footer = f"These are the latest and the costliest of {len(items):,}. A slice or a DataFrame has the others."
     return shown, [c for c in layout.columns if any(c.value(item) is not None for item in shown)], footer
+
+
+def _shortened(words: str, column: Column) -> str:
+    return escape.printable(words if len(words) <= column.longest else words[: column.longest - 1] + "…")
 
 
 def _spelt(column: Column, item: Any) -> str:

@@ -181,3 +181,22 @@ def test_edits_in_the_other_frameworks(machine, library):
     """)
     assert told[:2] == ["", ""] and "0.01" in told[2] and "0.5" in told[2] and "0.75" in told[3]
     assert ("Yours is in force" if library == "flax" else "The checkpoint's is in force") in told[2]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("scheduled", [False, True])
+def test_a_rate_that_is_set_by_hand_between_two_runs_of_the_loop(env, train, torch, scheduled):
+    def loop(epochs, fail=False):
+        for epoch in env.checkpoints(state).loop(range(epochs), every=0):
+            state["optimizer"].step()
+            scheduled and state["scheduler"].step()
+            if fail and epoch == epochs - 1:
+                break
+
+    state = train.build()
+    if not scheduled:
+        state = {"optimizer": torch.optim.SGD(state["model"].parameters(), lr=0.01)}
+    loop(2, fail=True)
+    assert warnings_of(loop, 3) == ""
+    state["optimizer"].param_groups[0]["lr"] = 1e-4
+    assert "and is now 0.0001. The checkpoint's is in force" in warnings_of(loop, 4)

@@ -285,3 +285,41 @@ def test_accumulated_gradients_validation_and_a_shuffle_between_the_loops(env, t
         return losses, [each.tolist() for each in model.state_dict().values()]
 
     assert after_kills(run, 2, 4, 5, 4, 5) == run(Fuse(), "unbroken")
+
+
+@pytest.mark.parametrize("kind", ["DataLoader", "shuffled", "datasets", "Series"])
+def test_other_items_in_the_finished_part_are_an_error(env, torch, kind):
+    import datasets
+    import pandas
+
+    make = {
+        "DataLoader": lambda texts: torch.utils.data.DataLoader(texts, 2),
+        "shuffled": lambda texts: torch.utils.data.DataLoader(texts, 2, shuffle=True),
+        "datasets": lambda texts: datasets.Dataset.from_dict({"text": texts}).with_format("numpy"),
+        "Series": lambda texts: pandas.Series(texts, index=range(9, 9 + len(texts))),
+    }[kind]
+    list(env.checkpoints({"a": []}).loop(make(list("abcd"))))
+    with pytest.raises(nbenv.NbenvError, match="no longer the first"):
+        list(env.checkpoints({"a": []}).loop(make(list("aXcd"))))
+    if kind != "shuffled":
+        assert len(list(env.checkpoints({"a": []}).loop(make(list("abcdef"))))) == (1 if kind == "DataLoader" else 2)
+
+
+def test_a_second_loop_with_more_parameters_and_a_save_after_it(env, torch):
+    def run(fuse, folder="broken"):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1))
+        optimizer = torch.optim.Adam(model[1].parameters())
+        checkpoints = env.checkpoints({"model": model, "optimizer": optimizer}, folder=folder)
+        for name in ("head", "all"):
+            if name == "all":
+                optimizer.add_param_group({"params": model[0].parameters()})
+            for _ in checkpoints.loop(range(3), every=0, name=name):
+                fuse()
+                optimizer.zero_grad()
+                model(torch.randn(2)).backward()
+                optimizer.step()
+        checkpoints.save(10)
+        return [each.tolist() for each in model.parameters()]
+
+    assert after_kills(run, 2, 2) == run(Fuse()) == run(Fuse(), "unbroken")

@@ -8,6 +8,7 @@ import random
 import tempfile
 import threading
 import time
+from collections import UserList
 from pathlib import Path
 
 import pytest
@@ -78,6 +79,8 @@ def test_a_list_goes_on_where_it_was_and_then_has_nothing_left(env, said):
         (list("abc"), list("ab")),
         (range(3), range(1, 4)),
         (range(3), range(0, 9, 2)),
+        (range(0, 100, 32), range(0, 150, 32)),
+        (UserList("abc"), UserList("Xbcd")),
         ([{"text": "a"}, {"text": "b"}], [{"text": "a"}, {"text": "c"}]),
         ([Path("a"), Path("b")], [Path("a"), Path("c")]),
         ({"a": 1}.items(), {"a": 2}.items()),
@@ -130,6 +133,41 @@ def test_a_dataset_is_indexed_and_a_generator_is_read_up_to_its_place(env, said)
     assert "cannot be asked" not in said()
     assert sorted(after_kills(lambda fuse: collect(env, shuffled(), fuse, folder="g"), 3, 4)[0]) == list(range(50))
     assert said().count("A generator cannot be asked for its place") == 3
+
+
+def test_a_range_of_whole_batches_may_grow(env):
+    collect(env, range(0, 64, 32))
+    assert collect(env, range(0, 100, 32))[1] == [64, 96]
+
+
+@pytest.mark.parametrize("is_in_state", [True, False])
+def test_a_list_that_is_shuffled_in_place(env, said, is_in_state):
+    def run(fuse, folder="broken"):
+        random.seed(0)
+        data, seen = list(range(6)), []
+        checkpoints = env.checkpoints({"seen": seen, "data": data if is_in_state else []}, folder=folder)
+        for _ in checkpoints.loop(range(3), every=0):
+            random.shuffle(data)
+            for item in checkpoints.loop(data):
+                fuse()
+                seen.append(item)
+        return seen
+
+    unbroken = run(Fuse(), "unbroken")
+    assert ("changed in place" in said()) != is_in_state
+    with contextlib.nullcontext() if is_in_state else pytest.raises(nbenv.NbenvError, match="shuffled copy"):
+        assert after_kills(run, 9, 5) == unbroken
+
+
+@pytest.mark.parametrize(("passes", "is_saved"), [(5, True), (500, False)])
+def test_an_inner_loop_after_passes_that_had_none(env, said, monkeypatch, passes, is_saved):
+    monkeypatch.setattr("nbenv._app.looping.nest._SLOW_PASS", 3600)
+    checkpoints = env.checkpoints({"a": []})
+    with pytest.raises(Killed):
+        for number in checkpoints.loop(range(passes)):
+            for batch in checkpoints.loop(range(3), every=0) if number == 2 else ():
+                Fuse(2 - batch)()
+    assert (steps(checkpoints)[-1:] == [(4, None)]) == is_saved != ("cannot be saved before it ends" in said())
 
 
 def test_a_stream_that_comes_in_another_order_is_warned_of(env):

@@ -88,6 +88,14 @@ def test_two_runs_in_one_folder_lose_nothing(env, said):
     assert "checkpoint-22.earlier-1" in names(env.paths.model)
 
 
+def test_a_program_that_asks_for_its_checkpoints_at_each_save_goes_on_rotating(env, said):
+    for step in range(1, 5):
+        env.checkpoints({"step": [step]}, keep=2, folder="anonymous").save(step)
+        named = env.checkpoints({"step": [step]}, keep=2, folder="named")
+        named.save(step)
+    assert steps_in(env.paths.model / "anonymous") == steps_in(env.paths.model / "named") == [3, 4] and said() == ""
+
+
 def test_a_run_that_loads_its_own_files_goes_on_rotating(machine):
     code = """
         env = nbenv.setup(show=False)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import zlib
 from array import array
 from collections import deque
 from collections.abc import Callable, Generator, ItemsView, Iterator, KeysView, Mapping, Sequence, ValuesView
 from itertools import islice
-from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from nbenv._app.looping.finished import Finished, checksum, is_array, is_in_memory, is_label
 from nbenv._app.looping.packing import pack, unpack
 from nbenv._app.telling import warn
 from nbenv._frameworks import loaders
@@ -19,8 +18,7 @@ from nbenv._frameworks.state import is_stateful
 Position = dict[str, Any]
 Order = Generator[tuple[int, Any], None, None]  # the seed and the indices of each batch
 
-_PLAIN = (str, bytes, int, float, type(None), PurePath)
-_SAMPLED = 64  # values of an array, or rows of a table on disk
+_SHUFFLE_A_COPY = "If you shuffle them, loop over a shuffled copy, or put them in the state"
 
 
 class NoPlace(Exception):
@@ -34,6 +32,8 @@ class Start(NamedTuple):
     position: Position | None  # None unless it resumes
     step: int
     epoch: int  # the index of the loop around it
+    is_inner: bool
+    is_in_state: bool  # the iterable is one of the run's own objects
     capture: Callable[[], Any]  # these two get and set the run's generators
     put_back: Callable[[Any], None]
 
@@ -41,7 +41,6 @@ class Start(NamedTuple):
 class Feed:
     kind: str
     can_change_the_state = False  # since fetching runs the user's code, in this process
-    lasts = False  # it is kept for the next run through the same iterable
 
     def __init__(self, iterable: Any) -> None:
         self.iterable = iterable
@@ -73,12 +72,14 @@ class Feed:
 def feed_for(iterable: Any) -> Feed:
     if isinstance(iterable, (Mapping, KeysView, ValuesView, ItemsView)):
         return Indexed([*iterable])
+    if is_a(iterable, "pandas", "Series"):  # whose items go by their labels
+        return Indexed(iterable.tolist())
     if loaders.can_be_read_exactly(iterable):
         return Batches(iterable)
     kind = type(iterable)
     has_items = hasattr(kind, "__len__") and hasattr(kind, "__getitem__")
     is_dataset = is_a(iterable, "datasets", "Dataset") or not hasattr(kind, "__iter__")
-    if isinstance(iterable, Sequence) or (has_items and (is_dataset or _is_array(iterable))):
+    if isinstance(iterable, Sequence) or (has_items and (is_dataset or is_array(iterable))):
         return Indexed(iterable)
     return Stream(iterable)
 
@@ -88,46 +89,41 @@ class Indexed(Feed):
 
     kind = "sequence"
 
+    def __init__(self, iterable: Any) -> None:
+        super().__init__(iterable)
+        self._head: int | None = None  # of its first items, as the last run through it began
+        self._has_been_reordered = False
+
     def start(self, start: Start) -> Iterator[Any]:
         items, saved = self.iterable, start.position
-        self._checked = self._checksum = 0
-        self._is_in_memory = type(items) in (list, tuple, deque, str, bytes) or _is_array(items)
-        # A loop may write its results into its rows, so only the keys that they had at first count.
-        first = items[0] if self._is_in_memory and len(items) and not _is_array(items) else None
-        self._keys = [key for key in first if isinstance(key, str)] if isinstance(first, dict) else None
-        if saved:
-            self._keys = saved["keys"]
-            if len(items) < start.done:
-                raise NoPlace(f"it had done {start.done:,} items, and there are now only {len(items):,}")
-            if self.position(start.done) != saved:
-                raise NoPlace(f"the {start.done:,} items that it had done are no longer the first ones, in that order")
+        self._finished = Finished(items, saved)
+        if is_in_memory(items) and not start.is_in_state:
+            before, self._head = self._head, checksum([items[number] for number in range(min(8, len(items)))])
+            self._has_been_reordered = before not in (None, self._head)
+            self.is_new |= self._has_been_reordered
+        if saved and (change := self._finished.change(start.done, saved)):
+            may_be_shuffled = start.is_inner and is_in_memory(items) and not start.is_in_state
+            raise NoPlace(f"{change}. {_SHUFFLE_A_COPY}" if may_be_shuffled else change)
         return self._from(start.done)
 
     def position(self, index: int, *, is_exhausted: bool = False) -> Position:
-        items, index = self.iterable, min(index, len(self.iterable))
-        if isinstance(items, range):
-            self._checksum = _checksum([*items[:index][:2]])
-        elif self._is_in_memory:
-            for number in range(self._checked, index):
-                self._checksum = _checksum(self._row(items[number]), self._checksum)
-            self._checked = index
-        elif type(items).__module__.startswith("datasets.") and not getattr(items, "_format_type", None):
-            self._checksum = _checksum([items[number] for number in range(0, index, index // _SAMPLED + 1)])
-        return {"checksum": self._checksum, "keys": self._keys}
+        return self._finished.up_to(index)
+
+    def inexactness(self) -> str | None:
+        if self._has_been_reordered:
+            return f"This loop's items have been changed in place, which a resume cannot repeat. {_SHUFFLE_A_COPY}."
+        return None
 
     def _from(self, index: int) -> Iterator[Any]:
         while index < len(self.iterable):  # which may grow
             yield self.iterable[index]
             index += 1
 
-    def _row(self, item: Any) -> Any:
-        return [item.get(key) for key in self._keys] if self._keys is not None and isinstance(item, dict) else item
-
 
 class Batches(Feed):
     """A map-style DataLoader. A checksum of the finished batches' indices shows whether the order is the same."""
 
-    kind, lasts = "DataLoader", True
+    kind = "DataLoader"
 
     def __init__(self, iterable: Any) -> None:
         super().__init__(iterable)
@@ -138,11 +134,26 @@ class Batches(Feed):
         reader.set_counters(saved["counters"] if saved else {})
         self._seeds = saved["seeds"] if saved else None
         self._counters, self._checksums = reader.counters(), array("L", [0])
+        # The results of an outermost loop go with its items. An inner one may well have new data in each epoch.
+        self._finished = None if start.is_inner else Finished(reader.items_in_order(0)[0], saved and saved["items"])
+        if self._finished and saved and saved["items"] and self._items(start.done) != saved["items"]:
+            raise NoPlace(f"the items of the {start.done:,} batches that it had done are no longer the first ones")
         return reader.read(lambda: self._order(start))
 
     def position(self, index: int, *, is_exhausted: bool = False) -> Position:
         seeds = self._seeds if index else None  # the first fetch draws them, from generators that are saved too
-        return {"seeds": seeds, "counters": self._counters, "checksum": self._checksums[index]}
+        return {
+            "seeds": seeds,
+            "counters": self._counters,
+            "checksum": self._checksums[index],
+            "items": self._items(index),
+        }
+
+    def _items(self, batches: int) -> Position | None:
+        dataset, count = self._reader.items_in_order(batches)
+        if self._finished is None or not hasattr(dataset, "__len__"):
+            return None
+        return self._finished.up_to(len(dataset) if count is None else count)
 
     def inexactness(self) -> str | None:
         name = self._reader.inexactness()
@@ -173,7 +184,7 @@ def _noting_checksums(order: Iterator[tuple[int, Any]], checksums: array[int]) -
     for ticket in order:
         indices = ticket[1]
         outline = (len(indices), indices[0], indices[-1]) if type(indices) is list and indices else indices
-        checksums.append(_checksum(outline, checksums[-1]))
+        checksums.append(checksum(outline, checksums[-1]))
         yield ticket
 
 
@@ -181,7 +192,7 @@ class Stream(Feed):
     """Any other iterable. It is asked for its state if it has one, and otherwise read up to its place."""
 
     _iterator: Iterator[Any]
-    kind, can_change_the_state, lasts = "stream", True, True
+    kind, can_change_the_state = "stream", True
 
     def start(self, start: Start) -> Iterator[Any]:
         saved = start.position or {}
@@ -258,11 +269,11 @@ class Stream(Feed):
 
     def _noting_the_last(self, items: Iterator[Any]) -> Iterator[Any]:
         for item in items:
-            self._last = item if isinstance(item, _PLAIN) and not isinstance(item, float) else None
+            self._last = item if is_label(item) else None
             yield item
 
     def _last_checksum(self) -> int | None:
-        return None if self._last is None else _checksum(self._last)
+        return None if self._last is None else checksum(self._last)
 
 
 def _starting_once(dataset: Any, items: Iterator[Any]) -> Iterator[Any]:
@@ -289,27 +300,3 @@ def _has_shuffle_buffer(dataset: Any) -> bool:
     while step is not None and "BufferShuffled" not in type(step).__name__:
         step = getattr(step, "ex_iterable", None)
     return step is not None
-
-
-def _is_array(value: object) -> bool:
-    kinds = ("numpy", "ndarray"), ("torch", "Tensor"), ("jax", "Array"), ("mlx.core", "array")
-    return any(is_a(value, *kind) for kind in kinds)
-
-
-def _checksum(item: object, so_far: int = 0) -> int:
-    return zlib.crc32(_outline(item, 4).encode(errors="surrogatepass"), so_far)
-
-
-def _outline(item: Any, depth: int) -> str:
-    """Writes an item in a way that is the same in every process. Of a large array it takes a sample."""
-    if isinstance(item, _PLAIN):
-        return f"{item!s};"
-    if depth and isinstance(item, (list, tuple)):
-        return f"[{''.join([_outline(each, depth - 1) for each in item])}]"
-    if depth and (isinstance(item, dict) or hasattr(item, "__dataclass_fields__")):
-        fields = item if isinstance(item, dict) else {name: getattr(item, name) for name in item.__dataclass_fields__}
-        return _outline(list(fields.items()), depth)
-    if _is_array(item) and not getattr(item, "is_sparse", False) and "key<" not in str(item.dtype):
-        values = item.reshape(-1)
-        return f"{tuple(item.shape)}{_outline(values[:: len(values) // _SAMPLED + 1].tolist(), depth)}"
-    return f"{item.item()};" if is_a(item, "numpy", "generic") else type(item).__name__

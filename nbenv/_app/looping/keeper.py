@@ -36,7 +36,7 @@ class Keeper:
         self._mid_step = MidStep(self._objects)
         self.ranks = current_ranks()
         self.saved_step: int | None = None  # of the last checkpoint that is on disk
-        self.last_places: dict[str, Any] | None = None
+        self._last_places: dict[str, Any] | None = None
         self._buffered = self._passes_waited = 0
 
     # Generators
@@ -55,7 +55,7 @@ class Keeper:
         places: dict[str, Any] | None = loaded.run.get("loop")
         if not places:
             return None
-        self.last_places, count = places, self.ranks.count if self.ranks else 1
+        self._last_places, count = places, self.ranks.count if self.ranks else 1
         if len(places) != count and not generators.rank() and self._resumer.is_new_topic("ranks"):
             warn(
                 f"The checkpoint is from {len(places)} ranks, and this run has {count}, so it will not be the same run."
@@ -117,7 +117,7 @@ class Keeper:
         place = {**place, "mid_step": self._mid_step.describe(), "own_values": self._own_values()}
         gathered = self.gather(f"saving step {step}", [place, generators.capture(snapshots[""].device_types)])
         places, random = ({str(rank): each[part] for rank, each in enumerate(gathered)} for part in (0, 1))
-        self.last_places, content = places, resumer.content(snapshots, random, places)
+        self._last_places, content = places, resumer.content(snapshots, random, places)
         checkpoint = Checkpoint(path=resumer.folder.path / stored.name_of(step), step=step, metric=metric)
 
         def write() -> Callable[[], None]:
@@ -134,6 +134,13 @@ class Keeper:
             write()()
         if wait:  # so that no rank exits, or looks for this checkpoint, before it is there
             self.gather(f"waiting for step {step} to be saved")
+
+    def places_for_a_later_save(self) -> dict[str, Any] | None:
+        """Returns the last places without what only a loop writes, so that `save()` can keep them."""
+        return self._last_places and {
+            rank: {**place, "mid_step": {**place["mid_step"], "gradients": []}, "own_values": {}}
+            for rank, place in self._last_places.items()
+        }
 
     def release_buffers(self) -> None:
         self._resumer.state.release_buffers()

@@ -26,6 +26,7 @@ class Level:
         self.key = ""  # the place of the loop that first read its iterable
         self.is_made_anew = False  # the last pass had another iterable in that place
         self.index = 0  # of the present pass
+        self.may_have_inner_loops = False
         self.total: int | None = None
         self.pause: float | None = None  # how long its last pass went on after the last chance to save
         self.look_at = 0.0  # the time until which nothing can be due

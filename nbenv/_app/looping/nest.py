@@ -20,11 +20,14 @@ from nbenv._app.session import current_session
 from nbenv._app.telling import say
 from nbenv._core.log import failing_alone
 from nbenv._core.records import NbenvError
+from nbenv._frameworks.settings import contents
 
 How = Literal["finished", "left", "raised"]
 
-# Noting the generators takes about a millisecond, so a quicker pass is noted only if the last one had an inner loop.
+# To be saved inside, a pass must note the generators as it begins. That takes about a millisecond, so it is done only
+# after a slow pass, in a loop that has had an inner one, and in an outermost loop that is short enough to be of epochs.
 _SLOW_PASS = 0.1
+_MOST_EPOCHS = 200
 # The state is put back after this many of the inner loops that a resume skips, for the code that follows each.
 _PUT_BACK_AFTER = 3
 _NEW_RUN = "For a new run, call `checkpoints.start_over()`, or give env.checkpoints() another `config=` or `folder=`."
@@ -62,7 +65,7 @@ class Nest:
         self._timer, self._progress = Timer(), Progress()
         self._signals = Signals(self._ask_for_a_look, lambda: self.levels[-1].pause, lambda: bool(self.levels))
         self._last_chance = time.monotonic()
-        # By the place of the loop that first read it: a feed that lasts, and what its iterable carries over.
+        # By the place of the loop that first read it: its feed, and what its iterable carries over.
         self._feeds: dict[str, Feed] = {}
         self._carried: dict[str, Any] = {}
         self._to_take: dict[str, Any] = {}
@@ -76,7 +79,7 @@ class Nest:
 
     def begin_outermost(self, target: Target | None) -> Any:
         session, folder = current_session(), self._resumer.folder.path
-        if session.store.open_loops.setdefault(folder, self) is not self:
+        if session.open_loops.setdefault(folder, self) is not self:
             raise NbenvError(f"Another env.checkpoints() is looping in {folder}. Use that one for the inner loop too.")
         session.hooks.add("post_run_cell", self._after_cell)
         self._target = target
@@ -84,6 +87,7 @@ class Nest:
         self._carried = dict(self._to_take)
         self._resumer.mark_used()
         level = self.levels[0]
+        level.may_have_inner_loops = level.total is not None and level.total <= _MOST_EPOCHS
         item = self._start(level)
         if item is END:
             if target:
@@ -112,6 +116,9 @@ class Nest:
         outer = self.levels[-1]
         level.number, level.every = outer.inner_loops, outer.every if level.every is None else level.every
         outer.inner_loops += 1
+        outer.may_have_inner_loops = True
+        if outer.mark is None and self._resumer.is_new_topic("unmarked"):
+            say("This pass cannot be saved before it ends, since it is the first of many quick ones to have a loop.")
         if level.number == 1:
             outer.second_began = time.monotonic()
         self._open(level)
@@ -142,6 +149,8 @@ class Nest:
     def _start(self, level: Level) -> Any:
         """Fetches a loop's first item or, on the way to the target, the one that was next."""
         target, depth = self._target, len(self.levels)
+        if target and depth > 1:  # the code that has run again may have changed it, and the iterable may be in it
+            self.keeper.put_back_all(target.checkpoint, target.place)
         if target is None:
             item = self._fetch_first(level, None)
         elif depth < len(target.place["path"]):
@@ -151,7 +160,7 @@ class Nest:
             restored = self.keeper.capture_generators()
             item = self._fetch_first(level, target.place["path"][depth - 1])
             self._target = None
-            if depth > 1 or level.feed.can_change_the_state:
+            if level.feed.can_change_the_state:
                 self.keeper.put_back_all(target.checkpoint, target.place)
             else:
                 self.keeper.put_back_generators(restored)
@@ -168,7 +177,16 @@ class Nest:
     def _fetch_first(self, level: Level, place: dict[str, Any] | None) -> Any:
         keeper, epoch = self.keeper, self.levels[-2].index if len(self.levels) > 1 else 0
         self._choose_feed(level)
-        start = Start(0, None, self.history.step, epoch, keeper.capture_generators, keeper.put_back_generators)
+        start = Start(
+            done=0,
+            position=None,
+            step=self.history.step,
+            epoch=epoch,
+            is_inner=len(self.levels) > 1,
+            is_in_state=any(value is level.iterable for _, value in contents(self._resumer.state.objects)),
+            capture=keeper.capture_generators,
+            put_back=keeper.put_back_generators,
+        )
         if place is None:
             level.items = level.feed.start(start)
             self._mark(level)
@@ -194,8 +212,7 @@ class Nest:
         level.feed = earlier if earlier and earlier.iterable is level.iterable else feed_for(level.iterable)
         level.is_made_anew = earlier is not None and earlier is not level.feed
         level.feed.is_new = earlier is None or (earlier is level.feed and earlier.is_new)
-        if level.feed.lasts:
-            self._feeds[level.key] = level.feed
+        self._feeds[level.key] = level.feed
         kind, carried = self._to_take.pop(level.key, (None, None))
         if kind == type(level.iterable).__name__:
             before = self.keeper.capture_generators()
@@ -220,7 +237,7 @@ class Nest:
         wants_a_look = self._needs_a_look or now >= level.look_at or level.metric is not None or self.keeper.ranks
         is_due = wants_a_look and self._look(level, now)
         level.mark = None
-        if is_due or level.inner_loops or level.pause >= _SLOW_PASS:
+        if is_due or level.may_have_inner_loops or level.pause >= _SLOW_PASS:
             level.inner_loops, level.after_inner = 0, None
             self._mark(level)
         try:
@@ -308,7 +325,7 @@ class Nest:
             self._mark(level, is_exhausted=True)
             if level.pause is not None:  # it has done a pass in this run
                 self._save(level, can_wait=False, is_last=True)
-            self.history.last_places = self.keeper.last_places
+            self.history.last_places = self.keeper.places_for_a_later_save()
         elif level.metric is not None:
             self.scored_step = self.history.step
             if all(each.mark for each in self.levels):
@@ -351,9 +368,10 @@ class Nest:
             self.history.last_places = None
         self._on_end(level, how)
         session.hooks.remove("post_run_cell", self._after_cell)
-        if session.store.open_loops.get(folder) is self:
-            del session.store.open_loops[folder]
+        if session.open_loops.get(folder) is self:
+            del session.open_loops[folder]
         try:
+            self._resumer.note_rates(is_final=True)
             session.store.finish_save()
             if level.has_items and not self._target:
                 self._progress.show(self.levels, self.keeper.saved_step, is_last=True)

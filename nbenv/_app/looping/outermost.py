@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from nbenv._app.looping.level import END, Level
 from nbenv._app.looping.nest import History, How, Nest, Target, no_place
-from nbenv._app.resuming import Resumer
+from nbenv._app.resuming import DoesNotFit, Resumer
 from nbenv._app.session import current_session
 from nbenv._app.telling import say
 from nbenv._core.records import NbenvError
@@ -30,6 +30,7 @@ class Loops:
         self.history = History()
         self._endings: dict[str, Ending] = {}
         self._wanted_step: int | None = None
+        self._has_put_off_restoring = False
         self._sites: set[object] = set()
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -109,8 +110,16 @@ class Loops:
                 repr(name) if name else "a loop with no name" for name in (*place["finished"], place["name"])
             )
             raise no_place(saved.path, f"it knows only {names}. If this loop comes after that, run that one first")
-        resumer.resume(saved, loaded)
-        keeper.put_back_the_rest(saved.path, place)
+        follows = any(each.execution == current_execution() and each.how != "raised" for each in self._endings.values())
+        try:
+            resumer.resume(saved, loaded, looks_for_edits=not follows or self._has_put_off_restoring)
+            keeper.put_back_the_rest(saved.path, place)
+            self._has_put_off_restoring = False
+        except DoesNotFit:
+            if level.name == place["name"]:
+                raise
+            self._has_put_off_restoring = True  # the code between the loops may add to the objects
+            say(f"The objects will be restored as the loop {place['name']!r} begins, since they do not fit it yet.")
         del found, loaded
         resumer.folder.went_back_to = wanted
         history = self.history = nest.history = History(saved.step or 0, place["finished"])

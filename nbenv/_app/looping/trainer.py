@@ -45,9 +45,9 @@ class _Callback:
             warn(f"Trainer saves in {args.output_dir}, but latest() looks in {folder}. Give that as `output_dir`.")
         if not args.save_total_limit:
             say("Trainer keeps every checkpoint, which can fill the disk. `save_total_limit=3` keeps the newest three.")
-        if earlier := session.store.open_loops.pop(Path(args.output_dir), None):
+        if earlier := session.open_loops.pop(Path(args.output_dir), None):
             earlier.leave_to_parent()  # a training that raised, of which Trainer tells no callback
-        session.store.open_loops[Path(args.output_dir)] = self
+        session.open_loops[Path(args.output_dir)] = self
         session.hooks.add("post_run_cell", self._after_cell)
         self._signals.install()
 
@@ -98,8 +98,8 @@ class _Callback:
     def _end(self) -> None:
         session = current_session()
         session.hooks.remove("post_run_cell", self._after_cell)
-        for folder in [folder for folder, each in session.store.open_loops.items() if each is self]:
-            del session.store.open_loops[folder]
+        for folder in [folder for folder, each in session.open_loops.items() if each is self]:
+            del session.open_loops[folder]
         self._signals.deliver()
 
 

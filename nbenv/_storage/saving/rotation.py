@@ -24,19 +24,17 @@ class Line:
         self.earlier_runs: dict[str, int] = {}
         self.best: str | None = None  # as an earlier run was told, for one that is not
         self.since = 0.0  # the time of the checkpoint that it went on from
+        self.last_step = -1
         self.has_saved = self.has_told_of_others = False
 
     def has(self, step: int, manifest: Manifest) -> bool:
         return manifest.run == self.run or step <= self.earlier_runs.get(manifest.run, -1)
 
     def go_on_from(self, step: int, manifest: Manifest) -> None:
-        """Becomes a new run that continues this checkpoint."""
+        """Makes a new run the continuation of a checkpoint."""
         runs = [*manifest.earlier_runs.items(), (manifest.run, step)]
-        self.run, self.earlier_runs = os.urandom(6).hex(), dict(runs[-_MOST_EARLIER_RUNS:])
-        self.best, self.since = manifest.best, manifest.time
-
-    def begin_again(self) -> None:
-        self.run, self.earlier_runs, self.best, self.since = os.urandom(6).hex(), {}, None, 0.0
+        self.earlier_runs = dict(runs[-_MOST_EARLIER_RUNS:])
+        self.best, self.since, self.last_step = manifest.best, manifest.time, step
 
 
 def ranked(checkpoints: Iterable[Saved], direction: str | None) -> list[Saved]:
