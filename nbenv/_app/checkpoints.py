@@ -232,6 +232,7 @@ class Checkpoints:
 
     def _checkpoint(self, step: SupportsIndex, metric: Any) -> Checkpoint:
         self._refuse_inside_a_loop("A save of your own")
+        self._loops.note_restore(None)
         number = _whole_number(step, "step", at_least=0)
         return Checkpoint(path=self._folder.path / stored.name_of(number), step=number, metric=_checked_metric(metric))
 

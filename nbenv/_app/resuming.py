@@ -68,7 +68,7 @@ class Resumer:
         self._has_started_over = False
         self._told: set[str] = set()
         # Until restore() shows that the objects are new, a plain value may be a result rather than a setting.
-        self._settings = {part: values for part, values in self._as_new().items() if settings.KIND in values}
+        self.settings = {part: values for part, values in self._as_new().items() if settings.KIND in values}
 
     # Restoring
 
@@ -125,7 +125,7 @@ class Resumer:
             return
         began = loaded.run.get("settings", {})
         found = edits.find_edits(began, self._known, self.state.objects)
-        self._settings = edits.carried_on(began, self._as_new(), found)
+        self.settings = edits.carried_on(began, self._as_new(), found)
         found += edits.overridden(set_by_hand, self._known)
         if found and not generators.rank():
             warn(edits.edits_warning(found, saved.path, has_config=self.folder.config is not None))
@@ -134,7 +134,7 @@ class Resumer:
     def start_afresh(self) -> None:
         """Tells the user that there is no checkpoint."""
         self.folder.claim_line()
-        self._settings = self._as_new()
+        self.settings = self._as_new()
         used = [name for name, known in self._known.items() if known.is_used]
         news = [] if generators.rank() else first_words.fresh_start_news(self.folder.path, self.folder.config, used)
         if news or not self.is_quiet:
@@ -207,7 +207,7 @@ class Resumer:
         self._warn_of_a_missing_scheduler()
         if (note := snapshots[""].note) and self.is_new_topic(note):
             say(note)
-        return Content(snapshots, random, {"settings": self._settings, "loop": place})
+        return Content(snapshots, random, {"settings": self.settings, "loop": place})
 
     @contextmanager
     def saving(self, checkpoint: Checkpoint, place: object, *, by_hand: bool) -> Iterator[Path]:

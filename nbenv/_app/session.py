@@ -71,7 +71,7 @@ class Session:
         self.hooks = Hooks()
         self.store: Store = Store(self.redraw, forked_from.store if forked_from else None)
         self.framework_notes: running.Notes = forked_from.framework_notes if forked_from else running.Notes()
-        # Vaults of secrets that have timed out, and are not waited for again, each with what to do about it.
+        # The vaults of secrets that have timed out, each with the secret and the run of the cell that asked.
         self.silent_vaults: dict[str, str] = dict(forked_from.silent_vaults) if forked_from else {}
         self.panels: list[Any] = []  # those whose buttons still work
         self.dashboard: Any = None

@@ -23,6 +23,8 @@ from nbenv._frameworks import generators, sources
 from nbenv._frameworks.settings import is_a
 
 _DRAWN_AT_ONCE = 256  # batches of indices
+_SAME_OPTIONS = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "persistent_workers")
+_OTHER_OPTIONS = ("collate_fn", "worker_init_fn", "prefetch_factor")
 
 
 def can_be_read_exactly(loader: Any) -> bool:
@@ -50,7 +52,7 @@ class Reader:
         self.loader, self._base = loader, _base_of(loader)
         self._samplers = _chain_of(self._base._index_sampler)
         self._tickets = _Tickets()
-        self._own_loader = self._make_loader()
+        self._options: list[Any] | None = None
 
     def inexactness(self) -> str | None:
         """Names a generator that no seed of ours reaches, if there is one."""
@@ -99,6 +101,10 @@ class Reader:
 
     def read(self, start: Callable[[], Generator[tuple[int, Any], None, None]]) -> Iterator[Any]:
         """Yields the batches. `start` returns each one's seed and indices, and is called as the loading begins."""
+
+        options = [getattr(self._base, name) for name in (*_SAME_OPTIONS, *_OTHER_OPTIONS)]
+        if options != self._options:  # a run may change them between two epochs
+            self._options, self._own_loader = options, self._make_loader()
 
         def load() -> Iterator[Any]:
             with closing(start()) as self._tickets.current:  # which would keep persistent workers from ending
@@ -155,7 +161,6 @@ class Reader:
 
     def _make_loader(self) -> Any:
         torch, base = sys.modules["torch"], self._base
-        same = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "persistent_workers")
         return torch.utils.data.DataLoader(
             _SeededBatches(base),
             batch_size=None,
@@ -164,7 +169,7 @@ class Reader:
             worker_init_fn=partial(_start_worker, base.worker_init_fn),
             generator=torch.Generator(),  # or it would draw from the user's
             prefetch_factor=base.prefetch_factor if base.num_workers else None,
-            **{name: getattr(base, name) for name in same},
+            **{name: getattr(base, name) for name in _SAME_OPTIONS},
         )
 
 

@@ -51,6 +51,29 @@ def lacking_a_scheduler(objects: Mapping[str, Any]) -> list[str]:
     ]
 
 
+def changed_by_the_run(objects: Mapping[str, Any], as_new: Settings) -> dict[str, dict[str, Any]]:
+    """Finds the numbers and switches of torch's layers that are no longer as they were built, such as a dropout's."""
+    changed: dict[str, dict[str, Any]] = {}
+    for part, layer in _all_torch_layers(objects):
+        for key, value in _layers_values(layer).items():
+            if type(value) in (bool, int, float) and as_new.get(part, {}).get(key) not in (None, _spell(value)):
+                changed.setdefault(part, {})[key] = value
+    return changed
+
+
+def change_again(objects: Mapping[str, Any], changed: Mapping[str, Mapping[str, Any]]) -> None:
+    """Gives the layers what `changed_by_the_run` found."""
+    for part, layer in _all_torch_layers(objects) if changed else ():
+        for key, value in changed.get(part, {}).items():
+            for owner in layer.parameters(recurse=False) if key == "requires_grad" else [layer]:
+                setattr(owner, key, value)
+
+
+def _all_torch_layers(objects: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in contents(objects):
+        yield from _torch_layers(name, value, set()) if is_a(value, "torch.nn", "Module") else ()
+
+
 def has_scheduler(objects: Mapping[str, Any]) -> bool:
     """Whether anything may be moving the rate of one of the state's torch optimizers."""
     found = [unwrapped(value) for _, value in contents(objects)]
@@ -120,18 +143,23 @@ def _parts(name: str, value: Any, as_built: bool, depth: int) -> Iterator[Part]:
         yield from _parts(f"{name}[{key!r}]", item, as_built, depth - 1)
 
 
-def _torch_module(name: str, module: Any, seen: set[int] | None = None) -> Iterator[Part]:
-    seen = set() if seen is None else seen
-    if id(module := unwrapped(module)) in seen:
-        return
-    seen.add(id(module))
-    settings = _object(module)
-    settings[KIND] = settings[KIND].removeprefix("FSDP")
-    if own := list(module.parameters(recurse=False)):
-        settings["requires_grad"] = repr(any(parameter.requires_grad for parameter in own))
-    yield name, settings
-    for key, child in module.named_children():
-        yield from _torch_module(f"{name}.{key}", child, seen)
+def _torch_module(name: str, module: Any) -> Iterator[Part]:
+    for part, layer in _torch_layers(name, module, set()):
+        settings = _object(layer, _layers_values(layer))
+        yield part, {**settings, KIND: settings[KIND].removeprefix("FSDP")}
+
+
+def _torch_layers(name: str, module: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    if id(module := unwrapped(module)) not in seen:
+        seen.add(id(module))
+        yield name, module
+        for key, child in module.named_children():
+            yield from _torch_layers(f"{name}.{key}", child, seen)
+
+
+def _layers_values(layer: Any) -> dict[str, Any]:
+    own = [parameter.requires_grad for parameter in layer.parameters(recurse=False)]
+    return {**vars(layer), **({"requires_grad": any(own)} if own else {})}
 
 
 def _torch_optimizer(name: str, optimizer: Any, as_built: bool) -> Iterator[Part]:

@@ -106,7 +106,7 @@ def test_everything_is_restored_in_place(env):
     state, losses = build(5)
     assert env.checkpoints(state).restore() == 7 and random.random() == expected
     assert (state["counter"].count, state["log"]["parts"][0].count, losses) == (2, 2, [0.5, 0.5])
-    assert list(state["log"]) == ["losses", "parts", 2]
+    assert list(state["log"]) == ["losses", "parts", 2, 5]  # a key that is new since the save is kept
     assert (saved.path, saved.step, saved.metric) == (env.paths.model / "checkpoint-7", 7, 0.25)
     assert saved == env.checkpoints().latest() and Path(saved) == saved.path == Path(f"{saved}")
 

@@ -323,3 +323,30 @@ def test_a_second_loop_with_more_parameters_and_a_save_after_it(env, torch):
         return [each.tolist() for each in model.parameters()]
 
     assert after_kills(run, 2, 2) == run(Fuse()) == run(Fuse(), "unbroken")
+
+
+def test_what_a_run_changes_at_one_epoch_holds_after_a_resume(env, torch):
+    def run(fuse, folder="broken"):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(
+            torch.nn.Linear(2, 2).requires_grad_(False), torch.nn.Dropout(), torch.nn.Linear(2, 1)
+        )
+        optimizer = torch.optim.Adam(model.parameters())
+        checkpoints = env.checkpoints({"model": model, "optimizer": optimizer}, folder=folder)
+        for epoch in checkpoints.loop(range(6), every=0):
+            fuse()
+            if epoch == 1:
+                model.requires_grad_()[1].p = 1 / 3
+            model(torch.randn(8, 2)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return [each.tolist() for each in model.parameters()]
+
+    assert after_kills(run, 3, 1) == run(Fuse(), "unbroken")
+
+
+def test_a_loader_that_is_changed_between_epochs(env, torch):
+    checkpoints, loader, seen = env.checkpoints({"a": []}), torch.utils.data.DataLoader([1, 2], 2), []
+    for loader.collate_fn in checkpoints.loop([sum, max]):
+        seen += checkpoints.loop(loader)
+    assert seen == [3, 2]

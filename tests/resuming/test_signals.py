@@ -142,7 +142,8 @@ for number in checkpoints.loop(range(6), name="<b>"):
     again = kernel.run(cell)
     assert "Resumed from step 4" in again.stdout and again.stderr == "" and kernel.value("done") == list(range(6))
     assert "&lt;b&gt; 6/6" in again.html and "saved at step 6" in again.text and again.widgets == []
-    assert "Nothing is left to do" in kernel.run(cell).stdout
+    assert "Nothing is left to do" in kernel.run(cell, cell_id="first").stdout
+    assert "a `name=` of its own" in kernel.attempt(cell, cell_id="second").error
     kernel.run("kept = enumerate(env.checkpoints({'a': []}, folder='kept').loop(range(9))); next(kept);")
     assert kernel.value("str(__import__('signal').getsignal(10))") in ("0", "Handlers.SIG_DFL")
     assert "has been closed" in kernel.attempt("next(kept)").error

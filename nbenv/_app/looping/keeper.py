@@ -14,7 +14,7 @@ from nbenv._app.telling import say, warn
 from nbenv._core.records import NbenvError
 from nbenv._core.system import System
 from nbenv._core.words import GIB, MIB, size
-from nbenv._frameworks import generators, mid_step, sources
+from nbenv._frameworks import generators, mid_step, settings, sources
 from nbenv._frameworks.mid_step import MidStep
 from nbenv._frameworks.ranks import current_ranks
 from nbenv._frameworks.state import Damaged, Misfit, Snapshot, State, is_stateful
@@ -66,6 +66,7 @@ class Keeper:
     def put_back_the_rest(self, checkpoint: Path, place: dict[str, Any]) -> None:
         """Restores what only a loop saves."""
         try:
+            settings.change_again(self._objects, place["changed"])
             self._mid_step.put_back(checkpoint, place["mid_step"])
             for name, packed in place["own_values"].items():
                 if name in self._objects:
@@ -115,6 +116,7 @@ class Keeper:
         if gradients := self._mid_step.snapshot():
             snapshots[mid_step.FOLDER] = gradients
         place = {**place, "mid_step": self._mid_step.describe(), "own_values": self._own_values()}
+        place["changed"] = settings.changed_by_the_run(self._objects, resumer.settings)
         gathered = self.gather(f"saving step {step}", [place, generators.capture(snapshots[""].device_types)])
         places, random = ({str(rank): each[part] for rank, each in enumerate(gathered)} for part in (0, 1))
         self._last_places, content = places, resumer.content(snapshots, random, places)

@@ -12,7 +12,7 @@ from nbenv._app.session import current_session
 from nbenv._app.telling import say
 from nbenv._core.records import NbenvError
 from nbenv._core.words import listing
-from nbenv._hosts.frontends import current_execution
+from nbenv._hosts.frontends import current_cell_id, current_execution
 
 
 class Ending(NamedTuple):
@@ -21,6 +21,7 @@ class Ending(NamedTuple):
     how: How
     execution: object
     site: object
+    cell: str | None
 
 
 class Loops:
@@ -58,6 +59,8 @@ class Loops:
         is_again = before is not None and before.how != "raised" and before.execution == current_execution()
         if before and is_again and (before.site != level.site or before.how == "left"):
             raise _needs_a_name(level)
+        if before and before.how != "raised" and before.cell and current_cell_id() not in (None, before.cell):
+            raise _needs_a_name(level)
         self.resumer.folder.went_back_to = None
         nest = self.nest = Nest(self.resumer, level, partial(self._note_ending, level.site))
         nest.history = self.history
@@ -85,7 +88,7 @@ class Loops:
     def _note_ending(self, site: object, level: Level, how: How) -> None:
         self.nest = None
         if level.has_items or how != "raised":  # one that was refused has not run
-            self._endings[level.name] = Ending(how, current_execution(), site)
+            self._endings[level.name] = Ending(how, current_execution(), site, current_cell_id())
 
     def _resume(self, nest: Nest, level: Level) -> Any:
         resumer, keeper = self.resumer, nest.keeper
@@ -143,5 +146,5 @@ def _needs_a_name(level: Level) -> NbenvError:
     return NbenvError(
         f"{'A loop with this name' if level.name else 'A loop'} has just run with these checkpoints. If a loop goes "
         "around this one, wrap that too, as in `for epoch in checkpoints.loop(range(10)):`. If this one follows "
-        "another, give each a `name=` of its own."
+        "another, give each a `name=` of its own. To make a loop longer, edit it where it is."
     )
