@@ -35,6 +35,9 @@ bench: .venv/.test .venv/.bench envs
 	$(BIN)/python -m benchmarks.run_record
 	$(BIN)/python -m benchmarks.dashboard
 	$(BIN)/python -m benchmarks.checkpoints
+	$(BIN)/python -m benchmarks.state
+	$(BIN)/python -m benchmarks.loops
+	$(BIN)/python -m benchmarks.hints
 	$(BIN)/python -m benchmarks.staging
 
 # The other interpreters that tests run in. One that cannot be built here makes its tests skip.

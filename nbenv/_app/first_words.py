@@ -28,9 +28,11 @@ def age(moment: float) -> str:
     return f"{next(spans, 'less than a minute')} ago"
 
 
-def resumed(saved: Saved, moment: float) -> str:
+def resumed(saved: Saved, moment: float, kept: Sequence[str]) -> str:
+    """`kept` are the places in the state that the checkpoint lacks."""
     metric = "" if saved.metric is None else f", metric {saved.metric:.4g}"
-    return f"Resumed from step {saved.step}{metric}, saved {age(moment)}: {saved.path}"
+    lacks = f". It has nothing for {_few(kept)}, where your values stay." if kept else ""
+    return f"Resumed from step {saved.step}{metric}, saved {age(moment)}: {saved.path}{lacks}"
 
 
 def fresh_start_news(folder: Path, config: Config | None, used: Sequence[str]) -> list[str]:
@@ -48,12 +50,16 @@ def fresh_start_news(folder: Path, config: Config | None, used: Sequence[str]) -
         if config and (change := within(_SECONDS, lambda: _change_since_the_last(folder, config))):
             news.append(change)
         if names := within(_SECONDS, lambda: other_tools.lookalikes(folder)):
-            more = [f"{len(names) - _MOST_NAMED} more"] if len(names) > _MOST_NAMED else []
             news.append(
-                f"The folder has {listing([*names[:_MOST_NAMED], *more])}, which restore() cannot load. "
+                f"The folder has {_few(names)}, which restore() cannot load. "
                 "If that is where your run was saved, load it with the tool that wrote it."
             )
     return news
+
+
+def _few(names: Sequence[str]) -> str:
+    more = [f"{len(names) - _MOST_NAMED} more"] if len(names) > _MOST_NAMED else []
+    return listing([*names[:_MOST_NAMED], *more])
 
 
 def _change_since_the_last(folder: Path, config: Config) -> str | None:

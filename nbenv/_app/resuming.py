@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -101,23 +101,27 @@ class Resumer:
                 "Free some memory, or restart the kernel, and restore before you load your data."
             ) from error
 
-    def put_back(self, checkpoint: Path, loaded: Loaded) -> None:
+    def put_back(self, checkpoint: Path, loaded: Loaded, leaving: Collection[str] = ()) -> list[str]:
+        """Restores the objects but for those named, and the generators. Returns the places that the checkpoint lacks."""
         try:
             if self.state.objects and loaded.state is None:
                 raise Misfit("it was not saved with a state, so load its files yourself, from latest()")
-            self.state.put_back(loaded.state or {})
+            kept = self.state.put_back(loaded.state or {}, leaving=leaving)
         except Misfit as misfit:
             raise does_not_fit(checkpoint, misfit) from misfit.__cause__
         generators.put_back(loaded.random)
+        return kept
 
-    def resume(self, saved: Saved, loaded: Loaded, *, looks_for_edits: bool = True) -> None:
+    def resume(
+        self, saved: Saved, loaded: Loaded, leaving: Collection[str] = (), *, looks_for_edits: bool = True
+    ) -> None:
         """Restores a checkpoint, makes it this run's own, and tells the user."""
         set_by_hand = edits.rates_set_by_hand(self._known, self.state.objects)
-        self.put_back(saved.path, loaded)
+        kept = self.put_back(saved.path, loaded, leaving)
         self.folder.go_on_from(saved)
         self.mark_used()
         moment = self.folder.watched(lambda: stored.saved_at(saved.path))
-        say(first_words.resumed(saved, moment))
+        say(first_words.resumed(saved, moment, kept))
         if unused := [repr(name) for name in loaded.state or () if name not in self.state.objects]:
             warn(f"{saved.path} also holds {listing(unused)}, which the state has no place for.")
         self.note_rates(is_final=False)
@@ -220,7 +224,7 @@ class Resumer:
             if self.state.objects:  # every rank is asked for its state, since a sharded model gathers it from them all
                 snapshot = self.state.snapshot()
                 self.exchange.offer(checkpoint.step, snapshot.device_types)
-                snapshot.write_own_part()
+                self.write_own_part(snapshot, checkpoint.step)
             return
         notes: list[Note] = []
 
@@ -253,14 +257,24 @@ class Resumer:
         self.on_saved(checkpoint)
         return notes
 
+    def write_own_part(self, snapshot: Snapshot, step: int) -> None:
+        """Writes the shards of a rank other than rank 0."""
+        with self._explaining(step):
+            snapshot.write_own_part()
+
     def _write_files(self, content: Content, folder: Path, step: int) -> None:
-        try:
+        with self._explaining(step):
             for name, snapshot in content.snapshots.items():
                 (folder / name).mkdir(exist_ok=True)
                 snapshot.write(folder / name)
             generators.write(folder, content.random)
             (folder / _RUN_FILE).unlink(missing_ok=True)  # the block may have linked an older checkpoint's
             (folder / _RUN_FILE).write_text(json.dumps(content.run))
+
+    @contextmanager
+    def _explaining(self, step: int) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             raise NbenvError(
                 f"Could not save step {step} in {self.folder.path}: {explain(error)}. "

@@ -16,6 +16,7 @@ from nbenv._checks.runs import environment
 from nbenv._core.facts import Facts
 from nbenv._core.log import failing_alone
 from nbenv._core.system import System
+from nbenv._core.threads import within
 from nbenv._hardware import cgroups, memory
 from nbenv._runs import endings, journal, owners
 from nbenv._runs.cell_watcher import CellWatcher, Entry
@@ -23,6 +24,7 @@ from nbenv._runs.crashes import catch_crashes
 from nbenv._runs.earlier import EarlierRuns
 from nbenv._runs.harmless import harmless_error
 
+_LAST_LOOK_SECONDS = 2.0
 _COPY_AFTER = 10.0  # seconds into a cell
 _LONG_SECONDS = 10.0  # an error that comes sooner was seen by whoever started the work
 _HEARTBEAT_SECONDS = (0.5, 10.0)  # the least and the most. In between, it is a twentieth of the script's age
@@ -117,7 +119,7 @@ class RunWriter:
             return
         self._has_ended.set()
         with failing_alone("Recording the packages"):
-            self.catch_up(0.0)
+            within(_LAST_LOOK_SECONDS, lambda: self.catch_up(0.0))  # a folder of packages may hang
         with self._lock:
             last = self.progress.ending._replace(how="ended", heard=round(time.time(), 3), cell=None, source=None)
             self.write("end", endings.end_entry(last._replace(last_act=None)))

@@ -95,7 +95,7 @@ def test_a_first_run_has_none(env):
     assert env.checkpoints(folder="new").latest() is None and names(env.paths.model) == []
 
 
-def test_everything_is_restored_in_place(env):
+def test_everything_is_restored_in_place(env, capsys):
     def build(count):
         losses = [0.5] * count
         return {"counter": Counting(count), "log": {"losses": losses, "parts": [Counting(count)], count: 1}}, losses
@@ -107,6 +107,7 @@ def test_everything_is_restored_in_place(env):
     assert env.checkpoints(state).restore() == 7 and random.random() == expected
     assert (state["counter"].count, state["log"]["parts"][0].count, losses) == (2, 2, [0.5, 0.5])
     assert list(state["log"]) == ["losses", "parts", 2, 5]  # a key that is new since the save is kept
+    assert "It has nothing for state['log'][5], where your values stay" in capsys.readouterr().err
     assert (saved.path, saved.step, saved.metric) == (env.paths.model / "checkpoint-7", 7, 0.25)
     assert saved == env.checkpoints().latest() and Path(saved) == saved.path == Path(f"{saved}")
 

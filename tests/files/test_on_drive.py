@@ -503,7 +503,7 @@ for step in range(first := checkpoints.restore(), first + 3):
 env.sync()
 """
     said = kernel.run(loop).stdout
-    assert said.count("env.flush()") == 1 == len(re.findall(r"put \d+ KiB in Google Drive's Trash", said))
+    assert said.count("env.flush()") == 1 and "Trash" not in said
     kernel.run("drive.signal_daemon(signal.SIGKILL)")
     for call in ("checkpoints.restore()", "checkpoints.latest()", "env.restore_logs()"):
         assert "not connected" in kernel.attempt(call).error

@@ -96,7 +96,7 @@ def test_the_tutorial_on_colab_resumes_to_the_losses_of_an_unbroken_run(machine)
     kernel = machine.as_colab().kernel()
     kernel.run(first)
     training = kernel.start(train, stop_on_error=False)
-    kernel.wait_until((machine.my_drive / "Colab Notebooks/tutorial/model/checkpoint-3").exists, seconds=120)
+    kernel.wait_until((machine.my_drive / "Colab Notebooks/tutorial/model/checkpoint-24").exists, seconds=120)
     kernel.manager.interrupt_kernel()
     assert kernel.finish(training).error.startswith("KeyboardInterrupt")
     kernel.run(flush)
@@ -104,5 +104,12 @@ def test_the_tutorial_on_colab_resumes_to_the_losses_of_an_unbroken_run(machine)
     unbroken = on_a_new_runtime(machine, [first.replace("tutorial", "unbroken"), train])
     resumed, whole = (re.findall(r"Epoch .*", ran[1].stdout) for ran in (again, unbroken))
     assert 0 < len(resumed) <= 17 and resumed == whole[-len(resumed) :]
-    assert f"checkpoint-{20 - len(resumed)}" in again[0].text and "Ready" in again[0].text
+    assert int(re.search(r"checkpoint-(\d+)", again[0].text)[1]) // 8 == 20 - len(resumed)
+    assert "Resumed from step" in again[1].stdout and "Ready" in again[0].text
     assert "torch.manual_seed(0)" in again[3].text and "stopped" in again[4].text
+    on_a_new_runtime(machine, [])
+    kernel, edited = machine.kernel(), train.replace("lr=0.01", "lr=0.001").replace("sleep(0.1)", "sleep(0)")
+    kernel.run(first)
+    assert 'config={"lr": 0.001}' in kernel.run(edited).stderr
+    anew = kernel.run(edited.replace('best="min"', 'best="min", config={"lr": 0.001}'))
+    assert "new experiment" in anew.stdout and anew.stdout.count("Epoch") == 20 and anew.stderr == ""

@@ -74,7 +74,7 @@ def test_the_notebooks_install_cell(stranger, wheel):
 
 def test_the_tutorial_installs_as_the_notebooks_do():
     [cell] = examples("tutorial.md", "ipython")
-    assert cell.strip() == code_cells("quickstart")[0].splitlines()[-1].strip()
+    assert cell.splitlines() == [line for line in code_cells("quickstart")[0].splitlines() if line[:1] != "#"]
 
 
 def test_the_first_cell_imports_nothing_that_only_data_and_keys_need(machine):

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import shutil
 
@@ -11,6 +12,7 @@ SAYS = {
     "quickstart": "Saved: hello",
     "colab_training": "Running on the CPU",
     "fine_tuning": r"Running on the CPU[\s\S]*unseen sentences: (9\d|100)%",
+    "embeddings": r"Running on the CPU[\s\S]*Closest: The cat sleeps in the kitchen",
     "tpu_jax": r"Running on the CPU, with 8 device\(s\)\.[\s\S]*Loss: 0\.000",
     "tpu_torch": r"Running on the CPU\. Loss: 0\.000",
     "mlx": r"Running on the CPU\.[\s\S]*Loss: 0\.000",
@@ -49,9 +51,20 @@ def run_on_the_cpu(machine, name):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", [name for name in SAYS if name not in RESUME])
+@pytest.mark.parametrize("name", [name for name in SAYS if name not in (*RESUME, "embeddings")])
 def test_it_runs_on_the_cpu_and_says_so(machine, name):
     run_on_the_cpu(machine, name)
+
+
+@pytest.mark.full
+def test_the_embeddings_notebook_with_its_real_model(machine):
+    """It downloads the model, so it gets this machine's settings for the Hub and for certificates."""
+    settings = {
+        name: value for name, value in os.environ.items() if re.match("HF_|SSL_CERT|.*_CA_BUNDLE|(?i:.*_proxy)", name)
+    }
+    machine.with_variables(**{"HF_HOME": os.path.expanduser("~/.cache/huggingface"), **settings})
+    run_on_the_cpu(machine, "embeddings")
+    assert [path.name for path in machine.cwd.glob("embeddings/model/*/*")] == ["checkpoint-100"]
 
 
 def lose_all_after_the_third_checkpoint(machine):
@@ -84,11 +97,14 @@ def on_a_new_runtime(machine, cells):
 @pytest.mark.full
 def test_the_training_run_learns_on_colab_and_resumes_in_a_new_runtime(machine):
     cells = code_cells("colab_training")
-    stopped = [cell.replace("metric=loss)", "metric=loss)\n    if epoch == 2: break") for cell in cells]
+    stopped = [
+        cell.replace("    checkpoints.score(loss)", "    if epoch == 3: break\n    checkpoints.score(loss)")
+        for cell in cells
+    ]
     on_a_new_runtime(machine.as_colab(), [cell.partition("(env.paths.logs")[0] for cell in stopped])
     ran = on_a_new_runtime(machine, cells)
     said = "".join(cell.stdout for cell in ran)
-    assert re.findall(r"Epoch (\d)", said) == ["4", "5", "6"] and "checkpoint-3" in ran[1].text
+    assert re.findall(r"Epoch (\d)", said) == ["4", "5", "6"] and "checkpoint-75" in ran[1].text
     assert int(re.search(r"pictures: (\d+)%", said)[1]) > 90 and machine.events.count("flushed") == 2
     [history] = machine.my_drive.glob("Colab Notebooks/stripes/logs/*/loss.csv")
     assert [row.partition(",")[0] for row in history.read_text().split()] == list("123456")

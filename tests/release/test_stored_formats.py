@@ -2,8 +2,15 @@
 
 import json
 import math
+import random
+import shutil
+from collections import deque
+from pathlib import Path
+
+import pytest
 
 import nbenv
+from tests.rig import needs
 from tests.rig.tree import write_files
 
 WORK = ".nbenv-save-0a1b2c3d-4242-9f8e7d6c"
@@ -59,3 +66,41 @@ def test_a_checkpoint_in_format_1(here):
 def test_the_report_is_still_schema_1():
     """Its keys and their types are in public_surface.json."""
     assert nbenv.report().to_dict()["schema"] == 1
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("error:nbenv")
+def test_checkpoints_that_0_2_really_wrote(here):
+    """They are of the first two of these four steps. The expected values are those of that release's unbroken run."""
+    needs.module("torch")
+    import numpy
+    import torch
+
+    env = nbenv.setup("p", show=False)
+    shutil.unpack_archive(Path(__file__).parents[1] / "data/checkpoints-of-0.2.zip", env.paths.model)
+    model = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Dropout(), torch.nn.Linear(3, 1))
+    optimizer = torch.optim.Adam(model.parameters(), 0.1)
+    scheduler, extra = (
+        torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5),
+        {"array": numpy.zeros(2), "recent": deque(maxlen=2)},
+    )
+    checkpoints = env.checkpoints(
+        {"model": model, "optimizer": optimizer, "scheduler": scheduler, "extra": extra}, keep=1
+    )
+    for step in range(checkpoints.restore(), 4):
+        loss = model(torch.randn(4, 2)).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
+        extra["array"] += numpy.random.rand()
+        extra["recent"].append(random.random())
+        checkpoints.save(step + 1, metric=step)
+    assert (loss.item(), extra["array"][0], extra["recent"][1]) == pytest.approx(
+        (0.13898687, 2.41164943, 0.25891675), rel=1e-5
+    )
+    assert [each.step for each in checkpoints.all()] == [1, 4]
+    file = env.paths.model / "checkpoint-1/nbenv-state.pt"
+    file.write_bytes(file.read_bytes().replace(b"scheduler", b"schedulex"))
+    with pytest.raises(nbenv.NbenvError, match="a checksum is wrong"):
+        checkpoints.restore(1)

@@ -58,6 +58,7 @@ def train(env, in_pass):
 """
 
 JAX = """
+os.environ.update(JAX_COMPILATION_CACHE_DIR=os.environ["HOME"], JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
 import jax, jax.numpy as jnp, optax
 def train(env, in_pass):
     x, adam = jax.random.normal(jax.random.key(1), (16, 8)), optax.adam(0.05)
@@ -81,6 +82,7 @@ def train(env, in_pass):
 """
 
 NNX = """
+os.environ.update(JAX_COMPILATION_CACHE_DIR=os.environ["HOME"], JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
 import jax, optax
 from flax import nnx
 def train(env, in_pass):
@@ -158,7 +160,7 @@ def train(name, rank, how, doom):
     torch.manual_seed(rank)
     optimizer, losses = torch.optim.Adam(model.parameters(), 0.05), []
     loader = torch.utils.data.DataLoader(x, 4, sampler=torch.utils.data.DistributedSampler(x))
-    checkpoints = env.checkpoints(dict(model=model, optimizer=optimizer, losses=losses), best="min")
+    checkpoints = env.checkpoints(dict(model=model, optimizer=optimizer, losses=losses, own=(own := {})), best="min")
     # Only rank 0's clock says that a save is due.
     for epoch in checkpoints.loop(range(3), every="1h" if rank or how == "signal" else 0):
         loader.sampler.set_epoch(epoch)
@@ -170,12 +172,13 @@ def train(name, rank, how, doom):
             if number % 2:
                 optimizer.step(); optimizer.zero_grad()
             losses.append(loss.item())
+            own[f"{rank} {epoch}"] = number
             if how == "uneven" and rank:
                 break
         if rank == 0:
             checkpoints.score(losses[-1])
     weights = [(each.full_tensor() if how == "FSDP" else each).tolist() for each in model.parameters()]
-    return losses, weights, checkpoints.best().step
+    return losses, own, weights, checkpoints.best().step
 def launch(name, how, doom=None):
     pids = []
     for rank in (0, 1):

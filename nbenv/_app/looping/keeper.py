@@ -83,7 +83,7 @@ class Keeper:
             except Damaged as damage:
                 raise NbenvError(f"{checkpoint} has changed while the loop was resuming: {damage}.") from damage
 
-        self._resumer.put_back(checkpoint, self._resumer.folder.watched(load))
+        self._resumer.put_back(checkpoint, self._resumer.folder.watched(load), place["own_values"])
         self.put_back_the_rest(checkpoint, place)
 
     # Saving
@@ -129,7 +129,7 @@ class Keeper:
 
         if generators.rank():
             for snapshot in snapshots.values():
-                snapshot.write_own_part()
+                resumer.write_own_part(snapshot, step)
         elif not wait and self._detach(snapshots.values()):
             store.save_in_background(partial(self._write_in_background, write))
         else:

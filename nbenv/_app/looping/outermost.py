@@ -115,7 +115,9 @@ class Loops:
             raise no_place(saved.path, f"it knows only {names}. If this loop comes after that, run that one first")
         follows = any(each.execution == current_execution() and each.how != "raised" for each in self._endings.values())
         try:
-            resumer.resume(saved, loaded, looks_for_edits=not follows or self._has_put_off_restoring)
+            resumer.resume(
+                saved, loaded, place["own_values"], looks_for_edits=not follows or self._has_put_off_restoring
+            )
             keeper.put_back_the_rest(saved.path, place)
             self._has_put_off_restoring = False
         except DoesNotFit:
