@@ -1,0 +1,147 @@
+"""The small guards of saving, rotating and resuming, each in a case that needs it."""
+
+import random
+import threading
+from pathlib import Path
+
+import pytest
+
+import nbenv
+from nbenv._storage.saving import checkpoints as stored
+from nbenv._storage.saving import swap
+from tests.files.test_checkpoints import save_steps
+from tests.resuming.test_loops import Fuse, after_kills
+from tests.resuming.test_rotation import resumed
+
+pytestmark = pytest.mark.filterwarnings("error:nbenv")
+
+
+def steps(env):
+    return [step for step, _ in reversed(stored.newest_first(env.paths.model))]
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    """Holds every save up, before it has written anything, until it is set."""
+    opened, make = threading.Event(), swap.make_work_folder
+    monkeypatch.setattr(swap, "make_work_folder", lambda parent: opened.wait(60) and make(parent))
+    return opened
+
+
+def test_those_that_are_still_arriving_stay_while_too_few_are_whole(env):
+    save_steps(env, [None] * 3)
+    for step in (1, 2):
+        (env.paths.model / f"checkpoint-{step}/nbenv-state.pkl").unlink()
+    resumed(env, keep=3).save(4)
+    assert steps(env) == [1, 2, 3, 4]
+
+
+@pytest.mark.full
+def test_the_gradients_have_checksums_too(env, torch):
+    checkpoints = env.checkpoints({"model": (model := torch.nn.Linear(1, 1))})
+    for _ in checkpoints.loop(range(1)):
+        model(torch.ones(1)).backward()
+    manifest = stored.read_manifest(checkpoints.latest().path)
+    assert any(name.startswith("nbenv-gradients/") for name in manifest.files)
+    assert manifest.checksums.keys() == manifest.files.keys()
+
+
+def test_a_start_over_that_is_cut_short_leaves_the_newest(env, monkeypatch):
+    checkpoints, rename = save_steps(env, [None] * 3), Path.rename
+
+    def only_once(path, place):
+        if any(place.parent.iterdir()):
+            raise OSError(5, "Input/output error")
+        return rename(path, place)
+
+    with monkeypatch.context() as patch, pytest.raises(nbenv.NbenvError, match="Input/output error"):
+        patch.setattr(Path, "rename", only_once)
+        checkpoints.start_over()
+    assert steps(env) == [2, 3]
+
+
+def test_only_the_first_save_after_going_back_sets_any_aside(env):
+    checkpoints = save_steps(env, [None] * 3)
+    checkpoints.restore(1)
+    for step in (2, 3):
+        checkpoints.save(step)
+    assert steps(env) == [1, 2, 3]
+
+
+def test_a_run_that_has_gone_back_does_not_replace_what_it_left_behind(env):
+    checkpoints = save_steps(env, [1, 2, 3])
+    checkpoints.restore(1)
+    checkpoints.save(2)
+    (env.paths.model / "checkpoints.earlier-1/checkpoint-3").rename(env.paths.model / "checkpoint-3")
+    with pytest.warns(UserWarning, match="not from this run"):
+        checkpoints.save(3)
+    assert stored.read_manifest(env.paths.model / "checkpoint-3.earlier-1").metric == 3
+
+
+def test_restore_waits_for_the_save_that_is_under_way(env, gate):
+    checkpoints = env.checkpoints({"seen": []})
+    for number in checkpoints.loop(range(2), every=0):
+        if number:
+            threading.Timer(0.3, gate.set).start()
+            step = checkpoints.restore()
+    assert step == 1
+
+
+@pytest.mark.full
+def test_the_next_pass_does_not_reach_a_save_in_the_background(env, torch, gate):
+    checkpoints = env.checkpoints({"weights": (weights := torch.zeros(1000))})
+    for number in checkpoints.loop(range(2), every=0):
+        weights += 1
+        if number:
+            gate.set()
+    checkpoints.restore(1)
+    assert weights.tolist() == [1] * 1000
+
+
+class Counter:
+    """An endless iterator that can give its place."""
+
+    count = 0
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        self.count += 1
+        return self.count
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+def test_an_iterator_keeps_its_place_through_a_runtime_that_never_read_it(env):
+    def run(fuse):
+        counter, checkpoints = Counter(), env.checkpoints({"seen": (seen := [])})
+        for epoch in checkpoints.loop(range(4), every=0):
+            fuse()
+            if epoch in (0, 3):
+                for number in checkpoints.loop(counter):
+                    seen.append(number)
+                    break
+        return seen
+
+    assert after_kills(run, 1, 1) == [1, 2]
+
+
+def test_the_code_after_a_loop_that_was_left_draws_what_it_drew(env):
+    def run(fuse, folder="killed"):
+        random.seed(0)
+        checkpoints = env.checkpoints({"seen": (seen := [])}, folder=folder)
+        for _ in checkpoints.loop(range(2), name="first"):
+            random.random()
+            break
+        offset = random.random()
+        for _ in checkpoints.loop(range(3), name="second", every=0):
+            fuse()
+            seen.append(offset + random.random())
+        return seen
+
+    assert after_kills(run, 2) == run(Fuse(), "unbroken")
