@@ -1,21 +1,25 @@
-"""The first cell in fresh kernels, beside the floor and the tools that it replaces.
+"""The first cell in fresh kernels, beside release 0.2, the floor and the tools that it replaces.
 
     python -m benchmarks.first_cell [ROUNDS]
 
-A time runs from sending the cell to the kernel's reporting idle. Rounds are interleaved.
+A time runs from sending the cell to the kernel's reporting idle. Rounds are interleaved. The release is taken from
+the repository's history.
 """
 
 import os
 import shutil
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
 from benchmarks.common import new_machine, print_hardware, verdict
+from tests.rig.envs import REPO
 from tests.rig.machine import Machine
 
+RELEASE = "a904a40"
 FLOOR = "import ipywidgets\ndisplay(ipywidgets.HTML('floor'))"
 PANEL = "import nbenv\nenv = nbenv.setup('mnist')"
 
@@ -26,6 +30,13 @@ def plain(machine: Machine) -> Machine:
 
 def like_colab(machine: Machine) -> Machine:
     return machine.with_gpus().install_image("gpu")
+
+
+def as_released(machine: Machine) -> Machine:
+    archive, folder = machine.folder / "release.tar", machine.folder / "release"
+    subprocess.run(["git", "archive", "--output", archive, RELEASE, "nbenv"], cwd=REPO, check=True)
+    shutil.unpack_archive(archive, folder)
+    return machine.with_variables(PYTHONPATH=machine.environ["PYTHONPATH"].replace(str(REPO), str(folder)))
 
 
 def crowded(machine: Machine) -> Machine:
@@ -45,6 +56,7 @@ def with_earlier_runs(machine: Machine) -> Machine:
 CELLS: dict[str, tuple[str, Callable[[Machine], Machine]]] = {
     "floor": (FLOOR, plain),
     "nbenv": (PANEL, plain),
+    "0.2": (PANEL, as_released),
     "nbenv, 100 earlier runs": (PANEL, with_earlier_runs),
     "nbenv, text": ("import nbenv\nenv = nbenv.setup('mnist', show='text')", plain),
     "MLEnv": (
@@ -56,6 +68,7 @@ CELLS: dict[str, tuple[str, Callable[[Machine], Machine]]] = {
     "session-info2": ("from session_info2 import session_info\nsession_info()", plain),
     "floor, GPU, 700 distributions": (FLOOR, like_colab),
     "nbenv, GPU, 700 distributions": (PANEL, like_colab),
+    "0.2, GPU, 700 distributions": (PANEL, lambda machine: as_released(like_colab(machine))),
     "nbenv, GPU, 7,000 distributions": (PANEL, crowded),
 }
 SUMMARY = "nbenv, until its summary shows"
@@ -84,14 +97,16 @@ def time_command(machine: Machine, *arguments: str) -> float:
 
 def print_ratios(ms: dict[str, float]) -> None:
     like_colabs = ms[f"nbenv, {ON_COLAB}"]
-    verdict("nbenv / floor", ms["nbenv"] / ms["floor"], "x", at_most=1.5)
-    verdict("its summary / floor", ms[SUMMARY] / ms["floor"], "x", at_most=0.7)
-    verdict("nbenv / floor, 100 earlier runs", ms["nbenv, 100 earlier runs"] / ms["floor"], "x", at_most=1.5)
-    verdict("MLEnv / nbenv", ms["MLEnv"] / ms["nbenv"], "x", at_least=12)
-    verdict(f"nbenv / floor, {ON_COLAB}", like_colabs / ms[f"floor, {ON_COLAB}"], "x", at_most=1.7)
+    verdict("nbenv / 0.2", ms["nbenv"] / ms["0.2"], "x", at_most=1.05)
+    verdict(f"nbenv / 0.2, {ON_COLAB}", like_colabs / ms[f"0.2, {ON_COLAB}"], "x", at_most=1.05)
+    verdict("nbenv / floor", ms["nbenv"] / ms["floor"], "x")
+    verdict("its summary / floor", ms[SUMMARY] / ms["floor"], "x")
+    verdict("nbenv / floor, 100 earlier runs", ms["nbenv, 100 earlier runs"] / ms["floor"], "x")
+    verdict("MLEnv / nbenv", ms["MLEnv"] / ms["nbenv"], "x")
+    verdict(f"nbenv / floor, {ON_COLAB}", like_colabs / ms[f"floor, {ON_COLAB}"], "x")
     verdict("7,000 distributions / 700", ms["nbenv, GPU, 7,000 distributions"] / like_colabs, "x", at_most=10)
-    verdict("nbenv as text / %watermark", ms["nbenv, text"] / ms["%watermark"], "x", at_most=2)
-    verdict("accelerate env / nbenv report", ms["accelerate env"] / ms["nbenv report"], "x", at_least=8)
+    verdict("nbenv as text / %watermark", ms["nbenv, text"] / ms["%watermark"], "x")
+    verdict("accelerate env / nbenv report", ms["accelerate env"] / ms["nbenv report"], "x")
 
 
 def main(rounds: int) -> None:

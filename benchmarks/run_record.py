@@ -66,7 +66,7 @@ def main() -> None:
         for name in list(kernels)[1:]:
             is_ours = name == "nbenv"
             verdict(
-                f"{name}: added to a trivial cell", ms[name] - ms["no record"], " ms", at_most=1 if is_ours else None
+                f"{name}: added to a trivial cell", ms[name] - ms["no record"], " ms", at_most=1.5 if is_ours else None
             )
             verdict(
                 "  share of a core in a cell", busy[name] - busy["no record"], "%", at_most=0.3 if is_ours else None

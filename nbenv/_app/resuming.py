@@ -102,7 +102,7 @@ class Resumer:
             ) from error
 
     def put_back(self, checkpoint: Path, loaded: Loaded, leaving: Collection[str] = ()) -> list[str]:
-        """Restores the objects but for those named, and the generators. Returns the places that the checkpoint lacks."""
+        """Restores the objects but for those named, and the generators. Returns the places that the save lacks."""
         try:
             if self.state.objects and loaded.state is None:
                 raise Misfit("it was not saved with a state, so load its files yourself, from latest()")

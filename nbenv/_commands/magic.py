@@ -121,21 +121,26 @@ def _dashboard(options: argparse.Namespace) -> object:
 
 
 def _experiments(options: argparse.Namespace) -> object:
-    is_own = options.project is None and current_session().latest_project is not None
-    experiments = _latest_environment().experiments() if is_own else grammar.find_experiments(options)
-    if options.json:
-        text.write(grammar.experiments_json(experiments), sys.stdout)
-        return None
-    return experiments
+    return _table(options, Environment.experiments, grammar.find_experiments, grammar.experiments_json)
 
 
 def _runs(options: argparse.Namespace) -> object:
+    return _table(options, Environment.runs, grammar.find_runs, grammar.runs_json)
+
+
+def _table(
+    options: argparse.Namespace,
+    own: Callable[[Environment], Any],
+    find: Callable[[argparse.Namespace], Any],
+    as_json: Callable[[Any], str],
+) -> object:
+    """Returns a table of the named project, or else of the latest. With --json it prints that instead."""
     is_own = options.project is None and current_session().latest_project is not None
-    runs = _latest_environment().runs() if is_own else grammar.find_runs(options)
+    rows = own(_latest_environment()) if is_own else find(options)
     if options.json:
-        text.write(grammar.runs_json(runs), sys.stdout)
+        text.write(as_json(rows), sys.stdout)
         return None
-    return runs
+    return rows
 
 
 def _latest_environment() -> Environment:

@@ -135,6 +135,13 @@ def test_a_dataset_is_indexed_and_a_generator_is_read_up_to_its_place(env, said)
     assert said().count("A generator cannot be asked for its place") == 3
 
 
+def test_a_comprehension_is_told_of(env, said):
+    collect(env, [1, 2])
+    assert "comprehension" not in said()
+    assert [item for item in env.checkpoints({"a": []}, folder="c").loop([1, 2]) if item > 1] == [2]
+    assert "What a comprehension builds is not in the state" in said()
+
+
 def test_a_range_of_whole_batches_may_grow(env):
     collect(env, range(0, 64, 32))
     assert collect(env, range(0, 100, 32))[1] == [64, 96]

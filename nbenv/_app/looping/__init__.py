@@ -10,6 +10,7 @@ from nbenv._app.looping import wrappers
 from nbenv._app.looping.level import END, Level
 from nbenv._app.looping.outermost import Loops
 from nbenv._app.looping.timing import read_every
+from nbenv._app.telling import say
 
 T = TypeVar("T")
 
@@ -76,8 +77,14 @@ class _Passes:
     def _begin(self) -> Any:
         level, loops = self._level, self._loops
         level.frame, generators = wrappers.callers(sys._getframe(2))
-        if not self._is_bare and loops.is_new_site(level):
-            wrappers.counter_around(self, generators)  # so that what cannot be resumed is refused now
+        if loops.is_new_site(level):  # so that what cannot be resumed is told now, and not after a crash
+            if not self._is_bare:
+                wrappers.counter_around(self, generators)
+            if wrappers.is_comprehension(level.frame):
+                say(
+                    "What a comprehension builds is not in the state, so after a resume it will lack the passes that "
+                    "were done. Write a `for` statement that appends to a list in the state."
+                )
         item = loops.begin(level)
         if item is not END and level.index and not self._is_bare:
             self._catch_up(wrappers.counter_around(self, generators))

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from nbenv._app.looping import wrappers
-from nbenv._app.looping.feeds import Feed, NoPlace, Start, feed_for
+from nbenv._app.looping.carrying import Feeds
+from nbenv._app.looping.feeds import NoPlace, Start
 from nbenv._app.looping.keeper import Keeper
 from nbenv._app.looping.level import END, Level
 from nbenv._app.looping.progress import Progress
@@ -65,10 +66,7 @@ class Nest:
         self._timer, self._progress = Timer(), Progress()
         self._signals = Signals(self._ask_for_a_look, lambda: self.levels[-1].pause, lambda: bool(self.levels))
         self._last_chance = time.monotonic()
-        # By the place of the loop that first read it: its feed, and what its iterable carries over.
-        self._feeds: dict[str, Feed] = {}
-        self._carried: dict[str, Any] = {}
-        self._to_take: dict[str, Any] = {}
+        self._feeds = Feeds(self.keeper, {})
         self._open(outermost)
 
     def score(self, metric: float) -> None:
@@ -83,8 +81,8 @@ class Nest:
             raise NbenvError(f"Another env.checkpoints() is looping in {folder}. Use that one for the inner loop too.")
         session.hooks.add("post_run_cell", self._after_cell)
         self._target = target
-        self._to_take = dict(target.place["carried"]) if target else {}
-        self._carried = dict(self._to_take)
+        if target:
+            self._feeds = Feeds(self.keeper, target.place["carried"])
         self._resumer.mark_used()
         level = self.levels[0]
         level.may_have_inner_loops = level.total is not None and level.total <= _MOST_EPOCHS
@@ -135,7 +133,7 @@ class Nest:
             level.total = len(level.iterable) if isinstance(level.iterable, Sized) else None
 
     def _skip_inner(self, level: Level, target: Target, still_to_come: int) -> None:
-        self._choose_feed(level)
+        self._feeds.choose(self.levels)
         self.levels.pop()
         level.is_exhausted = True
         level.let_go()
@@ -176,7 +174,7 @@ class Nest:
 
     def _fetch_first(self, level: Level, place: dict[str, Any] | None) -> Any:
         keeper, epoch = self.keeper, self.levels[-2].index if len(self.levels) > 1 else 0
-        self._choose_feed(level)
+        self._feeds.choose(self.levels)
         start = Start(
             done=0,
             position=None,
@@ -202,22 +200,6 @@ class Nest:
             return next(level.items, END)
         except NoPlace as cause:
             raise no_place(self._target.checkpoint, str(cause)) from None
-
-    def _choose_feed(self, level: Level) -> None:
-        """Gives a loop its feed, which is the same one for an iterable that has been read before."""
-        is_in_use = any(outer.iterable is level.iterable for outer in self.levels[:-1])
-        keys = (key for key, feed in self._feeds.items() if feed.iterable is level.iterable and not is_in_use)
-        level.key = next(keys, "") or ".".join(str(each.number) for each in self.levels)
-        earlier = self._feeds.get(level.key)
-        level.feed = earlier if earlier and earlier.iterable is level.iterable else feed_for(level.iterable)
-        level.is_made_anew = earlier is not None and earlier is not level.feed
-        level.feed.is_new = earlier is None or (earlier is level.feed and earlier.is_new)
-        self._feeds[level.key] = level.feed
-        kind, carried = self._to_take.pop(level.key, (None, None))
-        if kind == type(level.iterable).__name__:
-            before = self.keeper.capture_generators()
-            level.feed.take(carried)
-            self.keeper.put_back_generators(before)
 
     def _mark(self, level: Level, *, is_exhausted: bool = False) -> None:
         position = level.feed.position(level.index, is_exhausted=is_exhausted)
@@ -297,7 +279,7 @@ class Nest:
             "name": self.levels[0].name,
             "finished": dict(history.finished),
             "path": [each.place() for each in self.levels],
-            "carried": dict(self._carried),
+            "carried": dict(self._feeds.carried),
         }
         is_urgent = self._another_rank_is_stopping if self.keeper.ranks else self._is_urgent(level.pause or 0.0)
         current_session().store.wait_for_saves()
@@ -353,8 +335,7 @@ class Nest:
         outer = self.levels[-1]
         if outer.metric is None and how != "raised":  # a score that could not be saved goes with that pass
             outer.metric = level.metric
-        carried = None if level.is_made_anew else level.feed.carried(is_exhausted=level.is_exhausted)
-        self._carried[level.key] = (None, None) if carried is None else (type(level.iterable).__name__, carried)
+        self._feeds.note_end(level)
         outer.after_inner = self.keeper.capture_generators()
 
     def _close_outermost(self, level: Level, how: How) -> None:
@@ -380,7 +361,7 @@ class Nest:
         finally:
             self.levels.clear()
             level.let_go()
-            self._feeds.clear()
+            self._feeds.release()
             self.keeper.release_buffers()
             self._signals.deliver(may_raise=how == "finished")
 

@@ -62,6 +62,16 @@ def has_left_on_purpose(frame: FrameType) -> bool:
     return _instruction(frame).startswith(("POP_TOP", "POP_ITER", "RETURN_"))
 
 
+def is_comprehension(frame: FrameType) -> bool:
+    """Whether the `for` that a frame is in collects its results in a list, a set or a dict."""
+    instructions = list(dis.get_instructions(frame.f_code))
+    for start in (each for each in instructions if each.offset == frame.f_lasti and each.opname == "FOR_ITER"):
+        body = [each.opname for each in instructions if start.offset < each.offset < start.argval]
+        steps = [name for name in body if not name.startswith(("JUMP", "EXTENDED_ARG"))]
+        return bool(steps) and steps[-1] in ("LIST_APPEND", "SET_ADD", "MAP_ADD")
+    return False
+
+
 def is_running(frame: FrameType | None) -> bool:
     caller: FrameType | None = sys._getframe()
     while caller and caller is not frame:
