@@ -160,7 +160,7 @@ class Checkpoints:
                 "files inside `with checkpoints.saving(step) as folder:`."
             )
         checkpoint = self._checkpoint(step, metric)
-        with self._resumer.saving(checkpoint, self._loops.history.last_places, by_hand=False):
+        with self._resumer.saving(checkpoint, self._loops.places_for(checkpoint.step), by_hand=False):
             pass
         return checkpoint
 
@@ -170,7 +170,8 @@ class Checkpoints:
         >>> with env.checkpoints().saving(1) as folder:
         ...     torch.save(torch.zeros(4), folder / "weights.pt")
         """
-        steps = self._resumer.saving(self._checkpoint(step, metric), self._loops.history.last_places, by_hand=True)
+        checkpoint = self._checkpoint(step, metric)
+        steps = self._resumer.saving(checkpoint, self._loops.places_for(checkpoint.step), by_hand=True)
         return Save(
             steps, "checkpoints.saving()", "`with checkpoints.saving(step) as folder:`, and write into `folder`"
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -101,23 +101,27 @@ class Resumer:
                 "Free some memory, or restart the kernel, and restore before you load your data."
             ) from error
 
-    def put_back(self, checkpoint: Path, loaded: Loaded, leaving: Collection[str] = ()) -> list[str]:
-        """Restores the objects but for those named, and the generators. Returns the places that the save lacks."""
+    def put_back(self, checkpoint: Path, loaded: Loaded, place: Mapping[str, Any] | None) -> list[str]:
+        """Restores the objects and the generators. Returns the places in the state that the checkpoint lacks.
+
+        `place` is that of a loop, which has this rank's own values, and undoes all that later passes have done.
+        """
+        leaving = place["own_values"] if place else ()
         try:
             if self.state.objects and loaded.state is None:
                 raise Misfit("it was not saved with a state, so load its files yourself, from latest()")
-            kept = self.state.put_back(loaded.state or {}, leaving=leaving)
+            kept = self.state.put_back(loaded.state or {}, leaving=leaving, undoing=place is not None)
         except Misfit as misfit:
             raise does_not_fit(checkpoint, misfit) from misfit.__cause__
         generators.put_back(loaded.random)
         return kept
 
     def resume(
-        self, saved: Saved, loaded: Loaded, leaving: Collection[str] = (), *, looks_for_edits: bool = True
+        self, saved: Saved, loaded: Loaded, place: Mapping[str, Any] | None = None, *, looks_for_edits: bool = True
     ) -> None:
         """Restores a checkpoint, makes it this run's own, and tells the user."""
         set_by_hand = edits.rates_set_by_hand(self._known, self.state.objects)
-        kept = self.put_back(saved.path, loaded, leaving)
+        kept = self.put_back(saved.path, loaded, place)
         self.folder.go_on_from(saved)
         self.mark_used()
         moment = self.folder.watched(lambda: stored.saved_at(saved.path))

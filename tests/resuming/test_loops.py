@@ -142,6 +142,29 @@ def test_a_comprehension_is_told_of(env, said):
     assert "What a comprehension builds is not in the state" in said()
 
 
+def test_keys_that_undone_passes_have_added_are_undone_too(env):
+    def run(fuse):
+        for epoch in checkpoints.loop(range(2)):
+            counts[len(counts)] = epoch
+            for word in checkpoints.loop("abc"):
+                counts[word, epoch] = counts.get((word, epoch), 0) + 1
+                fuse()
+                if word == "a":
+                    checkpoints.score(0)
+        return counts
+
+    checkpoints = env.checkpoints({"counts": (counts := {})})
+    assert after_kills(run, 2, 4) == {0: 0, 4: 1, **dict.fromkeys(itertools.product("abc", (0, 1)), 1)}
+
+
+def test_a_save_of_an_earlier_step_does_not_pass_for_the_loops_end(env):
+    checkpoints = env.checkpoints({"a": []})
+    list(checkpoints.loop(range(4), every=0))
+    checkpoints.save(checkpoints.restore(2) + 1)
+    with pytest.raises(nbenv.NbenvError, match=r"save\(\) wrote it"):
+        list(env.checkpoints({"a": []}).loop(range(4)))
+
+
 def test_a_range_of_whole_batches_may_grow(env):
     collect(env, range(0, 64, 32))
     assert collect(env, range(0, 100, 32))[1] == [64, 96]

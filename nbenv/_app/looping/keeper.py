@@ -83,7 +83,7 @@ class Keeper:
             except Damaged as damage:
                 raise NbenvError(f"{checkpoint} has changed while the loop was resuming: {damage}.") from damage
 
-        self._resumer.put_back(checkpoint, self._resumer.folder.watched(load), place["own_values"])
+        self._resumer.put_back(checkpoint, self._resumer.folder.watched(load), place)
         self.put_back_the_rest(checkpoint, place)
 
     # Saving

@@ -47,6 +47,10 @@ class Loops:
         follows = self.nest or any(each.execution == current_execution() for each in self._endings.values())
         self._wanted_step = None if follows else step
 
+    def places_for(self, step: int) -> dict[str, Any] | None:
+        """Returns the place of a loop that has finished, for a save of the user's own that comes after it."""
+        return self.history.last_places if step >= self.history.step else None
+
     def start_over(self) -> None:
         self.history, self._endings, self._wanted_step = History(), {}, None
 
@@ -115,9 +119,7 @@ class Loops:
             raise no_place(saved.path, f"it knows only {names}. If this loop comes after that, run that one first")
         follows = any(each.execution == current_execution() and each.how != "raised" for each in self._endings.values())
         try:
-            resumer.resume(
-                saved, loaded, place["own_values"], looks_for_edits=not follows or self._has_put_off_restoring
-            )
+            resumer.resume(saved, loaded, place, looks_for_edits=not follows or self._has_put_off_restoring)
             keeper.put_back_the_rest(saved.path, place)
             self._has_put_off_restoring = False
         except DoesNotFit:

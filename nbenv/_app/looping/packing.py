@@ -33,4 +33,4 @@ def unpack_into(objects: Mapping[str, Any], packed: Packed) -> None:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         for name, content in packed.items():
             Path(folder, Path(name).name).write_bytes(base64.b64decode(content))
-        state.put_back(state.read(Path(folder)) or {})
+        state.put_back(state.read(Path(folder)) or {}, undoing=True)

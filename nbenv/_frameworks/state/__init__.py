@@ -101,20 +101,22 @@ class State:
             reader.read_shards()
         return saved
 
-    def put_back(self, saved: Mapping[str, Any], *, leaving: Collection[str] = ()) -> list[str]:
+    def put_back(self, saved: Mapping[str, Any], *, leaving: Collection[str] = (), undoing: bool = False) -> list[str]:
         """Restores what `read` returned into the objects, which may keep parts of it. Raises Misfit.
 
         What can be seen not to fit is refused before anything has changed. Returns the places, such as
         `state['history']['accuracy']`, that the checkpoint lacks, and that have therefore kept their values.
-        The objects whose names are in `leaving` are left as they are.
+        The objects whose names are in `leaving` are left as they are. With `undoing`, a key that has come since the
+        state was given is taken for the work of passes that are being undone, and is deleted.
         """
-        restorer = self._plan(saved, leaving)
+        restorer = self._plan(saved, leaving, undoing)
         restorer.apply()
         return restorer.kept
 
-    def _plan(self, saved: Mapping[str, Any], leaving: Collection[str] = ()) -> Restorer:
+    def _plan(self, saved: Mapping[str, Any], leaving: Collection[str] = (), undoing: bool = False) -> Restorer:
         wanted = {name: value for name, value in self.objects.items() if name not in leaving}
         restorer = Restorer(HANDLERS, wanted, self._start, saved)
+        restorer.is_undoing = undoing
         restorer.plan()
         return restorer
 

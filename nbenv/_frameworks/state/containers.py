@@ -206,7 +206,7 @@ class Dicts(_Containers):
         """Returns the entries that the checkpoint has never had, which stay as they are."""
         added = {key: live[key] for key in live if key not in content and place.key(key).text not in restorer.removed}
         _require_no_object(added.values(), place, restorer)
-        if place.in_sequence or isinstance(live, (Counter, defaultdict)):
+        if restorer.is_undoing or place.in_sequence or isinstance(live, (Counter, defaultdict)):
             # Here, a key that has come since the state was given is the work of the steps that are being undone.
             first_keys = restorer.start.keys.get(place.text, ())
             added = {key: item for key, item in added.items() if key in first_keys}

@@ -172,6 +172,7 @@ class Restorer(_Walk):
 
     def _begin(self) -> None:
         self.kept: list[str] = []
+        self.is_undoing = False  # a key that has come since the state was given is deleted
         self._claimed = dict(self._reserved)
         self._restored: dict[tuple[int, bool], tuple[Any, Any, Any]] = {}  # the saved value, the live one, the result
         self._loads: list[tuple[Place, Callable[[], object]]] = []
