@@ -133,7 +133,8 @@ def test_encoding_settles_the_names_and_needs_no_warning(env, recwarn):
 
 
 @pytest.mark.parametrize("method", [zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
-def test_a_member_that_expands_a_lot_takes_little_memory(env, method):
+def test_a_member_that_expands_a_lot_takes_little_memory(here, method):
+    env = nbenv.setup(show=False, record=False)  # or the record's thread would be traced too
     (env.paths.data / "a.zip").write_bytes(zipped({"masks": bytes(48 << 20)}, method))
     tracemalloc.start()
     try:

@@ -96,10 +96,10 @@ def unpack_indexed(archive: Archive, members: Sequence[Member], read: Callable[[
                 batch, held = [], 0
         yield batch
 
-    unwritten, copy_lock = batches(), threading.Lock()
+    unwritten, lock = batches(), threading.Lock()
 
     def write_a_batch(task: None) -> list[None]:
-        with copy_lock:
+        with lock:
             batch = next(unwritten, None)
         for place, member, chunks in batch or ():
             unpacker.file(place, chunks, executable=member.executable)
