@@ -34,8 +34,12 @@ LOADERS = """
             picture = self.pixels[index % 64]
             return (picture.flip(2) if random.random() < 0.5 else picture).float() / 255, index
     Pictures.pixels = torch.randint(255, (64, 3, 32, 32), dtype=torch.uint8)
+    class LargePictures(Pictures):
+        pixels = torch.randint(255, (64, 3, 128, 128), dtype=torch.uint8)
+        def __len__(self): return 1600
     DataLoader = torch.utils.data.DataLoader
     loaders = {
+        "large pictures, no workers": DataLoader(LargePictures(), 32, shuffle=True),
         "small pictures, no workers": DataLoader(Pictures(), 32, shuffle=True),
         "small pictures, 2 workers": DataLoader(Pictures(), 32, shuffle=True, num_workers=2),
         "a TensorDataset": DataLoader(torch.utils.data.TensorDataset(torch.randn(32_000, 8)), 32, shuffle=True),

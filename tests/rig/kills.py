@@ -77,5 +77,5 @@ def killed_saves(machine, kills, *, on_drive):
     script = machine.script(f"    KILLS, ON_DRIVE = {kills}, {on_drive}" + _SCRIPT)
     done = machine.process(script, timeout=120 + kills)
     assert done.returncode == 0, done.stderr
-    print(done.stderr, end="")
+    print("".join(line for line in done.stderr.splitlines(True) if not line.startswith("nbenv: ")), end="")
     return machine.told(done)[-1]

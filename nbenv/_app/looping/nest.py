@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from nbenv._app.looping import wrappers
 from nbenv._app.looping.carrying import Feeds
-from nbenv._app.looping.feeds import NoPlace, Start
+from nbenv._app.looping.feeds import Indexed, NoPlace, Start
 from nbenv._app.looping.keeper import Keeper
 from nbenv._app.looping.level import END, Level
 from nbenv._app.looping.progress import Progress
@@ -85,8 +85,8 @@ class Nest:
             self._feeds = Feeds(self.keeper, target.place["carried"])
         self._resumer.mark_used()
         level = self.levels[0]
-        level.may_have_inner_loops = level.total is not None and level.total <= _MOST_EPOCHS
         item = self._start(level)
+        level.may_have_inner_loops = isinstance(level.feed, Indexed) and (level.total or 0) <= _MOST_EPOCHS
         if item is END:
             if target:
                 more = "" if level.name else " If this is another loop, give it a `name=`."
