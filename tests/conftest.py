@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -12,6 +13,11 @@ from tests.rig.machine import Machine
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
 settings.load_profile("seeded")
 engine.MAX_SHRINKING_SECONDS = 20  # Hypothesis has no setting for this, and would spend five minutes on a failure
+
+
+def pytest_configure():
+    """Let the tests press Stop. A shell starts a background job with SIGINT ignored, and its children inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
