@@ -328,3 +328,12 @@ def test_a_checkpoint_that_needs_a_missing_library_is_not_damaged(numpy, tmp_pat
     monkeypatch.setitem(sys.modules, "ml_dtypes", None)
     with pytest.raises(Misfit, match="it needs ml_dtypes"):
         restore({"a": []}, tmp_path)
+
+
+def test_added_keys_are_undone_though_a_tensor_shares_the_memory_of_a_later_model(torch, tmp_path):
+    model = torch.nn.Linear(2, 1)
+    save({"run": {"best": torch.zeros(1, 2), "model": model}, "seen": {}}, tmp_path)
+    state = State({"run": (run := {"best": model.weight.detach(), "model": model}), "seen": (seen := {})})
+    seen["since"] = 1
+    assert state.put_back(state.read(tmp_path), undoing=True) == [] and seen == {}
+    assert not run["best"].any() and model.weight.all()

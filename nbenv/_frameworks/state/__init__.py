@@ -115,8 +115,7 @@ class State:
 
     def _plan(self, saved: Mapping[str, Any], leaving: Collection[str] = (), undoing: bool = False) -> Restorer:
         wanted = {name: value for name, value in self.objects.items() if name not in leaving}
-        restorer = Restorer(HANDLERS, wanted, self._start, saved)
-        restorer.is_undoing = undoing
+        restorer = Restorer(HANDLERS, wanted, self._start, saved, is_undoing=undoing)
         restorer.plan()
         return restorer
 

@@ -160,8 +160,17 @@ class Saver(_Walk):
 class Restorer(_Walk):
     """Puts a saved state back in two steps: `plan` checks all that it can and changes nothing, and `apply` changes."""
 
-    def __init__(self, handlers: Handlers, objects: Mapping[str, Any], start: Start, saved: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        handlers: Handlers,
+        objects: Mapping[str, Any],
+        start: Start,
+        saved: Mapping[str, Any],
+        *,
+        is_undoing: bool,
+    ) -> None:
         super().__init__(handlers, objects, start)
+        self.is_undoing = is_undoing  # a key that has come since the state was given is deleted
         notes: Notes | None = getattr(saved, "notes", None)
         self._saved, self.has_notes, self.notes = saved, notes is not None, notes or Notes()
         self._held: Mapping[str, Any] = getattr(saved, "held", {})
@@ -172,7 +181,6 @@ class Restorer(_Walk):
 
     def _begin(self) -> None:
         self.kept: list[str] = []
-        self.is_undoing = False  # a key that has come since the state was given is deleted
         self._claimed = dict(self._reserved)
         self._restored: dict[tuple[int, bool], tuple[Any, Any, Any]] = {}  # the saved value, the live one, the result
         self._loads: list[tuple[Place, Callable[[], object]]] = []
