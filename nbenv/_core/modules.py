@@ -1,4 +1,4 @@
-"""Finds modules without importing them or their parents."""
+"""Finds modules, and recognises their classes, without importing them or their parents."""
 
 from __future__ import annotations
 
@@ -46,6 +46,12 @@ def has_code(name: str) -> bool:
         "-packages" in folder or any(file.endswith((".py", ".so", ".pyd")) for file in list_folder(folder))
         for folder in spec.submodule_search_locations or ()
     )
+
+
+def is_a(value: object, module: str, name: str) -> bool:
+    """Whether a value is of a library's class. It imports nothing: without the library, no value can be."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return isinstance(kind, type) and isinstance(value, kind)
 
 
 def namespace_of(module: object) -> Mapping[str, Any]:

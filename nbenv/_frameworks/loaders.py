@@ -19,8 +19,8 @@ from functools import partial
 from itertools import count, islice
 from typing import Any
 
+from nbenv._core.modules import is_a
 from nbenv._frameworks import generators, sources
-from nbenv._frameworks.settings import is_a
 
 _DRAWN_AT_ONCE = 256  # batches of indices
 _SAME_OPTIONS = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "persistent_workers")

@@ -54,9 +54,9 @@ def weigh(value: object) -> tuple[int, int]:
 
 def device_of(value: Any) -> str | None:
     """Names the device of a torch tensor, or of a model's first parameter. None for anything else."""
-    if _is_a(value, "torch.nn", "Module"):
+    if _has_type(value, "torch.nn", "Module"):
         value = next(value.parameters(), None)
-    return str(value.device) if _is_a(value, "torch", "Tensor") else None
+    return str(value.device) if _has_type(value, "torch", "Tensor") else None
 
 
 def _blocks(value: Any, depth: int) -> Iterator[Block]:
@@ -64,24 +64,24 @@ def _blocks(value: Any, depth: int) -> Iterator[Block]:
 
     Only known types are looked into: asking any other object for an attribute could run its code.
     """
-    if _is_a(value, "torch", "Tensor"):
+    if _has_type(value, "torch", "Tensor"):
         if value.device.type in ("cpu", "cuda", "mps", "xpu") and not value.is_sparse:
             storage = value.untyped_storage()
             yield storage.data_ptr(), value.device.type != "cpu", storage.nbytes()
         if value.is_leaf and value.grad is not None:
             yield from _blocks(value.grad, depth)
-    elif _is_a(value, "torch.nn", "Module"):
+    elif _has_type(value, "torch.nn", "Module"):
         for tensor in (*value.parameters(), *value.buffers()):
             yield from _blocks(tensor, depth)
-    elif _is_a(value, "torch.optim", "Optimizer"):
+    elif _has_type(value, "torch.optim", "Optimizer"):
         yield from _blocks(dict(value.state), depth)
-    elif _is_a(value, "jax", "Array"):
+    elif _has_type(value, "jax", "Array"):
         if not value.is_deleted():
             yield id(value), any(device.platform != "cpu" for device in value.devices()), value.nbytes
-    elif _is_a(value, "numpy", "ndarray") or _is_a(value, "mlx.core", "array"):
-        if not _is_a(value, "numpy", "memmap"):
+    elif _has_type(value, "numpy", "ndarray") or _has_type(value, "mlx.core", "array"):
+        if not _has_type(value, "numpy", "memmap"):
             yield id(value), False, value.nbytes
-    elif _is_a(value, "pandas", "DataFrame"):
+    elif _has_type(value, "pandas", "DataFrame"):
         yield id(value), False, int(value.memory_usage().sum())
     elif type(value) in (bytes, bytearray, str):
         yield id(value), False, sys.getsizeof(value)
@@ -92,6 +92,7 @@ def _blocks(value: Any, depth: int) -> Iterator[Block]:
             yield from _blocks(item, depth - 1)
 
 
-def _is_a(value: object, module: str, name: str) -> bool:
+def _has_type(value: object, module: str, name: str) -> bool:
+    """Like `is_a`, but it does not ask the value for its `__class__`, which could run its code."""
     kind = getattr(sys.modules.get(module), name, None)
     return isinstance(kind, type) and issubclass(type(value), kind)

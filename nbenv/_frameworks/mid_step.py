@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from nbenv._frameworks.settings import contents, is_a, unwrapped
+from nbenv._core.modules import is_a
+from nbenv._frameworks.settings import contents, unwrapped
 from nbenv._frameworks.state import Misfit, Snapshot, State
 
 FOLDER = "nbenv-gradients"

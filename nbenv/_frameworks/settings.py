@@ -11,6 +11,7 @@ from itertools import islice
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
+from nbenv._core.modules import is_a
 from nbenv._core.redaction import is_secret_name, mask_secrets
 
 Settings = dict[str, dict[str, str]]  # by part, such as "optimizer" or "model.fc1", and then by the setting's name
@@ -272,9 +273,3 @@ def unwrapped(value: Any) -> Any:
 def _is_scheduler(value: object) -> bool:
     """Whether it steers a torch optimizer. timm's schedulers, and many a user's, have no base class of torch's."""
     return is_a(_attributes(value).get("optimizer"), "torch.optim", "Optimizer") and hasattr(value, "step")
-
-
-def is_a(value: object, module: str, name: str) -> bool:
-    """Whether a value is of a library's class. It imports nothing: without the library, no value can be."""
-    kind = getattr(sys.modules.get(module), name, None)
-    return isinstance(kind, type) and isinstance(value, kind)

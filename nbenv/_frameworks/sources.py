@@ -13,8 +13,8 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
+from nbenv._core.modules import is_a
 from nbenv._frameworks import generators
-from nbenv._frameworks.settings import is_a
 
 _DEPTH = 4
 _MOST_ITEMS = 50  # of one container. A generator does not hide among a run's results

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from nbenv._app.looping.finished import Finished, checksum, is_array, is_in_memory, is_label
 from nbenv._app.looping.packing import pack, unpack
 from nbenv._app.telling import warn
+from nbenv._core.modules import is_a
 from nbenv._frameworks import loaders
-from nbenv._frameworks.settings import is_a
 from nbenv._frameworks.state import is_stateful
 
 Position = dict[str, Any]

@@ -7,7 +7,7 @@ from collections import UserList, deque
 from pathlib import PurePath
 from typing import Any
 
-from nbenv._frameworks.settings import is_a
+from nbenv._core.modules import is_a
 
 _PLAIN = (str, bytes, int, float, type(None), PurePath)
 _SAMPLED = 64  # values of an array, or rows of a table

@@ -11,9 +11,9 @@ from collections.abc import Iterable, Iterator
 from types import FrameType, GeneratorType
 from typing import Any, cast
 
+from nbenv._core.modules import is_a
 from nbenv._core.records import NbenvError
 from nbenv._frameworks import loaders
-from nbenv._frameworks.settings import is_a
 
 # These keep a place of their own, which would start from 0 when the loop inside them resumes.
 _COUNTING = (enumerate, zip, itertools.islice)

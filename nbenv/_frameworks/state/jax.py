@@ -7,6 +7,7 @@ import sys
 import zlib
 from typing import Any
 
+from nbenv._core.modules import is_a
 from nbenv._frameworks.state.array_file import Stored
 from nbenv._frameworks.state.errors import Misfit, no_object, require_same_names, require_same_shape
 from nbenv._frameworks.state.places import Place
@@ -15,7 +16,7 @@ from nbenv._frameworks.state.walk import PLAIN, Handler, Restorer, Saver
 
 
 def is_array(value: object) -> bool:
-    return "jax" in sys.modules and isinstance(value, sys.modules["jax"].Array)
+    return is_a(value, "jax", "Array")
 
 
 def require_at_hand(array: Any, place: Place) -> None:

@@ -5,16 +5,12 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from nbenv._core.modules import is_regular
+from nbenv._core.modules import is_a, is_regular
 from nbenv._frameworks.state import frozen
 from nbenv._frameworks.state.array_file import Stored
 from nbenv._frameworks.state.errors import Misfit, require_same_names, require_same_shape
 from nbenv._frameworks.state.places import Place
 from nbenv._frameworks.state.walk import Handler, Restorer, Saver
-
-
-def _is_a(value: object, module: str, name: str) -> bool:
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
 def _to_numpy(array: Any) -> Any:
@@ -34,7 +30,7 @@ class Arrays(Handler):
     name = "mlx array"
 
     def takes(self, value: Any) -> bool:
-        return _is_a(value, "mlx.core", "array")
+        return is_a(value, "mlx.core", "array")
 
     def can_fill(self, value: Any) -> bool:
         return True
@@ -81,7 +77,7 @@ class Modules(Handler):
     name, is_object = "mlx module", True
 
     def takes(self, value: Any) -> bool:
-        return _is_a(value, "mlx.nn", "Module")
+        return is_a(value, "mlx.nn", "Module")
 
     def save(self, value: Any, place: Place, saver: Saver) -> Any:
         weights, trained = _arrays_of(value.parameters()), _arrays_of(value.trainable_parameters())
@@ -109,7 +105,7 @@ class Optimizers(Handler):
     name, is_object = "mlx optimizer", True
 
     def takes(self, value: Any) -> bool:
-        return _is_a(value, "mlx.optimizers", "Optimizer")
+        return is_a(value, "mlx.optimizers", "Optimizer")
 
     def save(self, value: Any, place: Place, saver: Saver) -> Any:
         return self.tagged(saver.save([each.state for each in _parts_of(value)], place.inside(".state")))

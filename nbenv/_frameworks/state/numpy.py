@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from nbenv._core.modules import is_a
 from nbenv._frameworks.generators import without_arrays
 from nbenv._frameworks.state.array_file import Stored, is_from_ml_dtypes
 from nbenv._frameworks.state.errors import Misfit
@@ -91,7 +92,7 @@ class Dtypes(Handler):
     name = "dtype"
 
     def takes(self, value: Any) -> bool:
-        return "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].dtype)
+        return is_a(value, "numpy", "dtype")
 
     def save(self, value: Any, place: Place, saver: Saver) -> Any:
         return self.tagged(saver.save(sys.modules["numpy"].empty(0, value), place))

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from nbenv._core.modules import is_a
 from nbenv._core.records import NbenvError
 from nbenv._frameworks import generators
 from nbenv._frameworks.state.errors import Misfit, causes
@@ -32,8 +33,7 @@ _INDEX_CLASSES = {
 
 
 def is_sharded(value: object) -> bool:
-    dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
-    return bool(dtensor and isinstance(value, dtensor))
+    return is_a(value, "torch.distributed.tensor", "DTensor")
 
 
 class Writer:

@@ -6,6 +6,7 @@ import io
 import sys
 from typing import Any
 
+from nbenv._core.modules import is_a
 from nbenv._frameworks import generators
 from nbenv._frameworks.state import shards
 from nbenv._frameworks.state.array_file import Stored
@@ -15,13 +16,8 @@ from nbenv._frameworks.state.places import Place
 from nbenv._frameworks.state.walk import Handler, Pending, Restorer, Saver
 
 
-def _is_a(value: object, *names: str) -> bool:
-    torch = sys.modules.get("torch")
-    return bool(torch and isinstance(value, tuple(getattr(torch, name) for name in names)))
-
-
 def is_tensor(value: object) -> bool:
-    return _is_a(value, "Tensor")
+    return is_a(value, "torch", "Tensor")
 
 
 def is_dense(tensor: Any) -> bool:
@@ -155,7 +151,7 @@ class Descriptions(Handler):
     """The values that describe a tensor, which torch stores itself."""
 
     def takes(self, value: Any) -> bool:
-        return _is_a(value, "dtype", "device", "Size", "qscheme")
+        return any(is_a(value, "torch", name) for name in ("dtype", "device", "Size", "qscheme"))
 
     def save(self, value: Any, place: Place, saver: Saver) -> Any:
         saver.needs_torch = True
@@ -166,7 +162,7 @@ class Generators(Handler):
     name, is_generator = "torch generator", True
 
     def takes(self, value: Any) -> bool:
-        return _is_a(value, "Generator")
+        return is_a(value, "torch", "Generator")
 
     def save(self, value: Any, place: Place, saver: Saver) -> Any:
         return self.tagged([str(value.device), generators.to_text(value.get_state())])

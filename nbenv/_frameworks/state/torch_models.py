@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
+from nbenv._core.modules import is_a
 from nbenv._frameworks import generators
 from nbenv._frameworks.state import frozen, shards
 from nbenv._frameworks.state.errors import Misfit, require_same_names
@@ -25,7 +26,7 @@ class Modules(Stateful):
     """Their weights are stored under the names that they have, and are renamed if a wrapper has come or gone."""
 
     def takes(self, value: Any) -> bool:
-        return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
+        return is_a(value, "torch.nn", "Module")
 
     def is_loader(self, value: Any) -> bool:
         return False  # though a Sequential can be iterated
@@ -119,7 +120,7 @@ def _fingerprint(weight: Any) -> str:
 
 class Optimizers(Stateful):
     def takes(self, value: Any) -> bool:
-        return "torch" in sys.modules and isinstance(value, sys.modules["torch"].optim.Optimizer)
+        return is_a(value, "torch.optim", "Optimizer")
 
     def restore(self, live: Any, saved: Any, place: Place, restorer: Restorer) -> Any:
         if FlatOptimizers().takes(live):
