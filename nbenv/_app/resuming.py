@@ -20,6 +20,7 @@ from nbenv._core.records import NbenvError
 from nbenv._core.system import explain
 from nbenv._core.words import listing
 from nbenv._frameworks import generators, settings
+from nbenv._frameworks.ranks import Exchange, own_rank
 from nbenv._frameworks.state import Damaged, Misfit, Snapshot, State
 from nbenv._storage.saving import checkpoints as stored
 from nbenv._storage.saving.checkpoints import Checkpoint
@@ -63,8 +64,8 @@ class Resumer:
         on_saved: Callable[[Checkpoint], None],
     ) -> None:
         self.state, self.folder, self._known = state, folder, known
-        self.is_quiet, self._lacks_drive, self.on_saved = is_quiet, lacks_drive, on_saved
-        self.exchange = generators.Exchange(folder.path)
+        self._is_quiet, self._lacks_drive, self.on_saved = is_quiet, lacks_drive, on_saved
+        self._exchange = Exchange(folder.path)
         self._has_started_over = False
         self._told: set[str] = set()
         # Until restore() shows that the objects are new, a plain value may be a result rather than a setting.
@@ -135,7 +136,7 @@ class Resumer:
         found = edits.find_edits(began, self._known, self.state.objects)
         self.settings = edits.carried_on(began, self._as_new(), found)
         found += edits.overridden(set_by_hand, self._known)
-        if found and not generators.rank():
+        if found and not own_rank():
             warn(edits.edits_warning(found, saved.path, has_config=self.folder.config is not None))
         self._warn_of_a_missing_scheduler()
 
@@ -144,14 +145,14 @@ class Resumer:
         self.folder.claim_line()
         self.settings = self._as_new()
         used = [name for name, known in self._known.items() if known.is_used]
-        news = [] if generators.rank() else first_words.fresh_start_news(self.folder.path, self.folder.config, used)
-        if news or not self.is_quiet:
+        news = [] if own_rank() else first_words.fresh_start_news(self.folder.path, self.folder.config, used)
+        if news or not self._is_quiet:
             say(" ".join([f"Starting afresh: there is no checkpoint in {self.folder.path}.", *news]))
         self._warn_of_a_missing_scheduler()
 
     def start_over(self) -> None:
         current_session().store.wait_for_saves()
-        if generators.rank():
+        if own_rank():
             self._has_started_over = True
         elif kept := self.folder.start_over():
             say(f"The checkpoints are now in {kept}. Take start_over() out again, or the next Run all starts over too.")
@@ -193,7 +194,7 @@ class Resumer:
     def _warn_of_a_missing_scheduler(self) -> None:
         names: list[str] = []
         with failing_alone("Looking for schedulers"):
-            names = [] if generators.rank() else settings.lacking_a_scheduler(self.state.objects)
+            names = [] if own_rank() else settings.lacking_a_scheduler(self.state.objects)
         if names and self.is_new_topic("scheduler"):
             warn(
                 f"{names[0]!r} has had a scheduler, and none is in the state. After a resume, its learning rate will "
@@ -221,20 +222,21 @@ class Resumer:
     def saving(self, checkpoint: Checkpoint, place: object, *, by_hand: bool) -> Iterator[Path]:
         """Yields a folder for the user's own files, and then saves the state with them."""
         current_session().store.wait_for_saves()
-        if generators.rank():
+        if own_rank():
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as unused:
                 yield Path(unused)
             self._has_started_over = False
             if self.state.objects:  # every rank is asked for its state, since a sharded model gathers it from them all
                 snapshot = self.state.snapshot()
-                self.exchange.offer(checkpoint.step, snapshot.device_types)
+                self._exchange.offer(checkpoint.step, snapshot.capture_generators())
                 self.write_own_part(snapshot, checkpoint.step)
             return
         notes: list[Note] = []
 
         def take() -> Content:
             snapshot = self.state.snapshot()
-            return self.content({"": snapshot}, self.exchange.collect(checkpoint.step, snapshot.device_types), place)
+            random = self._exchange.collect(checkpoint.step, snapshot.capture_generators())
+            return self.content({"": snapshot}, random, place)
 
         def finish(folder: Path) -> None:
             if self.state.objects:

@@ -7,7 +7,7 @@ import warnings
 from types import FrameType
 from typing import TextIO
 
-from nbenv._frameworks import generators
+from nbenv._frameworks.ranks import own_rank
 from nbenv._hosts.frontends import current_shell
 from nbenv._views import escape, text
 
@@ -19,7 +19,7 @@ def stream() -> TextIO:
 
 def say(message: str) -> None:
     """Prints a line, from the first rank only."""
-    if not generators.rank():
+    if not own_rank():
         text.write(escape.printable(f"nbenv: {message}"), stream())
 
 

@@ -5,76 +5,26 @@ from __future__ import annotations
 import json
 import random
 import sys
-import time
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from nbenv._core.log import failing_alone
 from nbenv._frameworks import running
-from nbenv._frameworks.launch import current_rank, is_first
+from nbenv._frameworks.ranks import own_rank, process_group
 
 _FILE = "nbenv-random.json"
 _DEVICE_TYPES = ("cuda", "mps", "xpu")
-_WAIT_SECONDS, _SHORT_WAIT_SECONDS = 10.0, 0.2
 
 
-def rank() -> int:
-    """Also in a process group that was made by hand, with none of a launcher's variables."""
-    if group := process_group():
-        return int(group.get_rank())
-    if is_first():
-        return 0
-    return max(1, launched.world if (launched := current_rank()) else 1)
-
-
-class InUse(set[str]):
-    """The types of device that a state's tensors are on, with the generators that the state itself holds."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.held: dict[str, Any] = {}  # as JSON data, by place. Each rank may have seeded them in its own way
-
-
-class Exchange:
-    """Brings every rank's generators to rank 0, through torch.distributed's key-value store.
-
-    A collective call would hang the run of anyone who saves only `if rank == 0`.
-    """
-
-    def __init__(self, folder: Path) -> None:
-        self._prefix = f"nbenv/{folder}"
-        self._wait = _WAIT_SECONDS
-
-    def offer(self, step: int, device_types: Collection[str]) -> None:
-        if process_group():
-            shared_store().set(f"{self._prefix}/{step}/{rank()}", json.dumps(capture(device_types)))
-
-    def collect(self, step: int, device_types: Collection[str]) -> dict[str, Any]:
-        """Returns the generators of each rank that has offered them in time, with this one's."""
-        states = {"0": capture(device_types)}
-        if group := process_group():
-            store, deadline = shared_store(), time.monotonic() + self._wait
-            keys = {other: f"{self._prefix}/{step}/{other}" for other in range(1, group.get_world_size())}
-            while keys and not store.check(list(keys.values())) and time.monotonic() < deadline:
-                time.sleep(0.005)
-            for other, key in keys.items():
-                if store.check([key]):
-                    states[str(other)] = json.loads(store.get(key))
-                    store.delete_key(key)
-            self._wait = _WAIT_SECONDS if len(states) > len(keys) else _SHORT_WAIT_SECONDS
-        return states
-
-
-def write(folder: Path, states: dict[str, Any]) -> Path:
+def write(folder: Path, states: dict[str, Any]) -> None:
     (folder / _FILE).write_text(json.dumps(states))
-    return folder / _FILE
 
 
 def read(folder: Path) -> dict[str, Any]:
-    """This rank's. Another's would make two ranks draw the same numbers. Raises ValueError for a damaged file."""
+    """Reads this rank's generators, since another's would draw the same numbers. Raises ValueError if damaged."""
     try:
-        return dict(json.loads((folder / _FILE).read_bytes()).get(str(rank()), {}))
+        return dict(json.loads((folder / _FILE).read_bytes()).get(str(own_rank()), {}))
     except FileNotFoundError:
         return {}
 
@@ -84,18 +34,19 @@ def read_held(folder: Path) -> dict[str, Any]:
 
     A rank that the saved run did not have gets None for those that differed among the ranks.
     """
-    if not (rank() and (folder / _FILE).exists()):
+    if not (own_rank() and (folder / _FILE).exists()):
         return {}
     ranks = {number: states.get("held", {}) for number, states in json.loads((folder / _FILE).read_bytes()).items()}
-    if str(rank()) in ranks:
-        return dict(ranks[str(rank())])
+    if str(own_rank()) in ranks:
+        return dict(ranks[str(own_rank())])
     return {place: None for held in ranks.values() for place in held if held[place] != ranks["0"].get(place)}
 
 
-def capture(device_types: Collection[str]) -> dict[str, Any]:
+def capture(device_types: Collection[str], held: dict[str, Any] | None = None) -> dict[str, Any]:
     """Returns the generators of the libraries that are loaded, as JSON data. It starts no device.
 
     `device_types` are those that the state's tensors are on, which must be running for that reason.
+    `held` are the state's own generators, which each rank may have seeded in its own way.
     """
     states: dict[str, Any] = {"python": random.getstate()}
     if numpy := sys.modules.get("numpy"):
@@ -109,8 +60,8 @@ def capture(device_types: Collection[str]) -> dict[str, Any]:
             states["mlx"] = mx.random.state[0].tolist()
     if seeds := _keras_seeds():
         states["keras"] = sys.modules["keras"].ops.convert_to_numpy(seeds.state).tolist()
-    if isinstance(device_types, InUse) and process_group():
-        states["held"] = device_types.held
+    if held is not None and process_group():
+        states["held"] = held
     return states
 
 
@@ -119,8 +70,7 @@ def put_back(states: dict[str, Any]) -> None:
     if "keras" in states and "keras" in sys.modules:  # first, since making its generator draws from Python's
         sys.modules["keras.src.random.seed_generator"].global_seed_generator().state.assign(states["keras"])
     if "python" in states:
-        version, words, gauss = states["python"]
-        random.setstate((version, tuple(words), gauss))
+        set_python_state(random, states["python"])
     if "numpy" in states and "numpy" in sys.modules:
         sys.modules["numpy"].random.set_state(states["numpy"])
     if "torch" in states and "torch" in sys.modules:
@@ -159,6 +109,12 @@ def _put_back_torch(torch: Any, states: dict[str, str]) -> None:
                     module.set_rng_state(from_text(states[kind]))
 
 
+def set_python_state(generator: Any, state: Any) -> None:
+    """Gives the module `random`, or a `random.Random`, a state that has been through JSON."""
+    version, words, gauss = state
+    generator.setstate((version, tuple(words), gauss))
+
+
 def without_arrays(state: object) -> Any:
     """Turns the state of one of NumPy's generators into JSON data, which it accepts too."""
     return json.loads(json.dumps(state, default=lambda array: array.tolist()))
@@ -187,13 +143,3 @@ def _keras_seeds() -> Any:
     """Returns the generator of Keras's random functions that are given no seed, if one has been called."""
     settings = sys.modules.get("keras.src.backend.common.global_state")
     return settings.get_global_attribute("global_seed_generator") if settings else None
-
-
-def process_group() -> Any:
-    distributed = sys.modules.get("torch.distributed")
-    return distributed if distributed and distributed.is_available() and distributed.is_initialized() else None
-
-
-def shared_store() -> Any:
-    """Returns the key-value store that the ranks of the process group share."""
-    return process_group().distributed_c10d._get_default_store()

@@ -20,7 +20,8 @@ from itertools import count, islice
 from typing import Any
 
 from nbenv._core.modules import is_a
-from nbenv._frameworks import generators, sources
+from nbenv._frameworks import random_sources
+from nbenv._frameworks.ranks import own_rank
 
 _DRAWN_AT_ONCE = 256  # batches of indices
 _SAME_OPTIONS = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "persistent_workers")
@@ -56,12 +57,12 @@ class Reader:
 
     def inexactness(self) -> str | None:
         """Names a generator that no seed of ours reaches, if there is one."""
-        if name := sources.private_generator(self._base.dataset):
+        if name := random_sources.private_generator(self._base.dataset):
             return f"dataset{name}"
         for sampler in self._samplers:
             attributes = getattr(sampler, "__dict__", {})
             for key, value in attributes.items():
-                if not is_a(value, "torch", "Generator") and sources.private_generator([value], depth=0):
+                if not is_a(value, "torch", "Generator") and random_sources.private_generator([value], depth=0):
                     return f"sampler.{key}"
         return None
 
@@ -126,7 +127,7 @@ class Reader:
 
     def order(self, seeds: Sequence[int], epoch: int) -> Iterator[tuple[int, Any]]:
         """Yields the seed and the indices of each batch of a pass. `epoch` is the place in the loop around it."""
-        indices, first_seed = None, _mix(seeds[0], generators.rank())
+        indices, first_seed = None, _mix(seeds[0], own_rank())
         for number in count(0, _DRAWN_AT_ONCE):
             with _generators_kept(self._generators()), self._in_epoch(epoch):
                 _seed(*(_mix(seed, number) for seed in seeds))

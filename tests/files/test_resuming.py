@@ -161,7 +161,7 @@ model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(torch.nn.D
 optimizer, losses = torch.optim.Adam(model.parameters(), 0.05), []
 checkpoints, mark = env.checkpoints(dict(model=model, optimizer=optimizer, losses=losses)), die_in_third_step(None if rank else share)
 if only_rank_0_saves:
-    checkpoints._resumer.exchange._wait = 0.1
+    checkpoints._resumer._exchange._wait = 0.1
 for step in range(first := checkpoints.restore(), 8):
     mark()
     x = torch.randn(32, 8)

@@ -14,9 +14,9 @@ from nbenv._app.telling import say, warn
 from nbenv._core.records import NbenvError
 from nbenv._core.system import System
 from nbenv._core.words import GIB, MIB, size
-from nbenv._frameworks import generators, mid_step, settings, sources
+from nbenv._frameworks import mid_step, random_sources, settings
 from nbenv._frameworks.mid_step import MidStep
-from nbenv._frameworks.ranks import current_ranks
+from nbenv._frameworks.ranks import current_ranks, own_rank
 from nbenv._frameworks.state import Damaged, Misfit, Snapshot, State, is_stateful
 from nbenv._hardware import memory
 from nbenv._storage.saving import checkpoints as stored
@@ -43,10 +43,10 @@ class Keeper:
 
     def capture_generators(self) -> dict[str, Any]:
         started = current_session().framework_notes.started.values()
-        return sources.capture(self._objects, {trial.backend or "" for trial in started})
+        return random_sources.capture(self._objects, {trial.backend or "" for trial in started})
 
     def put_back_generators(self, captured: dict[str, Any]) -> None:
-        sources.put_back(self._objects, captured)
+        random_sources.put_back(self._objects, captured)
 
     # Restoring
 
@@ -56,11 +56,11 @@ class Keeper:
         if not places:
             return None
         self._last_places, count = places, self.ranks.count if self.ranks else 1
-        if len(places) != count and not generators.rank() and self._resumer.is_new_topic("ranks"):
+        if len(places) != count and not own_rank() and self._resumer.is_new_topic("ranks"):
             warn(
                 f"The checkpoint is from {len(places)} ranks, and this run has {count}, so it will not be the same run."
             )
-        place: dict[str, Any] = places.get(str(generators.rank()), places["0"])
+        place: dict[str, Any] = places.get(str(own_rank()), places["0"])
         return place
 
     def put_back_the_rest(self, checkpoint: Path, place: dict[str, Any]) -> None:
@@ -98,7 +98,7 @@ class Keeper:
         self._passes_waited += 1
         if not is_exact and can_wait and self._passes_waited < _LONGEST_WAIT_FOR_A_STEP:
             return False
-        if not is_exact and not generators.rank() and self._resumer.is_new_topic("accumulating"):
+        if not is_exact and not own_rank() and self._resumer.is_new_topic("accumulating"):
             warn(
                 f"Step {step} is saved while accelerate or DDP's no_sync() is accumulating gradients, so the first "
                 "update after a resume from it will differ from an unbroken run's."
@@ -117,7 +117,7 @@ class Keeper:
             snapshots[mid_step.FOLDER] = gradients
         place = {**place, "mid_step": self._mid_step.describe(), "own_values": self._own_values()}
         place["changed"] = settings.changed_by_the_run(self._objects, resumer.settings)
-        gathered = self.gather(f"saving step {step}", [place, generators.capture(snapshots[""].device_types)])
+        gathered = self.gather(f"saving step {step}", [place, snapshots[""].capture_generators()])
         places, random = ({str(rank): each[part] for rank, each in enumerate(gathered)} for part in (0, 1))
         self._last_places, content = places, resumer.content(snapshots, random, places)
         checkpoint = Checkpoint(path=resumer.folder.path / stored.name_of(step), step=step, metric=metric)
@@ -127,7 +127,7 @@ class Keeper:
             self.saved_step = step
             return partial(tell, notes)
 
-        if generators.rank():
+        if own_rank():
             for snapshot in snapshots.values():
                 resumer.write_own_part(snapshot, step)
         elif not wait and self._detach(snapshots.values()):
@@ -184,7 +184,7 @@ class Keeper:
                 values[name] = packed
             elif self._resumer.is_new_topic(f"rank 0's {name}"):
                 say(f"{name!r} is over {size(_LARGEST_OWN_VALUE)}, so a resume will give every rank that of rank 0.")
-        return values if generators.rank() else {}
+        return values if own_rank() else {}
 
 
 def _free_ram() -> int:

@@ -11,7 +11,7 @@ from typing import Any
 from nbenv._app.looping.level import Level
 from nbenv._core.log import failing_alone
 from nbenv._core.words import duration
-from nbenv._frameworks import generators
+from nbenv._frameworks.ranks import own_rank
 from nbenv._hosts.frontends import current_shell
 from nbenv._views import escape, html, text
 
@@ -21,7 +21,7 @@ _SECONDS_IN_A_LOG = 60.0
 
 class Progress:
     def __init__(self) -> None:
-        self.due_at = math.inf if generators.rank() else 0.0
+        self.due_at = math.inf if own_rank() else 0.0
         self._is_in_notebook = hasattr(current_shell(), "kernel")
         self._is_live = self._is_in_notebook or (sys.stderr is not None and sys.stderr.isatty())
         self._output: Any = None

@@ -14,8 +14,7 @@ from nbenv._app.resuming import Resumer
 from nbenv._app.session import current_session
 from nbenv._app.telling import say, warn
 from nbenv._core.log import failing_alone
-from nbenv._frameworks import generators
-from nbenv._frameworks.ranks import Ranks, current_ranks
+from nbenv._frameworks.ranks import Ranks, current_ranks, own_rank
 from nbenv._hosts.frontends import is_called_from
 from nbenv._storage.saving import checkpoints as stored
 from nbenv._storage.saving.checkpoints import Checkpoint
@@ -41,7 +40,7 @@ class _Callback:
         self._timer, self._ranks, self._pause = Timer(), current_ranks(), None
         self._last_chance = self._save_began = time.monotonic()
         folder, session = self._resumer.folder.path, current_session()
-        if os.path.realpath(args.output_dir) != os.path.realpath(folder) and not generators.rank():
+        if os.path.realpath(args.output_dir) != os.path.realpath(folder) and not own_rank():
             warn(f"Trainer saves in {args.output_dir}, but latest() looks in {folder}. Give that as `output_dir`.")
         if not args.save_total_limit:
             say("Trainer keeps every checkpoint, which can fill the disk. `save_total_limit=3` keeps the newest three.")

@@ -6,7 +6,7 @@ from collections import deque
 from typing import Any
 
 from nbenv._core.log import log_failure
-from nbenv._frameworks.generators import process_group
+from nbenv._frameworks.ranks import process_group
 from nbenv._frameworks.state.containers import lacks_its_factory
 from nbenv._frameworks.state.places import Place
 from nbenv._frameworks.state.walk import Handler, Pending, Restorer, Saver, are_plain, is_stateful

@@ -10,6 +10,7 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
+from nbenv._frameworks.generators import set_python_state
 from nbenv._frameworks.state.array_file import Stored
 from nbenv._frameworks.state.errors import not_data
 from nbenv._frameworks.state.places import Place
@@ -89,6 +90,5 @@ class RandomGenerators(Handler):
 
     def restore(self, live: Any, saved: Any, place: Place, restorer: Restorer) -> Any:
         generator = live if self.takes(live) else random.Random()
-        version, words, gauss = saved
-        restorer.load_later(place, generator.setstate, (version, tuple(words), gauss))
+        restorer.load_later(place, set_python_state, generator, saved)
         return generator

@@ -14,7 +14,7 @@ from typing import Any
 
 from nbenv._core.modules import is_a
 from nbenv._core.records import NbenvError
-from nbenv._frameworks import generators
+from nbenv._frameworks.ranks import own_rank, process_group, shared_store
 from nbenv._frameworks.state.errors import Misfit, causes
 
 FOLDER = "nbenv-shards"
@@ -45,8 +45,8 @@ class Writer:
 
     def write_with_the_others(self, folder: Path) -> list[Path]:
         """On rank 0: tells the other ranks the folder, and returns what all have written."""
-        store, folder = generators.shared_store(), (folder / FOLDER).absolute()
-        turn, others = self._take_turn(), range(1, generators.process_group().get_world_size())
+        store, folder = shared_store(), (folder / FOLDER).absolute()
+        turn, others = self._take_turn(), range(1, process_group().get_world_size())
         deadline, is_ready = time.monotonic() + _WAIT_SECONDS, False
         try:
             while late := [rank for rank in others if store.add(f"nbenv/shards/turn/{rank}", 0) < turn]:
@@ -67,7 +67,7 @@ class Writer:
         return [folder, *sorted(folder.iterdir())]
 
     def join_rank_0(self) -> None:
-        store, key = generators.shared_store(), f"nbenv/shards/folder/{self._take_turn()}/{generators.rank()}"
+        store, key = shared_store(), f"nbenv/shards/folder/{self._take_turn()}/{own_rank()}"
         folder = store.get(key).decode()
         store.delete_key(key)
         if folder != _CANCELLED:
@@ -79,12 +79,12 @@ class Writer:
 
     def _take_turn(self) -> int:
         """Counts this rank's sharded saves, so that all ranks have the same number for the same one."""
-        return int(generators.shared_store().add(f"nbenv/shards/turn/{generators.rank()}", 1))
+        return int(shared_store().add(f"nbenv/shards/turn/{own_rank()}", 1))
 
     def _tell(self, turn: int, folder: str) -> None:
         self._has_told = True
-        for rank in range(1, generators.process_group().get_world_size()):
-            generators.shared_store().set(f"nbenv/shards/folder/{turn}/{rank}", folder)
+        for rank in range(1, process_group().get_world_size()):
+            shared_store().set(f"nbenv/shards/folder/{turn}/{rank}", folder)
 
     def _write(self, folder: Path) -> None:
         import torch.distributed.checkpoint as dcp

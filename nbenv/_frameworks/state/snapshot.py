@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nbenv._core.words import MIB, size
+from nbenv._frameworks import generators
 from nbenv._frameworks.state import files, shards
 from nbenv._frameworks.state.buffers import Buffers, Need
 from nbenv._frameworks.state.walk import Saver
@@ -25,7 +26,7 @@ class Snapshot:
         self._tensors, self._buffers = _Tensors(saver.tensors), buffers
         self._shards = shards.Writer(saver.shards) if saver.shards else None
         self._is_detached = False
-        self.device_types = saver.device_types
+        self._device_types, self._generators = saver.device_types, saver.generators
         self.is_sharded = bool(saver.shards)  # every rank has a part to write, so none can write in the background
         self.note = self._note(saver)  # a sentence for the user, which the caller says once
 
@@ -35,6 +36,10 @@ class Snapshot:
         if self._is_detached:
             return 0
         return self._buffers.new_bytes(self._needs) + self._tensors.unbuffered_bytes + self._arrays.bytes_to_fetch()
+
+    def capture_generators(self) -> dict[str, Any]:
+        """Returns this rank's random generators, with those of the devices that the state is on."""
+        return generators.capture(self._device_types, self._generators)
 
     def detach(self) -> None:
         """Copies all that it shares with the objects, so that another thread can write it while they change.

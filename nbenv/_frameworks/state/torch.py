@@ -8,6 +8,7 @@ from typing import Any
 
 from nbenv._core.modules import is_a
 from nbenv._frameworks import generators
+from nbenv._frameworks.ranks import process_group
 from nbenv._frameworks.state import shards
 from nbenv._frameworks.state.array_file import Stored
 from nbenv._frameworks.state.errors import require_same_shape
@@ -109,7 +110,7 @@ def _device_named(name: str | None) -> Any:
         return sys.modules["torch_xla"].device() if "torch_xla" in sys.modules else None
     if not generators.is_available(torch, kind):
         return None
-    is_there = index and not generators.process_group() and int(index) < getattr(torch, kind).device_count()
+    is_there = index and not process_group() and int(index) < getattr(torch, kind).device_count()
     return torch.device(name if is_there else kind)
 
 

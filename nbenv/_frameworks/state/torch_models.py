@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from nbenv._core.modules import is_a
-from nbenv._frameworks import generators
+from nbenv._frameworks.ranks import process_group
 from nbenv._frameworks.state import frozen, shards
 from nbenv._frameworks.state.errors import Misfit, require_same_names
 from nbenv._frameworks.state.objects import STATE_DICT, Stateful
@@ -153,7 +153,7 @@ class FlatOptimizers(Handler):
     name, is_object = "fsdp optimizer", True
 
     def takes(self, value: Any) -> bool:
-        group = generators.process_group()
+        group = process_group()
         if not (group and group.get_world_size() > 1 and Optimizers().takes(value)):
             return False
         return any(map(_is_flattened, _parameters_of(value)))

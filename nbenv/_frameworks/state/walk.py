@@ -7,7 +7,6 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from nbenv._frameworks.generators import InUse
 from nbenv._frameworks.state.array_file import ArrayWriter, Stored
 from nbenv._frameworks.state.errors import Misfit, a_kind, is_out_of_memory, no_object, not_data
 from nbenv._frameworks.state.places import Notes, Place, Start
@@ -108,7 +107,8 @@ class Saver(_Walk):
         self.shards: dict[str, Any] = {}
         self.needs_torch = False
         self.checked_types: set[type] = set()  # the subclasses of Tensor that torch is known to load
-        self.device_types = InUse()
+        self.device_types: set[str] = set()  # those that the tensors are on
+        self.generators: dict[str, Any] = {}  # the state's own, as JSON data, by place
         self.frozen_bytes: dict[int, int] = {}  # by the id of each weight, since some are tied
         self.other_bytes = 0  # of the shards, and of the tensors that have been copied already
         self.latecomers: list[Place] = []  # objects that were not in the state when it was given
@@ -140,7 +140,7 @@ class Saver(_Walk):
             self._open.remove(id(value))
         data = self._saved[id(value)][1]
         if handler.is_generator:
-            self.device_types.held[place.text] = data["value"]
+            self.generators[place.text] = data["value"]
         return data
 
     def first_shape(self, shape: tuple[int, ...], place: Place) -> tuple[int, ...] | None:

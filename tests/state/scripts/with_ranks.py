@@ -176,7 +176,7 @@ def check_failures_commit_nothing_and_hang_nobody():
     checkpoints = checkpoints_of({"model": sharded(torch.nn.Linear(2, 2))}, "alone")
     checkpoints.save(1)
     if dist.get_rank() == 0:
-        shards._WAIT_SECONDS, checkpoints._resumer.exchange._wait = 0.1, 0.1
+        shards._WAIT_SECONDS, checkpoints._resumer._exchange._wait = 0.1, 0.1
         with pytest.raises(nbenv.NbenvError, match="every rank has to save"):
             checkpoints.save(2)
         assert checkpoints.latest().step == 1

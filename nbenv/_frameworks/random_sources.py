@@ -5,7 +5,6 @@ A loop notes them as a pass begins. When it resumes, the code that shuffles for 
 
 from __future__ import annotations
 
-import json
 import random
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -76,18 +75,16 @@ def _sources(container: Any, where: str, depth: int) -> Iterator[tuple[str, _Sou
 
 def _generator(value: Any) -> _Source | None:
     if type(value) is random.Random:
-        return _Source(value.getstate, lambda state: value.setstate((state[0], tuple(state[1]), state[2])))
+        return _Source(value.getstate, partial(generators.set_python_state, value))
     if is_a(value, "numpy.random", "RandomState"):
-        return _Source(lambda: _as_json(value.get_state(legacy=False)), value.set_state)
+        return _Source(lambda: generators.without_arrays(value.get_state(legacy=False)), value.set_state)
     if is_a(value, "numpy.random", "Generator"):
-        return _Source(lambda: _as_json(value.bit_generator.state), partial(setattr, value.bit_generator, "state"))
+        return _Source(
+            lambda: generators.without_arrays(value.bit_generator.state), partial(setattr, value.bit_generator, "state")
+        )
     if is_a(value, "torch", "Generator"):
         return _Source(lambda: value.get_state().tolist(), partial(_put_torch_state, value))
     return None
-
-
-def _as_json(state: object) -> Any:
-    return json.loads(json.dumps(state, default=lambda array: array.tolist()))
 
 
 def _put_torch_state(generator: Any, state: list[int]) -> None:
