@@ -6,12 +6,12 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from nbenv._app.config import Config
 from nbenv._app.edits import Known
 from nbenv._app.session import current_session
-from nbenv._app.telling import warn
+from nbenv._app.telling import Note, warn
 from nbenv._core.facts import Saved
 from nbenv._core.records import NbenvError
 from nbenv._core.system import explain
@@ -29,13 +29,6 @@ from nbenv._storage.saving.rotation import Line, ranked, unwanted
 T = TypeVar("T")
 
 _MUCH_FOR_THE_TRASH = 1 << 30
-
-
-class Note(NamedTuple):
-    """Something to tell after a save. A save in the background must leave that to the loop's own thread."""
-
-    words: str
-    is_warning: bool = False
 
 
 class CheckpointFolder:

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import sys
-
 from nbenv._app.session import Project, Session
+from nbenv._app.telling import say
 from nbenv._checks.runs import died, last_run_news
 from nbenv._core.records import NbenvError
 from nbenv._core.system import explain
 from nbenv._core.words import listing, plural
-from nbenv._frameworks.launch import is_first
-from nbenv._hosts.frontends import current_shell
 from nbenv._storage import attached
-from nbenv._views import escape, text
 
 
 def restore_output(session: Session, project: Project) -> None:
@@ -44,8 +40,8 @@ def restore_output(session: Session, project: Project) -> None:
         facts = session.facts(project)
         news = last_run_news(facts)
         lines += [f"Last run: {news}"] if news else [finding.message for finding in died(facts)]
-    for line in lines if is_first() else ():
-        text.write(escape.printable(f"nbenv: {line}"), sys.stdout if current_shell() else sys.stderr)
+    for line in lines:
+        say(line)
 
 
 def _summary(output: attached.Output, brought: attached.Brought) -> str:

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nbenv._app import edits, first_words
-from nbenv._app.checkpoint_folder import CheckpointFolder, Note
+from nbenv._app.checkpoint_folder import CheckpointFolder
 from nbenv._app.edits import Known
 from nbenv._app.session import current_session
-from nbenv._app.telling import say, warn
+from nbenv._app.telling import Note, say, tell, warn
 from nbenv._core.facts import Saved
 from nbenv._core.log import failing_alone
 from nbenv._core.records import NbenvError
@@ -286,11 +286,6 @@ class Resumer:
                 f"Could not save step {step} in {self.folder.path}: {explain(error)}. "
                 "Earlier checkpoints are unchanged."
             ) from error
-
-
-def tell(notes: Iterable[Note]) -> None:
-    for note in notes:
-        (warn if note.is_warning else say)(note.words)
 
 
 def does_not_fit(checkpoint: Path, misfit: Exception) -> DoesNotFit:

@@ -6,7 +6,6 @@ import importlib
 import math
 import numbers
 import signal
-import sys
 import threading
 import time
 import traceback
@@ -17,6 +16,7 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from nbenv._app.session import Session, current_session
+from nbenv._app.telling import say
 from nbenv._core.facts import ProjectStorage
 from nbenv._core.log import failing_alone
 from nbenv._core.records import NbenvError
@@ -24,7 +24,6 @@ from nbenv._core.system import System, explain
 from nbenv._frameworks.launch import is_first
 from nbenv._hosts.frontends import COLAB, VSCODE, current_shell, detect_frontend, is_colab_shell
 from nbenv._runs.harmless import harmless_code, harmless_error
-from nbenv._views import text
 
 _MOST_CAUSES = 5
 _STOPPED = "You pressed Stop, so the runtime stays. Call env.flush() before you give it up."
@@ -46,9 +45,9 @@ class Unattended(AbstractContextManager[None]):
         self._entered, self._stop = time.time(), _StopWatcher()
         self._reason_to_stay = self._why_the_runtime_stays()
         if session.platform.is_colab and self._reason_to_stay:
-            _say(f"The runtime will not be given back when this block ends, since {self._reason_to_stay}.")
+            say(f"The runtime will not be given back when this block ends, since {self._reason_to_stay}.")
         elif session.platform.is_colab:
-            _say(f"When this block ends, the runtime will be given back after {self._wait:g} s.")
+            say(f"When this block ends, the runtime will be given back after {self._wait:g} s.")
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         session = self._session
@@ -60,7 +59,7 @@ class Unattended(AbstractContextManager[None]):
         was_stopped = self._stop.close() or any(isinstance(each, KeyboardInterrupt) for each in _causes(error))
         if was_stopped:
             if session.platform.is_colab and not self._reason_to_stay:
-                _say(_STOPPED)
+                say(_STOPPED)
             return
         is_clean_exit = isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code)
         failure = None if is_clean_exit else error
@@ -72,7 +71,7 @@ class Unattended(AbstractContextManager[None]):
             if failure is None:
                 self._record(trouble)
                 raise NbenvError(f"{trouble}{stays}") from trouble.__cause__
-            _say(f"{trouble}{stays}")  # the block's own error goes on to the caller
+            say(f"{trouble}{stays}")  # the block's own error goes on to the caller
 
     def __repr__(self) -> str:
         return "<env.unattended() does nothing by itself. Use it as `with env.unattended():`.>"
@@ -90,7 +89,7 @@ class Unattended(AbstractContextManager[None]):
         session.store.wait_for_saves()
         if reason := self._reason_to_stay or self._why_the_runtime_stays():
             if not self._reason_to_stay:
-                _say(f"The runtime stays, since {reason}.")
+                say(f"The runtime stays, since {reason}.")
             if storage.drive and not _can_flush(session):
                 session.store.sync(storage)
             else:
@@ -100,7 +99,7 @@ class Unattended(AbstractContextManager[None]):
             current_shell().showtraceback((type(failure), failure, failure.__traceback__))
         session.store.copy_soon()
         if not _count_down(self._wait):
-            _say(_STOPPED)
+            say(_STOPPED)
             return
         with session.record().flushing(release=True):
             session.store.flush(storage, session.platform, leave=_release)
@@ -171,7 +170,7 @@ def _count_down(seconds: float) -> bool:
 
 
 def _release() -> None:
-    _say("Everything is on Google Drive. Giving the runtime back.")
+    say("Everything is on Google Drive. Giving the runtime back.")
     try:
         importlib.import_module("google.colab.runtime").unassign()
     except Exception as error:
@@ -200,8 +199,3 @@ def _harmless_traceback(error: BaseException) -> str:
             lines += [f"    {harmless_code(frame.line)}"] if frame.line else []
         parts.append("\n".join([*lines, harmless_error(each, whole=True), ""]))
     return "\nThat led to this error:\n\n".join(parts)
-
-
-def _say(sentence: str) -> None:
-    if is_first():
-        text.write(f"nbenv: {sentence}", sys.stdout if current_shell() else sys.stderr)

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from nbenv._app.looping.packing import Packed, pack_snapshot, unpack_into
-from nbenv._app.resuming import Loaded, Resumer, does_not_fit, tell
+from nbenv._app.resuming import Loaded, Resumer, does_not_fit
 from nbenv._app.session import current_session
-from nbenv._app.telling import say, warn
+from nbenv._app.telling import say, tell, warn
 from nbenv._core.records import NbenvError
 from nbenv._core.system import System
 from nbenv._core.words import GIB, MIB, size

@@ -289,10 +289,8 @@ class Nest:
         if not is_last:
             self._timer.note_save(began, level.every, level.pause or 0.0)
         self._last_chance = time.monotonic()
-        if is_urgent and self._signals.held:
-            say(f"Saved step {history.step}. Run the same code again to go on from there.")
-            self._signals.deliver()
-            self._signals.install()  # the user's handler has let the run go on
+        if is_urgent:
+            self._signals.deliver_after_a_save(history.step)
 
     # Ending
 

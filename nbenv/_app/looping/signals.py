@@ -65,6 +65,13 @@ class Signals:
             else:
                 _send_later(number, _MOMENT)
 
+    def deliver_after_a_save(self, step: int) -> None:
+        """Passes on the signals that were waiting for this save, if any."""
+        if self.held:
+            say(f"Saved step {step}. Run the same code again to go on from there.")
+            self.deliver()
+            self.install()  # the user's handler has let the run go on
+
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if not self._is_running():
             self.remove()

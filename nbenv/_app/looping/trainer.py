@@ -77,10 +77,7 @@ class _Callback:
                 store.copy_logs_now()
             if self._ranks:
                 self._ranks.gather(f"waiting for step {step} to be saved")
-            if self._signals.held:
-                say(f"Saved step {step}. Run the same code again to go on from there.")
-                self._signals.deliver()
-                self._signals.install()
+            self._signals.deliver_after_a_save(step)
         self._last_chance = time.monotonic()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
