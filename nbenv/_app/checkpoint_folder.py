@@ -192,7 +192,7 @@ class CheckpointFolder:
                 config=settings,
             )
             stored.write_manifest(folder, checkpoint.step, manifest)
-            return [path for top in folder.glob("nbenv-*") for path in (top, *top.rglob("*"))]
+            return stored.own_paths(folder)
 
         steps = CheckpointSteps(add_manifest, lambda target: self._make_way(checkpoint, target, notes))
         with store.saving(checkpoint.path, steps) as folder:

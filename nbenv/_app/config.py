@@ -14,14 +14,13 @@ from pathlib import Path, PurePath
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from nbenv._core.redaction import is_secret_name, mask_secrets
+from nbenv._core.redaction import MASK, is_secret_name, mask_secrets
 from nbenv._core.words import listing
 
 _LONGEST_NAME = 54  # before the hash. Windows allows a whole path only 260 characters
 _LONGEST_VALUE = 24
 _DEEPEST = 20
 _MOST_DIFFERENCES = 4
-_HIDDEN = "***"
 
 
 class Config(NamedTuple):
@@ -40,7 +39,7 @@ def read_config(config: object, project: Path) -> Config:
     for key, value in flat(masked).items():
         # No dot in the key: Windows reserves `aux.` and the like, whatever follows.
         part = f"{_safe(key).replace('.', '_')}={_safe(spell(value))[:_LONGEST_VALUE]}"
-        if value != _HIDDEN and len(f"{name}{part}") <= _LONGEST_NAME:
+        if value != MASK and len(f"{name}{part}") <= _LONGEST_NAME:
             name += f"{part},"
     return Config(masked, f"{name.rstrip(',') or 'config'}-{digest}")
 
@@ -127,7 +126,7 @@ def _masked(value: Any, key: str) -> Any:
     if isinstance(value, list):
         return [_masked(item, key) for item in value]
     is_secret = isinstance(value, str) and (is_secret_name(key) or mask_secrets(value) != value)
-    return _HIDDEN if is_secret else value
+    return MASK if is_secret else value
 
 
 def _safe(text: str) -> str:

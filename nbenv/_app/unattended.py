@@ -11,6 +11,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from itertools import islice
 from pathlib import Path
 from types import FrameType, TracebackType
 from typing import Any
@@ -20,7 +21,7 @@ from nbenv._app.telling import say
 from nbenv._core.facts import ProjectStorage
 from nbenv._core.log import failing_alone
 from nbenv._core.records import NbenvError
-from nbenv._core.system import System, explain
+from nbenv._core.system import System, causes, explain
 from nbenv._frameworks.launch import is_first
 from nbenv._hosts.frontends import COLAB, VSCODE, current_shell, detect_frontend, is_colab_shell
 from nbenv._runs.harmless import harmless_code, harmless_error
@@ -56,8 +57,8 @@ class Unattended(AbstractContextManager[None]):
         session.unattended_blocks -= 1
         if session.unattended_blocks:  # there is more to do in the block around this one
             return
-        was_stopped = self._stop.close() or any(isinstance(each, KeyboardInterrupt) for each in _causes(error))
-        if was_stopped:
+        is_interrupt = any(isinstance(each, KeyboardInterrupt) for each in islice(causes(error), _MOST_CAUSES))
+        if self._stop.close() or is_interrupt:
             if session.platform.is_colab and not self._reason_to_stay:
                 say(_STOPPED)
             return
@@ -180,19 +181,10 @@ def _release() -> None:
         ) from error
 
 
-def _causes(error: BaseException | None) -> list[BaseException]:
-    """An error and those that led to it, the first cause first."""
-    chain: list[BaseException] = []
-    while error is not None and len(chain) < _MOST_CAUSES:
-        chain.insert(0, error)
-        error = error.__cause__ or error.__context__
-    return chain
-
-
 def _harmless_traceback(error: BaseException) -> str:
     """Writes a traceback as Python does, less what may be a secret, since logs are kept and shared."""
     parts = []
-    for each in _causes(error):
+    for each in reversed([*islice(causes(error), _MOST_CAUSES)]):
         lines = ["Traceback (most recent call last):"]
         for frame in traceback.extract_tb(each.__traceback__):
             lines += [f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}']

@@ -3,7 +3,7 @@
 import os
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 
@@ -165,3 +165,10 @@ def explain(error: BaseException) -> str:
     if isinstance(error, TimeoutError):
         return first_line
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yields an error, and then each that led to it."""
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__

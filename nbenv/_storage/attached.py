@@ -149,10 +149,7 @@ def _checkpoints_needed(source: Path, target: Path) -> list[Path]:
     found = [examine(step, path) for step, path in newest_first(source)]
     whole = [saved for saved in found if not saved.flaw]
     newest = (whole or found)[0]  # with none that is whole, restore() gets to say so, and does not start afresh
-    manifest = read_manifest(newest.path)
-    # Trainer gives a metric only to a checkpoint that was the best when it was saved.
-    trainers_best = next((saved for saved in whole if saved.metric is not None), None)
-    best = best_of(whole, manifest.best) if manifest else trainers_best
+    best = best_of(whole, read_manifest(newest.path))
     reached = max((step for step, _ in newest_first(target)), default=-1)
     chosen = dict.fromkeys(saved for saved in (best, newest) if saved)
     return [saved.path for saved in chosen if (saved.step or 0) >= reached]

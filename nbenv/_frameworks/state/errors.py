@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import re
-from collections.abc import Iterator
 
 from nbenv._frameworks.state.places import Place
 
@@ -56,13 +55,6 @@ def require_same_names(live: set[str], saved: set[str], place: Place) -> None:
 def require_same_shape(live: tuple[int, ...], saved: tuple[int, ...], what: str) -> None:
     if tuple(live) != tuple(saved):
         raise Misfit(f"its {what} has the shape {tuple(saved)}, not {tuple(live)}")
-
-
-def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """Yields an error, and then each that led to it."""
-    while error:
-        yield error
-        error = error.__cause__ or error.__context__
 
 
 def is_out_of_memory(error: BaseException) -> bool:

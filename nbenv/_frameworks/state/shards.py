@@ -14,8 +14,9 @@ from typing import Any
 
 from nbenv._core.modules import is_a
 from nbenv._core.records import NbenvError
+from nbenv._core.system import causes
 from nbenv._frameworks.ranks import own_rank, process_group, shared_store
-from nbenv._frameworks.state.errors import Misfit, causes
+from nbenv._frameworks.state.errors import Misfit
 
 FOLDER = "nbenv-shards"
 _WAIT_SECONDS = 300.0

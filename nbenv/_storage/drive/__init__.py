@@ -62,7 +62,7 @@ class Drive:
         except TimeoutError:
             raise TimeoutError("it is slow or stuck") from None
         except OSError as error:
-            self.last_fault = _disconnected(mount_point, error)
+            self.last_fault = disconnected(mount_point, error)
         else:
             self.last_fault = None
         return self.last_fault
@@ -138,7 +138,7 @@ class Drive:
         return mount_point, mount_point / without_aliases(below)
 
 
-def _disconnected(mount_point: Path, error: OSError) -> DriveFault:
+def disconnected(mount_point: Path, error: OSError) -> DriveFault:
     cause = f"Google Drive at {mount_point} has disconnected ({explain(error)})."
     return DriveFault(True, cause, f"{SET_UP_AGAIN}, which mounts it anew.")
 

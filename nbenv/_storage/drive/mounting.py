@@ -18,7 +18,7 @@ from nbenv._core.threads import within
 from nbenv._core.words import Say
 from nbenv._hosts.frontends import BATCH, current_shell, detect_frontend, is_colab_shell
 from nbenv._hosts.platforms import detect_platform
-from nbenv._storage.drive import SET_UP_AGAIN, Drive, hung, my_drive
+from nbenv._storage.drive import SET_UP_AGAIN, Drive, disconnected, hung, my_drive
 
 _RUN_AGAIN = "run your `nbenv.setup()` cell again"
 _ELSEWHERE = "Copy your results elsewhere before the runtime ends. drive=False turns this warning off."
@@ -91,9 +91,8 @@ def _flush_and_unmount(drive: Drive, mount_point: Path) -> None:
             return
         except ValueError:
             time.sleep(0.25)
-            if (
-                not tries_left or drive.mounted_at() != mount_point
-            ):  # with no Drive, the next try would pass for a flush
+            # With no Drive, the next try would pass for a flush.
+            if not tries_left or drive.mounted_at() != mount_point:
                 raise
 
 
@@ -107,7 +106,7 @@ def _connect(drive: Drive, mount_point: Path, say: Say, how_to_skip: str) -> Pat
     try:
         return _await_answer(existing, say)
     except OSError as error:
-        lost = f"Google Drive at {existing} has disconnected ({explain(error)})."
+        lost = disconnected(existing, error).cause
     try:
         _require_mountable()
         say(f"nbenv: {lost} Mounting it again.")

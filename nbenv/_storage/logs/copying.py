@@ -24,8 +24,8 @@ from nbenv._storage.logs import home
 
 _CHUNK = 1 << 20
 _LEDGER = ".nbenv-copied"  # beside the logs, and shared by every process that copies them
-_PARTIAL = ".nbenv-copy"
-_NOT_LOGS = (home.MARKER, _LEDGER, _PARTIAL, ".nbenv-save-")
+PARTIAL = ".nbenv-copy"
+_NOT_LOGS = (home.MARKER, _LEDGER, PARTIAL, ".nbenv-save-")
 # File times are coarse. A log that was written more recently than this may change again without its time changing.
 _SETTLING_NS = 50_000_000
 
@@ -119,7 +119,7 @@ class LogCopy(FolderCopy):
         ledger: Ledger = dict.fromkeys(log for log in (*before, *logs) if log.inode in inodes)
         ledger.update({log: before[log] for log in logs.keys() - changed})
         self._write_ledger(ledger)
-        _remove(destination / _PARTIAL)  # which a killed copier may have left
+        _remove(destination / PARTIAL)  # which a killed copier may have left
         gone = [old for old in before if old not in logs and old.inode in inodes]
         former = {log: [old for old in gone if old.inode == log.inode] for log in changed}
         # Renamed logs fetch their copies before others take their names.
@@ -157,9 +157,9 @@ class LogCopy(FolderCopy):
             if prefix:
                 checksum = _extend(copy, reader, prefix, status.st_size, job)
             else:
-                with partial_copy(reader, status.st_size, destination / _PARTIAL, job) as checksum:
+                with partial_copy(reader, status.st_size, destination / PARTIAL, job) as checksum:
                     set_aside(copy)
-                    os.rename(destination / _PARTIAL, copy)
+                    os.rename(destination / PARTIAL, copy)
             if not prefix or reader.tell() > prefix.size:
                 self.last_copy = time.time()
             return Copied(reader.tell(), status.st_mtime_ns, checksum, settled and status.st_ino == log.inode)
@@ -227,7 +227,7 @@ class JournalCopy(FolderCopy):
                 if prefix := _as_prefix(copy, reader, job):
                     _extend(copy, reader, prefix, status.st_size, job)
                 else:
-                    partial = copy.with_name(f"{_PARTIAL}-{name}")
+                    partial = copy.with_name(f"{PARTIAL}-{name}")
                     with partial_copy(reader, status.st_size, partial, job):
                         os.replace(partial, copy)
                 self._copied[name] = version

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from nbenv._storage.drive import watch
-from nbenv._storage.logs.copying import LogCopy, copy_lock, partial_copy
+from nbenv._storage.logs.copying import PARTIAL, LogCopy, copy_lock, partial_copy
 
 # In a runtime's folder on Drive: the runtime whose logs it went on with. If it ended before it had copied them all
 # again, the rest are still there.
@@ -85,7 +85,7 @@ def _bring(file: Path, log: Path, job: watch.Job) -> bool:
         log.parent.mkdir(parents=True, exist_ok=True)
     except (FileExistsError, NotADirectoryError):
         return False
-    partial = log.with_name(".nbenv-copy")
+    partial = log.with_name(PARTIAL)
     with file.open("rb") as reader, partial_copy(reader, file.stat().st_size, partial, job):
         if os.path.lexists(log):  # a logger has opened it in the meantime
             return False

@@ -23,11 +23,12 @@ from nbenv._storage.saving import other_tools
 from nbenv._storage.saving.flaws import Flaw, is_cut_short, read_json
 from nbenv._storage.saving.refusals import plain_content
 
+OWN = "nbenv-"  # how the names of our own files in a checkpoint begin
 MANIFEST = "nbenv-manifest.json"
 FORMAT = 1
 _NAME = re.compile(r"checkpoint-([0-9]+)")
 # Only a checkpoint of ours or of Trainer's has one of these.
-_TRACES = ("nbenv-", *other_tools.TRAINER_TRACES)
+_TRACES = (OWN, *other_tools.TRAINER_TRACES)
 _UNKNOWN = f"it has neither {MANIFEST} nor Trainer's {other_tools.TRAINER_STATE}"
 
 
@@ -76,7 +77,12 @@ def newest_first(folder: Path, names: Iterable[str] | None = None) -> list[tuple
     return sorted(((int(match[1]), folder / match[0]) for match in matches if match), reverse=True)
 
 
-def write_manifest(folder: Path, step: int, manifest: Manifest) -> Path:
+def own_paths(folder: Path) -> list[Path]:
+    """Lists the files and folders that nbenv, and not the user, has written in a checkpoint."""
+    return [path for top in folder.glob(f"{OWN}*") for path in (top, *top.rglob("*"))]
+
+
+def write_manifest(folder: Path, step: int, manifest: Manifest) -> None:
     """Writes a manifest, with the present time and the sizes of the folder's files."""
     sizes = {
         path.relative_to(folder).as_posix(): status.st_size
@@ -99,7 +105,6 @@ def write_manifest(folder: Path, step: int, manifest: Manifest) -> Path:
     }
     (folder / MANIFEST).unlink(missing_ok=True)  # the block may have copied or linked an older checkpoint's
     (folder / MANIFEST).write_text(json.dumps(fields, indent=1) + "\n")
-    return folder / MANIFEST
 
 
 def read_manifest(folder: Path) -> Manifest | None:

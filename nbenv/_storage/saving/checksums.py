@@ -7,7 +7,7 @@ import zipfile
 import zlib
 from pathlib import Path
 
-from nbenv._storage.saving.checkpoints import MANIFEST, Manifest, read_manifest
+from nbenv._storage.saving.checkpoints import MANIFEST, OWN, Manifest, own_paths, read_manifest
 
 _CHUNK = 1 << 20
 # File times are coarse, so a checkpoint that is quick to read is read again rather than trusted.
@@ -18,15 +18,16 @@ _Stamp = list[tuple[int, int, int]]  # each file's size and times
 
 def of_own_files(folder: Path) -> dict[str, str]:
     """Computes the CRC-32 of each file that nbenv has written in a checkpoint, by its name in the manifest."""
-    own = [path for top in folder.glob("nbenv-*") if top.name != MANIFEST for path in (top, *top.rglob("*"))]
+    own = [path for path in own_paths(folder) if path != folder / MANIFEST]
     return {path.relative_to(folder).as_posix(): _checksum(path) for path in sorted(own) if path.is_file()}
 
 
 def find_damage(folder: Path) -> str | None:
     """Reads a checkpoint's own files, and says in a clause which is damaged, if one is."""
     manifest = read_manifest(folder)
-    for name in _own_files(manifest) if manifest else ():
-        assert manifest
+    if manifest is None:
+        return None
+    for name in _own_files(manifest):
         try:
             if name in manifest.checksums:
                 is_sound = _checksum(folder / name) == manifest.checksums[name]
@@ -64,7 +65,7 @@ class Verdicts:
 
 
 def _own_files(manifest: Manifest) -> list[str]:
-    return [name for name in manifest.files if name.startswith("nbenv-")]
+    return [name for name in manifest.files if name.startswith(OWN)]
 
 
 def _stamp(folder: Path) -> _Stamp:

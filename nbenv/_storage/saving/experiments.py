@@ -76,10 +76,7 @@ def sum_up(folder: Path, names: list[str]) -> Experiment:
     whole = [saved for saved in found if not saved.flaw]
     if not whole:
         return Experiment(folder=folder, config=config, size=size)
-    if newest_manifest:
-        best = best_of(whole, newest_manifest.best)
-    else:  # Trainer gives a checkpoint a metric only if it is the best so far
-        best = next((saved for saved in whole if saved.metric is not None), None)
+    best = best_of(whole, newest_manifest)
     saved = datetime.fromtimestamp(stored.saved_at(whole[0].path)).astimezone()
     metric = best.metric if best else None
     return Experiment(folder=folder, config=config, step=whole[0].step, metric=metric, saved=saved, size=size)

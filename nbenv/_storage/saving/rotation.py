@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 
 from nbenv._core.facts import Saved
-from nbenv._storage.saving.checkpoints import Manifest, examine
+from nbenv._storage.saving.checkpoints import OWN, Manifest, examine
 
 # The checkpoints of a run that is further back than this are no longer recognised, and so are never deleted.
 _MOST_EARLIER_RUNS = 100
@@ -46,8 +46,12 @@ def ranked(checkpoints: Iterable[Saved], direction: str | None) -> list[Saved]:
     return sorted(rated, key=lambda saved: (sign * (saved.metric or 0.0), saved.step))
 
 
-def best_of(checkpoints: Iterable[Saved], direction: str | None) -> Saved | None:
-    return next(iter(ranked(checkpoints, direction)), None)
+def best_of(newest_first: Iterable[Saved], manifest: Manifest | None) -> Saved | None:
+    """Picks the best checkpoint, as the newest manifest judges. Without one, they are taken to be Trainer's."""
+    if manifest:
+        return next(iter(ranked(newest_first, manifest.best)), None)
+    # Trainer gives a checkpoint a metric only if it is the best so far.
+    return next((saved for saved in newest_first if saved.metric is not None), None)
 
 
 def unwanted(
@@ -89,5 +93,5 @@ def _link_targets(checkpoints: Mapping[Saved, Manifest]) -> list[Path]:
         Path(os.path.realpath(saved.path / name))
         for saved, manifest in checkpoints.items()
         for name in manifest.files
-        if not name.startswith("nbenv-")
+        if not name.startswith(OWN)
     ]

@@ -20,7 +20,7 @@ import requests
 import urllib3
 
 from nbenv._core.log import failing_alone
-from nbenv._core.system import whole_number
+from nbenv._core.system import causes, whole_number
 from nbenv._core.threads import Background
 from nbenv._core.words import duration
 from nbenv._storage.drive.watch import Job
@@ -226,8 +226,7 @@ def _retry_after(response: requests.Response) -> float:
 
 def _cause(error: BaseException) -> str:
     """The system's own words, from under the layers that quote the URL."""
-    while below := error.__cause__ or error.__context__:
-        error = below
+    *_, error = causes(error)
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     return "it timed out" if isinstance(error, TimeoutError) else type(error).__name__
