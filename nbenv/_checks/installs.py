@@ -94,15 +94,22 @@ def _wanted_torch(facts: Facts) -> str:
 
 def meeting(facts: Facts, package: str, specifier: str) -> list[str]:
     """Gives pip's arguments for a release that meets a specifier. torch keeps its build, and what goes with it."""
-    along = [*torch_domains(facts), *torch_build_for(facts, specifier)] if package == "torch" else []
+    along = [*torch_domains(facts), *_torch_build_for(facts, specifier)] if package == "torch" else []
     return [package + without_tag(specifier), *along]
 
 
 def pinned(facts: Facts, versions: Mapping[str, str]) -> list[str]:
     """Gives pip's arguments for exact releases. torch keeps today's build, since the GPU may have changed."""
-    index = torch_build_for(facts, versions["torch"]) if "torch" in versions else ()
+    index = _torch_build_for(facts, versions["torch"]) if "torch" in versions else ()
     pins = [f"{name}=={without_tag(version)}" for name, version in versions.items()]
     return [*pins, "--extra-index-url", index[1]] if index else pins
+
+
+def pinned_with_their_build(versions: Mapping[str, str]) -> list[str]:
+    """Like `pinned`, but torch gets the build that its version names. PyPI has none such as `2.9.0+cu126`."""
+    index = _index_of(versions.get("torch"))
+    pins = [f"{name}=={version if index else without_tag(version)}" for name, version in versions.items()]
+    return [*pins, "--extra-index-url", index] if index else pins
 
 
 def without_tag(text: str) -> str:
@@ -120,17 +127,23 @@ def torch_domains(facts: Facts) -> list[str]:
 
 def same_torch_build(facts: Facts) -> tuple[str, ...]:
     """The options that keep pip from swapping the installed build for PyPI's."""
-    tag = (facts.software.packages.get("torch") or "").partition("+")[2]
-    return ("--index-url", compatibility.TORCH_INDEX + tag) if tag.startswith(("cpu", "cu", "rocm", "xpu")) else ()
+    index = _index_of(facts.software.packages.get("torch"))
+    return ("--index-url", index) if index else ()
 
 
-def torch_build_for(facts: Facts, specifier: str) -> tuple[str, ...]:
+def _torch_build_for(facts: Facts, specifier: str) -> tuple[str, ...]:
     """Gives pip's options for another release of the installed build of torch.
 
-    As `same_torch_build`, for another release. PyPI has every release, but each CUDA's index has only some.
+    PyPI has every release, but each CUDA's index has only some.
     """
     cudas = build_of(facts, "torch").cuda
     number = release(specifier.removeprefix("=="))
     if cudas and number and not compatibility.torch_is_published(number, cudas[0]):
         return ()
     return same_torch_build(facts)
+
+
+def _index_of(torch_version: str | None) -> str | None:
+    """Finds PyTorch's own index for a version with a build's tag."""
+    tag = (torch_version or "").partition("+")[2]
+    return compatibility.TORCH_INDEX + tag if tag.startswith(("cpu", "cu", "rocm", "xpu")) else None

@@ -9,6 +9,7 @@ from nbenv._checks.finding import Check, Finding, family, installed, sees_a_tpu,
 from nbenv._checks.installs import meeting, torch_domains, without_tag
 from nbenv._core.facts import Facts, Mismatch
 from nbenv._core.records import Severity
+from nbenv._software.distributions import normalise
 from nbenv._software.pins import TORCH_DOMAINS
 
 _WORST_FIRST = ("error", "warning", "info")
@@ -17,7 +18,7 @@ _MOST_NAMED = 3
 
 def mismatched(facts: Facts) -> Iterator[Finding]:
     """Finds the packages that are out of step: one finding each, however many others say so."""
-    doubled = {duplicate.package.lower().replace("_", "-") for duplicate in facts.software.duplicates}
+    doubled = {normalise(duplicate.package) for duplicate in facts.software.duplicates}
     unmet = [each for each in facts.software.mismatches if doubled.isdisjoint((each.package, each.needs))]
     by_needed: dict[str, list[Mismatch]] = {}
     for each in sorted(unmet, key=lambda each: _WORST_FIRST.index(_severity(facts, each))):

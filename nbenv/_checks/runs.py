@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from nbenv._checks import advice, compatibility
+from nbenv._checks import advice
 from nbenv._checks.finding import Check, Finding
+from nbenv._checks.installs import pinned_with_their_build
 from nbenv._core.facts import Facts
 from nbenv._core.frameworks import FRAMEWORKS
 from nbenv._core.last_run import DEATHS, Ending
@@ -138,8 +139,8 @@ def changed(facts: Facts) -> Iterator[Finding]:
     changes = (f"{framework_label(name)} {before[name] or 'none'} → {now[name] or 'none'}" for name in told)
     fix = "Nothing, if your code still works. `env.changes()` lists what else has changed."
     if any(name in FRAMEWORKS for name in told) and not _needs_other_builds(before, now):
-        pinned = {name: old for name in differing if name in (*FRAMEWORKS, *_COMPANIONS) and (old := before[name])}
-        fix += f" To go back, {advice.run_install(facts, *_pins(pinned))}."
+        earlier = {name: old for name in differing if name in (*FRAMEWORKS, *_COMPANIONS) and (old := before[name])}
+        fix += f" To go back, {advice.run_install(facts, *pinned_with_their_build(earlier))}."
     yield Finding("environment-changed", "info", f"Since the last run: {', '.join(changes)}.", fix, explains=False)
 
 
@@ -148,17 +149,6 @@ def _needs_other_builds(before: Mapping[str, str | None], now: Mapping[str, str 
     was_for_the_cpu, is_for_the_cpu = ((each.get("torch") or "").endswith("+cpu") for each in (before, now))
     has_moved = "accelerator" in before and "accelerator" in now and before["accelerator"] != now["accelerator"]
     return has_moved or (was_for_the_cpu and not is_for_the_cpu and bool(now.get("accelerator")))
-
-
-def _pins(versions: Mapping[str, str]) -> list[str]:
-    """Writes versions as requirements for pip. PyPI has no tagged build such as `2.9.0+cu126`."""
-    pins, tag = (
-        [f"{name}=={version}" for name, version in versions.items()],
-        versions.get("torch", "").partition("+")[2],
-    )
-    if tag.startswith(("cpu", "cu", "rocm", "xpu")):
-        return [*pins, "--extra-index-url", compatibility.TORCH_INDEX + tag]
-    return [pin.partition("+")[0] for pin in pins]
 
 
 def _when(moment: float) -> str:

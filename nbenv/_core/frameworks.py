@@ -14,6 +14,14 @@ class KnownFramework(NamedTuple):
     family: tuple[str, ...] = ()  # the first words of the names of the packages that are released with it
 
 
+class TorchPlugin(NamedTuple):
+    """A vendor's package that adds a type of device to torch."""
+
+    backend: str
+    module: str  # the one whose import adds it
+    distribution: str
+
+
 FRAMEWORKS = {
     row.name: row
     for row in (
@@ -51,6 +59,14 @@ FRAMEWORKS = {
             family=("mlx",),
         ),
     )
+}
+# By the name of each one's top-level package, in the order in which nbenv prefers them.
+TORCH_PLUGINS = {
+    "torch_mlu": TorchPlugin("mlu", "torch_mlu", "torch-mlu"),
+    "torch_musa": TorchPlugin("musa", "torch_musa", "torch-musa"),
+    "torch_npu": TorchPlugin("npu", "torch_npu", "torch-npu"),
+    "torch_sdaa": TorchPlugin("sdaa", "torch_sdaa", "torch-sdaa"),
+    "habana_frameworks": TorchPlugin("hpu", "habana_frameworks.torch", "habana-torch-plugin"),
 }
 # The doctor tries it, but it is no row of the table, since nbenv does not set it up.
 TENSORFLOW = "tensorflow"

@@ -8,6 +8,7 @@ from operator import attrgetter
 from typing import Any
 
 from nbenv._core.facts import Trial
+from nbenv._core.frameworks import TORCH_PLUGINS
 from nbenv._core.log import failing_alone
 
 # These take a GPU too, and are not asked whether they have.
@@ -33,7 +34,7 @@ def xla_is_started() -> bool:
 
 def torch_backend() -> tuple[str, Any] | None:
     """The name and module of the accelerator backend that torch has started, if any."""
-    for name in ("cuda", "xpu", "mlu", "musa", "npu", "sdaa", "hpu"):
+    for name in ("cuda", "xpu", *(plugin.backend for plugin in TORCH_PLUGINS.values())):
         module = getattr(sys.modules.get("torch"), "__dict__", {}).get(name)
         if module and _asks_true(module, "is_initialized"):
             return name, module

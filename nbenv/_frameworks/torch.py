@@ -9,22 +9,14 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from nbenv._core.frameworks import TORCH_PLUGINS
 from nbenv._core.modules import is_regular
 from nbenv._core.system import explain
 from nbenv._frameworks.backend import DeviceRequest, Started, amp_dtype_name, own_index
 from nbenv._frameworks.running import backend_label, device_names, usable_count
 
 # In order of preference: the device type, and the plugin that adds it to torch.
-BACKENDS = {
-    "cuda": None,
-    "mps": None,
-    "xpu": None,
-    "mlu": "torch_mlu",
-    "musa": "torch_musa",
-    "npu": "torch_npu",
-    "sdaa": "torch_sdaa",
-    "hpu": "habana_frameworks.torch",
-}
+BACKENDS = {"cuda": None, "mps": None, "xpu": None, **{each.backend: each.module for each in TORCH_PLUGINS.values()}}
 
 
 def start(request: DeviceRequest) -> Started:

@@ -16,15 +16,13 @@ from typing import NoReturn
 import psutil
 
 from nbenv._core.facts import Trial
-from nbenv._core.frameworks import TENSORFLOW
+from nbenv._core.frameworks import TENSORFLOW, TORCH_PLUGINS
 from nbenv._core.log import failing_alone
-from nbenv._frameworks import starting, tensorflow
+from nbenv._frameworks import starting
 from nbenv._frameworks import torch as torch_backend
 from nbenv._frameworks.backend import DeviceRequest
 from nbenv._frameworks.evidence import failure, telling_lines
 from nbenv._frameworks.exercises import exercise
-
-_PLUGINS = {plugin.partition(".")[0]: name for name, plugin in torch_backend.BACKENDS.items() if plugin}
 
 
 def main(framework: str, accelerator: str, has_tpu: str, folder: str, parent: str, *companions: str) -> NoReturn:
@@ -64,22 +62,32 @@ def _import(name: str, module: str) -> Trial:
 
 def _try(framework: str, request: DeviceRequest) -> Trial:
     if framework == TENSORFLOW:
-        return tensorflow.try_it(request.accelerator)
+        return _try_tensorflow(request.accelerator)
     if framework == "torch_xla":
         started = torch_backend.start_xla()
         started = started._replace(backend=started.kind)
-    elif framework in _PLUGINS:
+    elif plugin := TORCH_PLUGINS.get(framework):
         import torch
 
-        if not torch_backend.is_usable(torch, _PLUGINS[framework]):
+        if not torch_backend.is_usable(torch, plugin.backend):
             return Trial(framework, "cpu", ())
-        started = torch_backend.start_backend(_PLUGINS[framework], request)
+        started = torch_backend.start_backend(plugin.backend, request)
     else:
         # torch_xla has a trial of its own, so this one leaves the TPU alone.
         started = starting.start(framework, request._replace(has_tpu=False))
     exercise(framework, started.device())
     output = telling_lines(started.log)
     return Trial(framework, started.backend, started.names, fallback=started.fallback, output=output)
+
+
+def _try_tensorflow(accelerator: str) -> Trial:
+    """Tries TensorFlow, which has no `start()`, since nbenv does not set it up."""
+    config = importlib.import_module(TENSORFLOW).config
+    gpus = config.list_physical_devices("GPU") if accelerator != "cpu" else []
+    if accelerator == "cpu":
+        config.set_visible_devices([], "GPU")
+    exercise(TENSORFLOW, "/GPU:0" if gpus else "/CPU:0")
+    return Trial(TENSORFLOW, "gpu" if gpus else "cpu", tuple(gpu.name for gpu in gpus))
 
 
 def _exit_with(parent: int) -> None:

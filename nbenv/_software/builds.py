@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from nbenv._core.facts import Build
-from nbenv._core.frameworks import FRAMEWORKS
+from nbenv._core.frameworks import FRAMEWORKS, TORCH_PLUGINS
 from nbenv._core.modules import find_module, list_folder
 from nbenv._core.records import Framework
 from nbenv._core.system import System, parse_fields
@@ -13,14 +13,6 @@ from nbenv._core.versions import release
 from nbenv._software.distributions import Installed, changed_at, normalise
 from nbenv._software.pins import torch_companions
 
-# Module: its distribution, and the backend that it adds to torch.
-_TORCH_PLUGINS = {
-    "torch_mlu": ("torch_mlu", "mlu"),
-    "torch_musa": ("torch_musa", "musa"),
-    "torch_npu": ("torch_npu", "npu"),
-    "torch_sdaa": ("torch_sdaa", "sdaa"),
-    "habana_frameworks": ("habana-torch-plugin", "hpu"),
-}
 # The word in the name of a JAX or MLX plugin, and its backend.
 _PLUGIN_BACKENDS = {"cuda": "cuda", "rocm": "rocm", "oneapi": "xpu", "metal": "metal", "cpu": "cpu"}
 _MIXED_CASE = {"rocm": "ROCm", "metal": "Metal"}
@@ -65,7 +57,7 @@ def tensorflow(installed: Installed) -> tuple[Framework, Build] | None:
 
 
 def distribution_name(framework: str) -> str:
-    return normalise(_TORCH_PLUGINS[framework][0] if framework in _TORCH_PLUGINS else framework)
+    return TORCH_PLUGINS[framework].distribution if framework in TORCH_PLUGINS else normalise(framework)
 
 
 def _installed_frameworks(installed: Installed, system: System) -> Iterator[tuple[str, str, list[_Backend]]]:
@@ -76,10 +68,10 @@ def _installed_frameworks(installed: Installed, system: System) -> Iterator[tupl
         yield "torch", version, backends
     if version := _version("torch_xla", installed, system):
         yield "torch_xla", version, tpu or [_Backend("cpu")]
-    for module, (distribution, backend) in _TORCH_PLUGINS.items():
-        if version := installed.version(distribution):
-            cann = _cann_version(system) if backend == "npu" else None
-            yield module, version, [_Backend(backend, f"(CANN {cann})" if cann else "")]
+    for name, plugin in TORCH_PLUGINS.items():
+        if version := installed.version(plugin.distribution):
+            cann = _cann_version(system) if plugin.backend == "npu" else None
+            yield name, version, [_Backend(plugin.backend, f"(CANN {cann})" if cann else "")]
     if version := _version("jax", installed, system):
         yield "jax", version, [*_jax_backends(installed), *tpu] or [_Backend("cpu")]
     if version := _version("mlx", installed, system):

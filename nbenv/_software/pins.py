@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from functools import cache
 
 from nbenv._core.facts import Companion, Mismatch, Pin
-from nbenv._core.frameworks import FRAMEWORKS
+from nbenv._core.frameworks import FRAMEWORKS, TORCH_PLUGINS
 from nbenv._core.versions import dotted, release, satisfies
 from nbenv._software.distributions import Distribution, Installed, changed_at, normalise
 
 TORCH_DOMAINS = ("torchvision", "torchaudio", "torchtext")
-_TORCH_PLUGINS = ("torch-xla", "torch-npu", "torch-mlu", "torch-musa", "torch-sdaa", "habana-torch-plugin")
+_TORCH_PLUGINS = ("torch-xla", *(plugin.distribution for plugin in TORCH_PLUGINS.values()))
 _FRAMEWORKS = (*map(normalise, FRAMEWORKS), "jaxlib")
 # How the name of everything that `_is_binding` can care about starts.
 _WATCHED = ("torch", "pytorch", "triton", "jax", "libtpu", "mlx", "numpy", "nvidia", "cuda")
