@@ -52,8 +52,9 @@ def restore_items(live: Any, saved: Sequence[Any], place: Place, restorer: Resto
     if are_plain(items) and are_plain(saved):
         return list(saved)
     _require_no_object(items[len(saved) :], place, restorer)
+    has_shrunk = place.text in restorer.shrunk if restorer.has_notes else len(saved) < len(items)
     items += [None] * (len(saved) - len(items))
-    if place.text in restorer.shrunk:  # a queue of work: what is first in it now was further back at the start
+    if has_shrunk:  # a queue of work: what is first in it now was further back at the start
         place = place._replace(fills=False)
     return [restorer.restore(items[index], item, place.item(index)) for index, item in enumerate(saved)]
 
@@ -206,6 +207,8 @@ class Dicts(_Containers):
         """Returns the entries that the checkpoint has never had, which stay as they are."""
         added = {key: live[key] for key in live if key not in content and place.key(key).text not in restorer.removed}
         _require_no_object(added.values(), place, restorer)
+        if not restorer.has_notes:  # the run may have deleted any of them, so they go, as they did in nbenv 0.2
+            return {}
         if restorer.is_undoing or place.in_sequence or isinstance(live, (Counter, defaultdict)):
             # Here, a key that has come since the state was given is the work of the steps that are being undone.
             first_keys = restorer.start.keys.get(place.text, ())
