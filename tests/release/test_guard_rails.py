@@ -161,18 +161,32 @@ def test_the_public_surface_is_as_promised(here):
     assert public_surface() == json.loads(Path(__file__).with_name("public_surface.json").read_text())
 
 
-@pytest.mark.parametrize("version", ["0.1", "0.2"])
+@pytest.mark.parametrize("version", ["0.1", "0.2", "0.3"])
 def test_the_surface_of_each_release_is_still_there(here, version):
     released = json.loads(Path(__file__).with_name(f"public_surface_{version}.json").read_text())
     assert list(losses(released, public_surface(), "")) == []
 
 
 def losses(old, new, where):
-    """A table may gain keys, a list items, and a signature keywords at its end."""
+    """A table may gain keys, a list items, and a signature optional arguments at its end."""
     if isinstance(old, dict):
         for key, value in old.items():
             yield from losses(value, new[key], f"{where}/{key}") if key in new else [f"{where}/{key}"]
     elif isinstance(old, list):
         yield from (f"{where}/{item}" for item in old if item not in new)
-    elif old != new and not (str(old).endswith(")") and new.startswith(f"{old[:-1]}, ")):
+    elif old != new and not re.fullmatch(rf"{re.escape(str(old).removesuffix(')'))}(, (\*\w*|\w+=[^,]+))+\)", str(new)):
         yield where
+
+
+@pytest.mark.parametrize(
+    ("new", "lost"),
+    [
+        ({"save": "(step, *, metric=None)", "flags": ["-h", "--json"], "more": 1}, []),
+        ({"save": "(step, metric)", "flags": ["--json"]}, ["/save"]),
+        ({"save": "(step, *, metric)", "flags": ["--json"]}, ["/save"]),
+        ({"save": "(steps)", "flags": ["-h"]}, ["/save", "/flags/--json"]),
+        ({"flags": ["--json"]}, ["/save"]),
+    ],
+)
+def test_what_would_break_a_program_counts_as_a_loss(new, lost):
+    assert list(losses({"save": "(step)", "flags": ["--json"]}, new, "")) == lost
