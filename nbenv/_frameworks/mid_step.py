@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nbenv._core.modules import is_a
-from nbenv._frameworks.settings import contents, unwrapped
+from nbenv._frameworks.settings import contents, is_model, unwrapped
 from nbenv._frameworks.state import Misfit, Snapshot, State
 
 FOLDER = "nbenv-gradients"
@@ -83,7 +83,7 @@ class MidStep:
 
     def _layers(self) -> Iterator[tuple[str, Any]]:
         for name, value in contents(self._objects):
-            if is_a(value, "torch.nn", "Module") or is_a(value, "mlx.nn", "Module"):
+            if is_model(value):
                 for path, layer in unwrapped(value).named_modules():
                     yield f"{name}.{path}", _MlxLayer(layer) if isinstance(layer, dict) else layer
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from nbenv._core.modules import is_a
 from nbenv._frameworks import generators
+from nbenv._frameworks.state.records import attributes_of, is_record
 
 _DEPTH = 4
 _MOST_ITEMS = 50  # of one container. A generator does not hide among a run's results
@@ -69,8 +70,15 @@ def _sources(container: Any, where: str, depth: int) -> Iterator[tuple[str, _Sou
         elif is_a(value, "mlx.core", "array"):
             if _is_raw_key(value):
                 yield place, _Source(value.tolist, partial(_put_mlx_key, container, key))
-        elif "jax" in sys.modules and any(map(_is_jax_key, _leaves(value))):
-            yield place, _Source(partial(_jax_keys, value), partial(_put_jax_keys, container, key))
+        elif "jax" in sys.modules and (arrays := [leaf for leaf in _leaves(value) if is_a(leaf, "jax", "Array")]):
+            if any(map(_is_jax_key, arrays)):
+                yield place, _Source(partial(_jax_keys, value), partial(_put_jax_keys, container, key))
+        elif depth and isinstance(value, tuple):
+            yield from _sources(list(value), place, depth - 1)
+        elif depth and is_record(type(value)):
+            yield from _sources(getattr(value, "__dict__", None) or attributes_of(value), place, depth - 1)
+        elif depth and hasattr(type(value), "state_dict"):  # its lists may be a whole dataset, so they are not searched
+            yield from _sources(getattr(value, "__dict__", {}), place, 0)
 
 
 def _generator(value: Any) -> _Source | None:

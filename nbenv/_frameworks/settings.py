@@ -7,12 +7,14 @@ import functools
 import re
 import sys
 from collections.abc import Iterator, Mapping
-from itertools import islice
+from itertools import islice, repeat
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 from nbenv._core.modules import is_a
 from nbenv._core.redaction import is_secret_name, mask_secrets
+from nbenv._frameworks.state.records import attributes_of, is_record
+from nbenv._frameworks.state.walk import PLAIN
 
 Settings = dict[str, dict[str, str]]  # by part, such as "optimizer" or "model.fc1", and then by the setting's name
 Part = tuple[str, dict[str, str]]
@@ -57,7 +59,8 @@ def changed_by_the_run(objects: Mapping[str, Any], as_new: Settings) -> dict[str
     changed: dict[str, dict[str, Any]] = {}
     for part, layer in _all_torch_layers(objects):
         for key, value in _layers_values(layer).items():
-            if type(value) in (bool, int, float) and as_new.get(part, {}).get(key) not in (None, _spell(value)):
+            can_be_set = key == "requires_grad" or type(value) in (bool, int, float)
+            if can_be_set and as_new.get(part, {}).get(key) not in (None, _spell(value)):
                 changed.setdefault(part, {})[key] = value
     return changed
 
@@ -66,8 +69,12 @@ def change_again(objects: Mapping[str, Any], changed: Mapping[str, Mapping[str, 
     """Gives the layers what `changed_by_the_run` found."""
     for part, layer in _all_torch_layers(objects) if changed else ():
         for key, value in changed.get(part, {}).items():
-            for owner in layer.parameters(recurse=False) if key == "requires_grad" else [layer]:
-                setattr(owner, key, value)
+            if key != "requires_grad":
+                setattr(layer, key, value)
+                continue
+            flags = value if isinstance(value, list) else repeat(value)
+            for parameter, flag in zip(layer.parameters(recurse=False), flags, strict=False):
+                parameter.requires_grad = flag
 
 
 def _all_torch_layers(objects: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -93,14 +100,33 @@ def _group_name(name: str, number: int) -> str:
 
 
 def contents(objects: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """Lists the objects of a state by name, with those in its lists and dicts."""
+    """Lists the objects of a state by name, with those that they hold."""
     return [each for name, value in objects.items() for each in _contents(name, value, _DEPTH)]
 
 
 def _contents(name: str, value: object, depth: int) -> Iterator[tuple[str, Any]]:
     yield name, value
-    for key, item in _items(value) if depth else ():
-        yield from _contents(f"{name}[{key!r}]", item, depth - 1)
+    for step, item in _held_by(value) if depth else ():
+        yield from _contents(name + step, item, depth - 1)
+
+
+def _held_by(value: object) -> list[tuple[str, Any]]:
+    """Lists what a container, a dataclass or a namespace holds, and the models of an object with a `state_dict()`.
+
+    Each comes with the way to it, such as `[0]` or `.model`.
+    """
+    if type(value) in PLAIN or is_model(value):
+        return []
+    if hasattr(type(value), "state_dict"):
+        return [(f".{key}", item) for key, item in _attributes(value).items() if is_model(item)]
+    if is_record(type(value)) and not callable(value):
+        return [(f".{key}", item) for key, item in attributes_of(value).items()]
+    return [(f"[{key!r}]", item) for key, item in _items(value)]
+
+
+def is_model(value: object) -> bool:
+    """Whether it is a module of torch's or of MLX's."""
+    return is_a(value, "torch.nn", "Module") or is_a(value, "mlx.nn", "Module")
 
 
 def _items(value: object) -> Iterator[tuple[Any, Any]]:
@@ -140,8 +166,8 @@ def _parts(name: str, value: Any, as_built: bool, depth: int) -> Iterator[Part]:
         yield name, _plain_values({"value": value})
     elif hasattr(type(value), "state_dict") or dataclasses.is_dataclass(value):
         yield name, {key: text for key, text in _object(value).items() if key != KIND}
-    for key, item in _items(value) if depth else ():
-        yield from _parts(f"{name}[{key!r}]", item, as_built, depth - 1)
+    for step, item in _held_by(value) if depth else ():
+        yield from _parts(name + step, item, as_built, depth - 1)
 
 
 def _torch_module(name: str, module: Any) -> Iterator[Part]:
@@ -160,7 +186,9 @@ def _torch_layers(name: str, module: Any, seen: set[int]) -> Iterator[tuple[str,
 
 def _layers_values(layer: Any) -> dict[str, Any]:
     own = [parameter.requires_grad for parameter in layer.parameters(recurse=False)]
-    return {**vars(layer), **({"requires_grad": any(own)} if own else {})}
+    if len(set(own)) > 1:  # as where only the biases are trained
+        return {**vars(layer), "requires_grad": own}
+    return {**vars(layer), **({"requires_grad": own[0]} if own else {})}
 
 
 def _torch_optimizer(name: str, optimizer: Any, as_built: bool) -> Iterator[Part]:

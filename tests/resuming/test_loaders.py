@@ -1,8 +1,10 @@
 """A loop over a DataLoader or a stream gives the batches of an unbroken run."""
 
+import dataclasses
 import os
 import random
 import tempfile
+from types import SimpleNamespace
 
 import pytest
 
@@ -343,6 +345,40 @@ def test_what_a_run_changes_at_one_epoch_holds_after_a_resume(env, torch):
         return [each.tolist() for each in model.parameters()]
 
     assert after_kills(run, 3, 1) == run(Fuse(), "unbroken")
+
+
+@dataclasses.dataclass(slots=True)
+class Parts:
+    model: object
+    rng: object
+
+
+class Trainer(SimpleNamespace):
+    def state_dict(self):
+        return {"model": self.model.state_dict(), "rng": self.rng.getstate()}
+
+    def load_state_dict(self, state):
+        self.model.load_state_dict(state["model"])
+        self.rng.setstate(state["rng"])
+
+
+@pytest.mark.parametrize("holder", [SimpleNamespace, Parts, Trainer, lambda model, rng: [(model, rng)]])
+def test_a_model_and_a_generator_inside_another_object_resume_exactly(env, torch, holder):
+    def run(fuse, folder="broken"):
+        torch.manual_seed(0)
+        model, rng = torch.nn.Linear(1, 1), random.Random(0)
+        checkpoints = env.checkpoints({"run": holder(model=model, rng=rng), "seen": (seen := [])}, folder=folder)
+        for epoch in checkpoints.loop(range(3), every=0):
+            order = rng.sample(range(9), 4)
+            if epoch == 1:
+                model.bias.requires_grad_(False)
+            for number in checkpoints.loop(range(4)):
+                fuse()
+                model(torch.tensor([order[number] + 1.0])).backward()
+                seen.append((order[number], model.weight.grad.item(), model.bias.requires_grad))
+        return seen
+
+    assert after_kills(run, 2, 7) == run(Fuse(), "unbroken")
 
 
 def test_a_loader_that_is_changed_between_epochs(env, torch):
