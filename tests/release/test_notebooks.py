@@ -17,7 +17,7 @@ SAYS = {
     "tpu_torch": r"Running on the CPU\. Loss: 0\.000",
     "mlx": r"Running on the CPU\.[\s\S]*Loss: 0\.000",
     "dashboard": r"Running on the CPU[\s\S]*[1-9]\d* readings",
-    "self_check": r"Running on the CPU[\s\S]*\| jax \| none \| yes \|[\s\S]*### nbenv report",
+    "self_check": r"Running on the CPU[\s\S]*### nbenv report[\s\S]*4 passed, 0 failed, 19 skipped",
 }
 
 RESUME = ("tpu_jax", "tpu_torch", "mlx")
@@ -51,7 +51,7 @@ def run_on_the_cpu(machine, name):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", [name for name in SAYS if name not in (*RESUME, "embeddings")])
+@pytest.mark.parametrize("name", [name for name in SAYS if name not in (*RESUME, "embeddings", "self_check")])
 def test_it_runs_on_the_cpu_and_says_so(machine, name):
     run_on_the_cpu(machine, name)
 
