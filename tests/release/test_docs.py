@@ -41,6 +41,36 @@ def test_the_kaggle_page_goes_on_from_a_saved_version(machine):
     assert machine.as_kaggle().with_files({"/kaggle/input": None}).run(code) == [7, 7, 1 / 3]
 
 
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("name", "module", "weights"),
+    [
+        ("jax.md", "flax", "run['params']['w'], model.layers[1].kernel[...]"),
+        ("mlx.md", "mlx", "model.layers[1].weight,"),
+    ],
+    ids=["jax", "mlx"],
+)
+def test_a_pages_loops_are_killed_and_end_as_unbroken_ones_do(machine, name, module, weights):
+    """Each page has two loops, cut here to 32 steps each. The first kill is in the one, and the second in the other."""
+    needs.no_accelerator()
+    needs.module(module)
+    code = "".join(examples(name)[:2]).replace("range(5))", "range(2), every=0)")
+    code = re.sub(
+        r"(    for rows in .*\n)", r"\1        if next(steps) == int(sys.argv[2]): os.kill(os.getpid(), 9)\n", code
+    )
+    machine.with_variables(JAX_COMPILATION_CACHE_DIR=str(machine.home), JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
+    script = machine.script(
+        "steps = iter(range(999))\n"
+        + code.replace('"regression"', "sys.argv[1]")
+        + f"tell([[each.tolist() for each in ({weights})], next(steps)])"
+    )
+    [(unbroken, all_steps)] = machine.told(machine.process(script, "unbroken", 999))
+    *killed, last = (machine.process(script, "broken", step) for step in (20, 32, 999))
+    [(resumed, steps)] = machine.told(last)
+    assert all(done.returncode and not machine.told(done) for done in killed)
+    assert resumed == unbroken and all_steps == 64 and 12 <= steps <= 14 and "Warning" not in last.stderr
+
+
 def documented():
     """What a user can put a question mark after."""
     things = {name: getattr(module, name) for module in (nbenv, compat) for name in module.__all__}
