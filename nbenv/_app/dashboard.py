@@ -51,16 +51,17 @@ class Readings(UserList[dict[str, Any]]):
 class Dashboard(ipywidgets.Box):  # type: ignore[misc]
     """Live readings. Get it from `dashboard()`."""
 
-    def __init__(self, session: Session, interval: float) -> None:
-        self._session, self._interval = session, interval
-        self._id = f"nbenv-still-{os.urandom(6).hex()}"
+    def __init__(self, session: Session, interval: float, *, is_watched: bool) -> None:
+        """`is_watched` is False in a batch run, of which only the picture is ever seen."""
+        self._session, self._interval, self._is_watched = session, interval, is_watched
+        self._id, self._pictures = f"nbenv-still-{os.urandom(6).hex()}", 0
         self._parts = parts = widgets.WidgetSet()
         self._tiles, self._timeline = parts.text(), parts.text("", "nbenv-chart")
         actions = {"Pause": self._toggle, "Refresh": self._refresh, "Stop": self.stop, _LAST_MINUTES: self._zoom}
         self._buttons = parts.buttons(actions)
-        # The picture is hidden for exactly as long as this widget is on the page.
-        style = parts.text(f"{widgets.STYLE}{live.STYLE}<style>.{self._id}{{display:none}}</style>")
-        children = [self._tiles, self._timeline, *self._buttons.values(), style]
+        self._note = parts.text()
+        style = parts.text(widgets.STYLE + live.STYLE + widgets.hiding(f".{self._id}", while_shown=".nbd"))
+        children = [self._tiles, self._timeline, *self._buttons.values(), self._note, style]
         super().__init__(children, **parts.root_options("nbenv-dashboard"))
         self._state, self._shows_whole_run = "Live", True
         self._snapshot: Snapshot | None = None
@@ -106,8 +107,8 @@ class Dashboard(ipywidgets.Box):  # type: ignore[misc]
 
     def _ipython_display_(self, **options: object) -> None:
         with self._lock:
-            display(self._picture(), raw=True, display_id=self._id)
-        if self.comm:
+            self._show_picture(update=False)
+        if self.comm and self._is_watched:
             display(widgets.bundle(self), raw=True)
 
     def _resume(self, interval: float) -> None:
@@ -142,7 +143,11 @@ class Dashboard(ipywidgets.Box):  # type: ignore[misc]
 
     def _after_cell(self, result: object) -> None:
         cells = self._cell_watcher.cells
-        if cells and (cells[-1]["seconds"] >= 1 or cells[-1]["status"] == "error"):
+        if not self._is_watched:  # a batch run takes updates only from a running cell, and this may be its last
+            with self._lock:
+                self._picture_is_due()
+                self._series.sample()
+        elif cells and (cells[-1]["seconds"] >= 1 or cells[-1]["status"] == "error"):
             self._timeline_due = 0.0
             self._picture_is_due()
 
@@ -157,7 +162,7 @@ class Dashboard(ipywidgets.Box):  # type: ignore[misc]
             if snapshot.time >= self._timeline_due:
                 self._draw_timeline()
             if snapshot.time >= self._picture_due:
-                display(self._picture(), raw=True, display_id=self._id, update=True)
+                self._show_picture(update=True)
 
     def _draw_timeline(self) -> None:
         """Redraws the timeline, if it is due.
@@ -171,7 +176,7 @@ class Dashboard(ipywidgets.Box):  # type: ignore[misc]
             wait = max(_TIMELINE_SECONDS, one_step, len(drawn) / _TIMELINE_BYTES_A_SECOND)
             self._timeline_due = time.time() + min(wait, time.time() - self._opened)
 
-    def _picture(self) -> dict[str, str]:
+    def _show_picture(self, *, update: bool) -> None:
         """Draws the picture that a saved notebook keeps.
 
         Each update marks the notebook as changed, so they grow rarer.
@@ -180,7 +185,11 @@ class Dashboard(ipywidgets.Box):  # type: ignore[misc]
         self._picture_due = time.time() + min(120.0, max(3.0, (time.time() - self._opened) / 2))
         caption = f"nbenv dashboard, as it was at {clock(chart.end, with_date=True)}"
         body = f'<div style="{html.DIM}">{caption}</div>{timeline.chart_html(chart, as_image=True)}'
-        return {"text/html": html.frame(body, f"nbenv-head {self._id}") + html.HIDE_DEAD_WIDGET, "text/plain": caption}
+        self._pictures += update
+        drawing = f"nbenv-drawing-{self._pictures}"
+        framed = html.frame(body, f"nbenv-head {self._id} {drawing}") + html.HIDE_DEAD_WIDGET
+        display({"text/html": framed, "text/plain": caption}, raw=True, display_id=self._id, update=update)
+        self._note.value = widgets.stale_output_note(f".{self._id}:not(.{drawing})")
 
     def _chart(self, *, whole: bool) -> timeline.Chart:
         """Builds the chart of the whole run, or of its last minutes.
@@ -224,7 +233,8 @@ def dashboard(*, interval: float = _ONE_SECOND) -> Dashboard:
     if not math.isfinite(interval) or interval <= 0:
         raise ValueError(f"interval must be a positive, finite number of seconds, not {interval}.")
     session, shell = current_session(), current_shell()
-    if shell is None or detect_frontend(System(), shell, session.platform).shows == "text":
+    shows = detect_frontend(System(), shell, session.platform).shows
+    if shell is None or shows == "text":
         raise NbenvError(
             "The dashboard needs a notebook that shows ipywidgets, such as JupyterLab, Colab or VS Code. "
             "Here, `print(nbenv.report())` gives one reading."
@@ -232,7 +242,7 @@ def dashboard(*, interval: float = _ONE_SECOND) -> Dashboard:
     seconds = max(float(interval), _SHORTEST_INTERVAL)
     latest: Dashboard | None = session.dashboard
     if latest is None or latest._state == "Stopped":
-        latest = session.dashboard = Dashboard(session, seconds)
+        latest = session.dashboard = Dashboard(session, seconds, is_watched=shows == "widget")
     elif interval is not _ONE_SECOND:
         latest._resume(seconds)
     return latest

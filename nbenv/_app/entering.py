@@ -16,6 +16,7 @@ class WorkingDirectory:
     def __init__(self) -> None:
         self._entered: Path | None = None
         self._came_from: Path | None = None
+        self._first_left: Path | None = None  # usually the notebook's own folder
 
     def enter(self, project: Path, *, is_on_drive: bool) -> None:
         """Makes the project the working directory, and its modules importable.
@@ -23,6 +24,7 @@ class WorkingDirectory:
         The place of a project on Drive does not depend on the working directory.
         """
         came_from = self._origin()
+        self._first_left = self._first_left or came_from
         if self._entered and str(self._entered) in sys.path:
             sys.path.remove(str(self._entered))
         os.chdir(project)
@@ -31,6 +33,13 @@ class WorkingDirectory:
         place = next((n for n, entry in enumerate(sys.path) if str(entry).endswith("-packages")), len(sys.path))
         sys.path.insert(place, str(project))
         importlib.invalidate_caches()
+
+    def users_own(self) -> list[Path]:
+        """Lists the working directory, and those that projects were entered from."""
+        here = None
+        with suppress(OSError):  # it may have been deleted
+            here = Path.cwd()
+        return [folder for folder in (here, self._came_from, self._first_left) if folder]
 
     @contextmanager
     def as_before_entering(self) -> Iterator[None]:

@@ -150,11 +150,7 @@ class Environment:
         >>> env.free_memory()
         Freed ...
         """
-        from nbenv._runs.freeing import free_memory
-
-        shell = current_shell()
-        variables = shell.user_ns if shell else vars(sys.modules["__main__"])
-        text.write(free_memory(variables, current_session().framework_notes), sys.stdout)
+        free_memory()
 
     def checkpoints(
         self,
@@ -232,7 +228,8 @@ class Environment:
         from nbenv._app.secrets import find_secret
 
         session = current_session()
-        return find_secret(name, default, self.paths.project, session.platform, session.silent_vaults)
+        folders = [self.paths.project, *session.working_directory.users_own()]
+        return find_secret(name, default, folders, session.platform, session.silent_vaults)
 
     def sync(self) -> None:
         """Copies changed logs to the project on Drive, now. Elsewhere there is nothing to copy.
@@ -328,6 +325,15 @@ class Environment:
         from nbenv._views.html import page_html
 
         return "text/html", page_html(build_page(current_session().facts(self._project)))
+
+
+def free_memory() -> None:
+    """Does what `env.free_memory()` does, which needs no project."""
+    from nbenv._runs import freeing
+
+    shell = current_shell()
+    variables = shell.user_ns if shell else vars(sys.modules["__main__"])
+    text.write(freeing.free_memory(variables, current_session().framework_notes), sys.stdout)
 
 
 def _note_save(checkpoint: Checkpoint) -> None:

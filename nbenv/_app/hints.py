@@ -9,14 +9,13 @@ from pathlib import Path
 from IPython.display import display
 
 from nbenv._app.gathering import glance
+from nbenv._app.user_names import find_names
 from nbenv._core.facts import Facts
 from nbenv._core.system import System
 from nbenv._hosts.frontends import current_shell, detect_frontend
 from nbenv._hosts.platforms import detect_platform
 from nbenv._runs.hints import hint_for
 from nbenv._views import escape, html
-
-_ENVIRONMENT = "nbenv._app.environment", "Environment"  # by its name, since it imports this file
 
 
 def show_hint(
@@ -28,12 +27,5 @@ def show_hint(
     """
     platform = detect_platform(System())
     quick_look = cache(partial(glance, platform, detect_frontend(System(), current_shell(), platform)))
-    if hint := hint_for(error, look, glance=quick_look, journals=journals, own_ids=own_ids, env=_name_of_env()):
+    if hint := hint_for(error, look, glance=quick_look, journals=journals, own_ids=own_ids, env=find_names().env):
         display({"text/html": html.hint_html(hint), "text/plain": escape.printable(f"nbenv: {hint}")}, raw=True)
-
-
-def _name_of_env() -> str | None:
-    """Finds the notebook's variable for the result of `setup()`. IPython's own names for it start with `_`."""
-    variables = list(current_shell().user_ns.items())
-    names = [name for name, value in variables if (type(value).__module__, type(value).__name__) == _ENVIRONMENT]
-    return "env" if "env" in names else next((name for name in reversed(names) if not name.startswith("_")), None)

@@ -5,26 +5,30 @@ from __future__ import annotations
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
 from nbenv._app.report import build_page, trying
 from nbenv._app.session import Project, Session
-from nbenv._checks import diagnose
-from nbenv._core.log import log_failure
+from nbenv._checks import diagnose, solved, uninstalled
+from nbenv._checks.machine import is_mostly_taken
+from nbenv._core.log import failing_alone, log_failure
 from nbenv._core.system import explain
-from nbenv._core.words import clock, listing
+from nbenv._core.words import clock, framework_label, listing, size
 from nbenv._hosts.frontends import MARIMO, current_cell_id, current_execution, current_shell
 from nbenv._views import text
 from nbenv._views.sections import Page
 
 if TYPE_CHECKING:
+    from nbenv._core.facts import Facts
     from nbenv._core.readings import Snapshot
     from nbenv._monitor.series import LiveSeries
     from nbenv._views.sparklines import Sparklines
 
 _LIVE_INTERVAL = 1.0
+_LOOK_SECONDS = 3.0  # the least time between the looks that live readings bring about
 
 
 def show_panel(session: Session, project: Project | None, mode: str, hints: tuple[str, ...] = ()) -> None:
@@ -56,7 +60,8 @@ class Panel:
 
     def __init__(self, session: Session, project: Project | None, hints: tuple[str, ...]) -> None:
         self._session, self._project, self._hints = session, project, hints
-        self._frontend = session.facts(project).frontend
+        self._facts = session.facts(project)  # those that are drawn
+        self._frontend = self._facts.frontend
         self._id, self._drawings = os.urandom(6).hex(), 0
         self._execution = current_execution()
         # Where the front end does not say which cell is running, a project has one panel.
@@ -64,6 +69,7 @@ class Panel:
         self._lock = threading.RLock()
         self._live: LiveSeries | None = None
         self._message = ""
+        self._earlier = self._facts  # what "Solved" is measured against
 
     def show(self, page: Page) -> None:
         from IPython.display import display
@@ -82,7 +88,8 @@ class Panel:
                 "Doctor": self._doctor,
                 "Markdown": self._markdown,
             }
-            self._widgets = PanelWidgets(page, {label: self._guarded(action) for label, action in actions.items()})
+            guarded = {label: self._guarded(action) for label, action in actions.items()}
+            self._widgets = PanelWidgets(page, guarded, on_unseen=self.stop_live)
         except Exception as error:  # ipywidgets is missing or half upgraded; the facts matter more than the buttons
             log_failure("Making the panel's widgets", error)
             self._output.update({"text/html": html.page_html(page), "text/plain": text.page_text(page)}, raw=True)
@@ -98,12 +105,13 @@ class Panel:
         from nbenv._views import html
 
         with self._lock:
-            page = build_page(self._session.facts(self._project), self._hints)
+            facts = self._session.facts(self._project)
+            page = build_page(facts, self._hints)
             if page.report != self._page.report or page.read_at != self._page.read_at:  # these were about the old one
                 self._message = ""
                 self._widgets.show_markdown("")
-            self._page = page
-            if (main := html.main_html(page, with_meters=self._live is None)) != self._main:
+            self._facts, self._page = facts, page
+            if (main := html.main_html(page)) != self._main:
                 self._main, self._drawings = main, self._drawings + 1
                 self._output.update(self._bundle(), raw=True)
                 self._widgets.show_if_output_is_stale(main, *self._classes())
@@ -133,20 +141,20 @@ class Panel:
         return f"nbenv-panel-{self._id}", f"nbenv-drawing-{self._drawings}"
 
     def _refresh(self) -> None:
-        before = self._codes()
+        before = self._facts
         self._session.look(frontend=self._frontend)
         self._conclude(f"Read at {clock(self._page.read_at or 0)}.", before)
 
     def _doctor(self) -> None:
         self.stop_live()  # the meters then show what the doctor saw
-        before = self._codes()
+        before = self._facts
         self._session.look(frontend=self._frontend)
         facts = self._session.facts(self._project)
         self._session.try_frameworks(facts, lambda names: self._say(trying(names)))
         if not facts.software.frameworks:
             self._conclude("There is no framework to try.", before)
         else:
-            self._conclude(f"The doctor finished at {clock(self._page.read_at or 0)}.", before)
+            self._conclude(f"The doctor finished at {clock(time.time())}.", before)
 
     def _markdown(self) -> None:
         from nbenv._views.markdown import page_markdown
@@ -174,13 +182,27 @@ class Panel:
         with self._lock:
             if self._live:
                 self._widgets.show_live(live.STYLE + live.snapshot_html(snapshot, "Live", _LIVE_INTERVAL, charts))
+        self._follow(snapshot)
 
-    def _codes(self) -> set[str]:
-        return {problem.code for problem in self._page.report.problems}
+    def _follow(self, snapshot: Snapshot) -> None:
+        """Keeps what the panel says above the tiles in step with them."""
+        if snapshot.time > self._facts.read_at + _LOOK_SECONDS and _has_gpu_moved(self._facts, snapshot):
+            self._session.look(frontend=self._frontend)
+        with failing_alone("Measuring the disks"):
+            self._session.measure_disks(self._project)
 
-    def _conclude(self, done: str, codes_before: set[str]) -> None:
-        solved = sorted(codes_before & diagnose(self._session.facts(self._project)).passed)
-        self._say(f"{done} Solved: {listing(solved)}." if solved else done)
+    def _conclude(self, done: str, before: Facts) -> None:
+        """Says that a button's work is done, and what became of the problems that the panel had before it."""
+        now = self._facts
+        if _codes(before) == _codes(now):  # the last news stands, so that a double click does not wipe it
+            before = self._earlier
+        self._earlier = before
+        if codes := sorted(solved(before, now)):
+            done += f" Solved: {listing(codes)}."
+        if gone := uninstalled(before, now):
+            done += f" No longer installed: {listing(map(framework_label, gone))}."
+            done += "" if now.software.builds else " No framework is left."
+        self._say(done)
 
     def _say(self, message: str) -> None:
         self._message, copies = message, self._page.project.log_copies if self._page.project else None
@@ -204,3 +226,21 @@ class Panel:
                 self._say(f"That failed: {explain(error)}.")
 
         return run
+
+
+def _codes(facts: Facts) -> set[str]:
+    return {problem.code for problem in diagnose(facts).problems}
+
+
+def _has_gpu_moved(facts: Facts, snapshot: Snapshot) -> bool:
+    """Whether a live reading contradicts what the panel says, or does not say, about a GPU that others hold."""
+    if facts.started:  # the memory may then be our own, and is not judged
+        return False
+    gpus = [chip for chip in facts.hardware.accelerators if chip.type == "gpu"]
+    for number, gpu in enumerate(gpus):
+        before, now = gpu.memory_used, snapshot.recent[-1].get(f"gpu{number}_memory_used")
+        if before is None or now is None or size(before) == size(now):
+            continue
+        if is_mostly_taken(max(before, now), gpu.memory_total):
+            return True
+    return False

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
-from nbenv._app.session import current_session
-from nbenv._checks import diagnose
+from nbenv._app.session import Project, current_session
+from nbenv._checks import STORAGE_CODES, advice, diagnose, worst_first
 from nbenv._checks.runs import last_run_news
 from nbenv._core.facts import Facts, Frontend
 from nbenv._core.records import ReportFields
@@ -60,26 +60,44 @@ def report(
 ) -> Report:
     """Describes this machine. It makes no folder, mounts nothing and imports no framework.
 
+    After `setup()`, its problems include those of that project's files.
     `probe=True` also tries each installed framework in a child process. `packages` adds versions, by import or
     distribution name. `accelerate_config` names a file to show instead of accelerate's default.
 
     >>> nbenv.report(packages=["yaml"]).packages["yaml"] is not None
     True
     """
+    session = current_session()
+    facts = look_for_report(None, probe=probe, packages=packages, accelerate_config=accelerate_config)
+    made = build_report(facts)
+    if session.latest_project is None:
+        return made
+    of_project = diagnose(session.facts(session.latest_project, facts)).problems
+    problems = [each for each in of_project if each.code in STORAGE_CODES]
+    problems += [each for each in made.problems if each.code not in STORAGE_CODES]
+    return replace(made, problems=worst_first(problems))
+
+
+def look_for_report(
+    project: Project | None, *, probe: bool, packages: Iterable[str] = (), accelerate_config: object = None
+) -> Facts:
+    """Checks the arguments of `report()`, and reads the machine, for one project or for none."""
     names = _package_names(packages)
     if not isinstance(accelerate_config, (str, os.PathLike, type(None))):
         raise TypeError(f"accelerate_config must be a path, not {type(accelerate_config).__name__}.")
     config = None if accelerate_config is None else os.path.abspath(os.path.expanduser(accelerate_config))
     session = current_session()
-    facts = session.look(packages=names, accelerate_config=config)
+    facts = session.facts(project, session.look(packages=names, accelerate_config=config))
     if probe:
         with _progress_line(facts.frontend) as progress:
             facts = session.try_frameworks(facts, progress)
-    return build_report(facts)
+    return facts
 
 
 def build_page(facts: Facts, hints: tuple[str, ...] = ()) -> Page:
     news, ending = last_run_news(facts), facts.last_run and facts.last_run.ending
+    hints = (*facts.project.hints, *hints) if facts.project else hints
+    hints = tuple(advice.for_this_notebook(facts, hint) for hint in hints)
     page = Page(build_report(facts), facts.storage, prepare.changes(), hints, facts.read_at, facts.record_fault)
     return page._replace(last_run=news, has_last_run_failed=bool(news and ending and ending.error))
 

@@ -9,7 +9,6 @@ import os
 import re
 import string
 import unicodedata
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -40,8 +39,10 @@ class Secret(str):
         return repr(MASK)
 
 
-def find_secret(name: object, default: object, project: Path, platform: Platform, unanswered: dict[str, str]) -> Any:
-    """Looks for a secret in the environment, the host's vault and `.env` files.
+def find_secret(
+    name: object, default: object, folders: list[Path], platform: Platform, unanswered: dict[str, str]
+) -> Any:
+    """Looks for a secret in the environment, the host's vault and the `.env` files of `folders`.
 
     A `default` of `...` means none. `unanswered` has the name for which the vault timed out, with that cell's run.
     """
@@ -50,9 +51,6 @@ def find_secret(name: object, default: object, project: Path, platform: Platform
     if not re.fullmatch(r"[^\s=\0]+", name):
         raise ValueError("name must be that of a variable, such as 'HF_TOKEN', with no space or '='.")
     advice: list[str] = []
-    folders = [project]
-    with suppress(OSError):  # it may have been deleted
-        folders.append(Path.cwd())
     folders = list(dict.fromkeys(folders))
     value = (
         _without_invisibles(os.environ.get(name, ""), f"The variable {name}")

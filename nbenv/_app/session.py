@@ -15,19 +15,20 @@ from weakref import WeakSet
 from nbenv._app.entering import WorkingDirectory
 from nbenv._app.gathering import current_tpus, gather_facts
 from nbenv._app.hooks import Hooks
-from nbenv._core.facts import Facts, Frontend, MachineStorage, Platform, ProjectStorage, Request, Trial
+from nbenv._app.user_names import find_names
+from nbenv._core.facts import Facts, Frontend, MachineStorage, Names, Platform, ProjectStorage, Request, Trial
 from nbenv._core.last_run import LastRun
 from nbenv._core.log import failing_alone
 from nbenv._core.system import System
 from nbenv._core.threads import within
-from nbenv._core.words import Say, listing
+from nbenv._core.words import Say, listing, size
 from nbenv._frameworks import prepare, running
 from nbenv._hosts.frontends import COLAB, current_shell, detect_frontend, is_called_from
 from nbenv._hosts.platforms import detect_platform
 from nbenv._storage.caches import JAX_CACHE, move_caches
 from nbenv._storage.exports import as_parent
 from nbenv._storage.store import Store
-from nbenv._storage.survey import default_caches
+from nbenv._storage.survey import default_caches, measure_again
 
 if TYPE_CHECKING:
     from nbenv._app.record import RunRecord
@@ -47,6 +48,7 @@ class Project:
         self.last_run: LastRun | None = None
         self.record_fault: str | None = None
         self.attached: Sequence[Output] = ()  # its earlier outputs on Kaggle, until one has been brought in
+        self.is_new = True  # its cell is still running, and may not have named the result yet
 
     @property
     def attached_journals(self) -> list[Path]:
@@ -135,19 +137,41 @@ class Session:
         if not packages and not accelerate_config:  # those are for one report alone
             self._machine = facts
         self.redraw()
+        return self.facts(None, facts)
+
+    def measure_disks(self, project: Project | None) -> None:
+        """Reads only the free space again, which is cheap enough for every live reading, and redraws if it moved."""
+        machine = self._machine or self.look()
+        before = project.storage if project else machine.storage
+        now = within(0.5, partial(measure_again, before, System()))
+        if _free_space(now) == _free_space(before) or self._machine is not machine:  # a full look came in between
+            return
+        if project and isinstance(now, ProjectStorage):
+            project.storage = now
+        else:
+            self._machine = machine._replace(storage=now)
+        self.redraw()
+
+    def facts(self, project: Project | None, machine: Facts | None = None) -> Facts:
+        """The latest look, or the one given, for one project or for the machine alone."""
+        machine = machine or self._machine or self.look(with_folders=project is None)
+        names = find_names(project)
+        if project is None:
+            return self._with_trials(machine._replace(names=names))
+        storage = self.store.current(project.storage)
+        facts = machine._replace(
+            request=project.request,
+            storage=storage._replace(hints=(*storage.hints, *project.attached_hints)),
+            last_run=project.last_run,
+            record_fault=project.record_fault,
+            names=names._replace(env=names.env or "env") if project.is_new else names,
+        )
         return self._with_trials(facts)
 
-    def facts(self, project: Project | None) -> Facts:
-        """The latest look, for one project or for the machine alone."""
-        if project is None:
-            return self._with_trials(self._machine or self.look())
-        storage = self.store.current(project.storage)
-        facts = self.facts_for(project.request, storage._replace(hints=(*storage.hints, *project.attached_hints)))
-        return facts._replace(last_run=project.last_run, record_fault=project.record_fault)
-
-    def facts_for(self, request: Request, storage: ProjectStorage | None = None) -> Facts:
+    def facts_for(self, request: Request) -> Facts:
+        """The latest look, for a request that has no folders yet."""
         machine = self._machine or self.look(with_folders=False)
-        return self._with_trials(machine._replace(request=request, storage=storage or MachineStorage()))
+        return self._with_trials(machine._replace(request=request, storage=MachineStorage(), names=find_names()))
 
     def set_up(self, request: Request, say: Say) -> Project:
         is_script = is_called_from("IPython.core.magics.execution", "run")  # `%run`, which is like `!python`
@@ -165,6 +189,7 @@ class Session:
             self._notebooks_project = project
         if request.chdir:
             self.working_directory.enter(storage.paths.project, is_on_drive=storage.drive is not None)
+            self.look(with_folders=False)  # its files may hide a module
         self._projects.add(project)
         prepare.apply(self.facts(project), self.framework_notes)
         if self._sampler and (folder := self._local_folder()):
@@ -272,11 +297,20 @@ class Session:
 
     def _after_cell(self, result: object) -> None:
         self.store.after_cell()
+        for project in [project for project in self._projects if project.is_new]:
+            project.is_new = False
+            if find_names(project) != Names():
+                self.redraw()
         # Colab may not deliver a thread's updates while the kernel is idle.
         if self._live and detect_frontend(System(), current_shell(), self.platform) is COLAB:
             for series in self._live:
                 if series.is_running:
                     series.sample()
+
+
+def _free_space(storage: MachineStorage | ProjectStorage) -> list[str]:
+    """The disks' free space as it is shown. A change too small to show is not worth a redraw."""
+    return [size(disk.free) for disk in (*storage.disks, *(cache.disk for cache in storage.caches)) if disk]
 
 
 def _still_holds(trial: Trial, then: Facts, now: Facts) -> bool:

@@ -79,6 +79,8 @@ def setup(
         chdir=one_of("chdir", chdir, _YES_OR_NO),
         cache=one_of("cache", cache, _CACHE),
         record=one_of("record", record, _YES_OR_NO) and _may_record(),
+        show=mode,
+        root_as_code=None if root is None else repr(_as_plain(root)),
     )
     session.look(with_folders=False)
     if request.framework or request.accelerator != "auto":
@@ -113,6 +115,13 @@ def one_of(argument: str, value: object, choices: Mapping[Any, T]) -> T:
         return choices[key]
     valid = listing(map(repr, choices), "or")
     raise (ValueError if isinstance(value, str) else TypeError)(f"{argument} must be {valid}, not {value!r}.")
+
+
+def _as_plain(root: Folder | Mapping[str, Folder | None] | None) -> object:
+    """Turns the paths in `root=` into strings, which a line of advice can hold without an import."""
+    if isinstance(root, Mapping):
+        return {platform: _as_plain(folder) for platform, folder in root.items()}
+    return root and os.fspath(root)
 
 
 def _may_record() -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from nbenv._checks import accelerate, addons, advice, builds, machine, pins, python, runs, storage, tensorflow, tpu
-from nbenv._checks.finding import Check, Finding, chosen_frameworks
+from nbenv._checks.finding import Check, Finding, chosen_frameworks, family
 from nbenv._core.facts import Facts
 from nbenv._core.frameworks import TENSORFLOW
 from nbenv._core.log import log_failure
@@ -18,6 +18,7 @@ from nbenv._frameworks import to_be_tried
 _FILES = (runs, storage, machine, python, builds, tpu, pins, addons, tensorflow, accelerate)
 CHECKS: tuple[Check, ...] = tuple(check for file in _FILES for check in file.CHECKS)
 CODES = frozenset({"framework-broken", "probe-failed", *(code for check in CHECKS for code in check.codes)})
+STORAGE_CODES = frozenset(code for check in storage.CHECKS for code in check.codes)
 # The environment variables that checks read. A report keeps no others.
 VARIABLES = ("JAX_PLATFORMS", "PJRT_DEVICE", "COLAB_TPU_ADDR", "XRT_TPU_CONFIG", "LD_LIBRARY_PATH")
 _ORDER = ("error", "warning", "info")
@@ -46,6 +47,24 @@ def diagnose(facts: Facts) -> Diagnosis:
     if any(not failure.minor for failure in facts.failures):  # any check may have lacked what it needed
         undecided.update(CODES)
     return Diagnosis(findings, _problems(facts, findings), CODES - undecided - {each.code for each in findings})
+
+
+def solved(before: Facts, now: Facts) -> frozenset[str]:
+    """Lists the codes of the problems that have been put right between two looks.
+
+    One that only can no longer be seen is not among them, as when its framework was uninstalled.
+    """
+    awaiting_restart = {family(each.package) for each in now.software.stale}
+    out_of_sight = {*uninstalled(before, now), *filter(None, awaiting_restart)}
+    findings = diagnose(before).findings
+    in_doubt = {finding.code for finding in findings if finding.framework in out_of_sight}
+    in_doubt.update(code for check in CHECKS if not check.is_comparable(before, now) for code in check.codes)
+    return diagnose(now).passed.intersection(finding.code for finding in findings) - in_doubt
+
+
+def uninstalled(before: Facts, now: Facts) -> list[str]:
+    """Lists the frameworks that have gone between two looks."""
+    return [name for name in before.software.builds if name not in now.software.builds and now.software.complete]
 
 
 def _run_checks(facts: Facts) -> tuple[list[Finding], set[str]]:
@@ -83,10 +102,14 @@ def _problems(facts: Facts, findings: list[Finding]) -> tuple[Problem, ...]:
             code=finding.code,
             severity=_severity(finding, chosen),
             message=without_exported_secrets(finding.message),
-            fix=without_exported_secrets(finding.fix),
+            fix=without_exported_secrets(advice.for_this_notebook(facts, finding.fix)),
         )
         for finding in findings
     ]
+    return worst_first(problems)
+
+
+def worst_first(problems: Sequence[Problem]) -> tuple[Problem, ...]:
     return tuple(sorted(dict.fromkeys(problems), key=lambda problem: _ORDER.index(problem.severity)))
 
 

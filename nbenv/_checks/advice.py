@@ -7,7 +7,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from nbenv._core.facts import Facts
+from nbenv._core.facts import Facts, Request
+
+_KEYWORDS = ("model", "framework", "accelerator", "root", "drive", "show", "chdir", "cache", "record")  # of setup()
 
 
 def quote(word: str) -> str:
@@ -73,18 +75,43 @@ def try_it(facts: Facts) -> str:
     return f"To have it tried, run {'`nbenv.report(probe=True)`' if facts.frontend.has_magics else in_a_shell}."
 
 
+def set_up_again(facts: Facts, **changes: object) -> str:
+    """The user's own setup() call, with these arguments changed, in backticks. One that is None is left out."""
+    target = f"{facts.names.env} = " if facts.names.env else ""
+    return f"`{_import_nbenv(facts)}{target}{_own_call(facts, **changes)}`"
+
+
 def set_up_under(facts: Facts, root: Path) -> str:
     """The user's own setup() call, with another root, in backticks."""
-    request = facts.request
+    return set_up_again(facts, root=str(root), drive=False if facts.request.drive is False else None)
+
+
+def for_this_notebook(facts: Facts, advice: str) -> str:
+    """Rewrites the Python in a piece of advice, so that it runs as it is copied.
+
+    Advice is written for a notebook that has run `import nbenv` and `env = nbenv.setup()`.
+    """
+    if facts.project:
+        env = facts.names.env or _own_call(facts, show=False)
+        advice = advice.replace("your `nbenv.setup()` cell", set_up_again(facts)).replace("`env.", f"`{env}.")
+    for start in ("nbenv.", "print(nbenv."):
+        advice = advice.replace(f"`{start}", f"`{_import_nbenv(facts)}{start}")
+    return advice
+
+
+def _own_call(facts: Facts, **changes: object) -> str:
+    request, usual = facts.request, Request()
+    given = {name: getattr(request, name) for name in _KEYWORDS if getattr(request, name) != getattr(usual, name)}
+    code = {name: repr(str(value) if name == "model" else value or False) for name, value in given.items()}
+    code["root"] = request.root_as_code or "None"
+    code.update({name: repr(value) for name, value in changes.items()})
     arguments = [repr(facts.project.name)] if facts.project and facts.project.name else []
-    named = {
-        "model": request.model and str(request.model),
-        "framework": request.framework,
-        "accelerator": request.accelerator != "auto" and request.accelerator,
-        "root": str(root),
-    }
-    arguments += [f"{name}={value!r}" for name, value in named.items() if value]
-    return f"`env = nbenv.setup({', '.join(arguments)})`"
+    arguments += [f"{name}={code[name]}" for name in _KEYWORDS if code.get(name, "None") != "None"]
+    return f"nbenv.setup({', '.join(arguments)})"
+
+
+def _import_nbenv(facts: Facts) -> str:
+    return "" if facts.names.has_nbenv else "import nbenv; "
 
 
 def sentence(text: str) -> str:

@@ -141,9 +141,13 @@ def _leaves_out(facts: Facts, kind: str) -> bool:
     return bool(platforms) and _JAX_NAMES[kind].isdisjoint(platforms.lower().replace(" ", "").split(","))
 
 
+def is_mostly_taken(used: float | None, total: int | None) -> bool:
+    return bool(used and total and used > _BUSY_SHARE * total)
+
+
 def busy(facts: Facts) -> Iterator[Finding]:
     gpus = [] if facts.started else wanted_chips(facts, "gpu")
-    taken = [g for g in gpus if g.memory_used and g.memory_total and g.memory_used > _BUSY_SHARE * g.memory_total]
+    taken = [g for g in gpus if is_mostly_taken(g.memory_used, g.memory_total)]
     if not taken:
         return
     firsts = {(mask.vendor, mask.first) for mask in facts.hardware.masks}
@@ -183,10 +187,16 @@ def rosetta(facts: Facts) -> Iterator[Finding]:
         yield Finding("rosetta", "warning", message, fix)
 
 
+def _could_still_be_seen(facts: Facts) -> bool:
+    """Whether a variable that hides nothing means that the frameworks have the chip. They read it only once."""
+    has_started_well = bool(facts.running) and all(view.backend != "cpu" for view in facts.running)
+    return bool(facts.hardware.accelerators) and (has_started_well or not facts.software.imported)
+
+
 CHECKS = (
     Check(driver_broken, ("gpu-driver-broken",), can_pass=lambda facts: bool(facts.hardware.accelerators)),
     Check(rosetta, ("rosetta",)),
-    Check(hidden, ("gpu-hidden",), can_pass=lambda facts: bool(facts.hardware.accelerators)),
+    Check(hidden, ("gpu-hidden",), can_pass=_could_still_be_seen),
     Check(set_too_late, ("set-too-late",), can_pass=lambda facts: bool(facts.running and facts.hardware.accelerators)),
     Check(no_accelerator, ("no-accelerator",), can_pass=lambda facts: bool(facts.hardware.accelerators)),
     Check(busy, ("gpu-busy",), can_pass=lambda facts: sees_a_gpu(facts) and not facts.started),

@@ -47,12 +47,17 @@ def shadowed(facts: Facts) -> Iterator[Finding]:
     for shadow in facts.software.shadows:
         module, name = shadow.module, os.path.basename(shadow.path)
         owner = "the installed package" if shadow.hides == "package" else "Python's own module"
-        message = f"{shadow.path} has the name of {owner} {module}, so `import {module}` can get the wrong one."
-        rename = advice.shell(facts, "move" if facts.on_windows else "mv", shadow.path, shadow.spare_path)
+        if shadow.spare_path:
+            message = f"{shadow.path} has the name of {owner} {module}, so `import {module}` can get the wrong one."
+            rename = advice.shell(facts, "move" if facts.on_windows else "mv", shadow.path, shadow.spare_path)
+            fix = f"Rename it, with {rename}" + (f", then {advice.restart(facts)}." if shadow.is_loaded else ".")
+        else:
+            message = f"{shadow.path} was imported in place of {owner} {module}, and is still loaded."
+            fix = advice.sentence(advice.restart(facts))
         # Research code often has a `datasets` package of its own, on purpose.
         on_purpose = shadow.hides == "package" and name == module and not family(module) and module != "numpy"
         severity: Severity = "info" if on_purpose or shadow.hides == "builtin" else "warning"
-        yield Finding("shadowed-module", severity, message, f"Rename it, with {rename}.", path=shadow.path)
+        yield Finding("shadowed-module", severity, message, fix, path=shadow.path)
 
 
 def wrong_kernel(facts: Facts) -> Iterator[Finding]:
@@ -111,10 +116,20 @@ def pip_mismatch(facts: Facts) -> Iterator[Finding]:
         yield Finding("pip-mismatch", "warning" if in_notebook else "info", message, fix)
 
 
+def _are_still_installed(before: Facts, now: Facts) -> bool:
+    """A loaded package that has been uninstalled has no version on disk to differ from."""
+    return all(now.software.packages.get(each.package) for each in before.software.stale)
+
+
 CHECKS = (
     Check(shadowed, ("shadowed-module",)),
     Check(duplicated, ("duplicate-install",)),
-    Check(restart_needed, ("restart-needed",), can_pass=lambda facts: not facts.software.duplicates),
+    Check(
+        restart_needed,
+        ("restart-needed",),
+        can_pass=lambda facts: not facts.software.duplicates,
+        is_comparable=_are_still_installed,
+    ),
     Check(wrong_kernel, ("wrong-kernel",), can_pass=lambda facts: bool(facts.software.frameworks)),
     Check(pip_mismatch, ("pip-mismatch",), can_pass=lambda facts: not facts.software.foreign_pip),
     Check(locale_changed, ("locale-changed",), can_pass=lambda facts: facts.locale == "sound"),

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from nbenv._checks import advice
 from nbenv._checks.finding import Check, Finding
-from nbenv._core.facts import Cache, Facts, Saved
+from nbenv._core.facts import Cache, Facts, ProjectStorage, Saved
 from nbenv._core.records import Disk
 from nbenv._core.words import GIB, listing, size
+from nbenv._storage.drive import SET_UP_AGAIN
 from nbenv._storage.survey import is_nearly_full
 
 _WORTH_MOVING = 0.05  # of the disk
@@ -28,23 +29,36 @@ def temporary(facts: Facts) -> Iterator[Finding]:
     if storage is None or storage.paths.persistent is not False:
         return
     if storage.blocked:
-        message = f"{storage.blocked} The project is in a temporary folder instead, and will be lost."
-        root = storage.spare_root
-        fix = f"Run {advice.set_up_under(facts, root or Path('/another/folder'))}"
-        yield Finding("storage-temporary", "warning", message, fix + ("." if root else ", with a folder that works."))
+        yield Finding("storage-temporary", "warning", *_why_set_up_elsewhere(facts, storage))
         return
     if storage.drive_fault or (platform.is_colab and storage.drive_declined):
         return
     folder = next(f for f in storage.folders if f.role in ("project", "model") and f.persistent is False)
     if platform.how_to_keep:
-        fix = platform.how_to_keep
+        fix = platform.how_to_keep.replace("`nbenv.setup()`", advice.set_up_again(facts, root=None))
     elif platform.kept:
-        fix = f"Pass `root={platform.kept[0]!r}` to setup(): {platform.label} keeps it."
+        fix = f"Run {advice.set_up_under(facts, Path(platform.kept[0]))}: {platform.label} keeps that folder."
     elif platform.lost_when:
         fix = f"Download your results before {platform.lost_when}."
     else:
         fix = "Give a folder on a real disk as `root=`."
     yield Finding("storage-temporary", "warning", f"Files in {folder.path} are lost {folder.why}.", fix)
+
+
+def _why_set_up_elsewhere(facts: Facts, storage: ProjectStorage) -> tuple[str, str]:
+    """Words the message and the fix for a project that got a temporary folder, since its own could not be used."""
+    if storage.is_unblocked:
+        message = (
+            f"{storage.blocked_folders[0]} is writable again, but the project is still in a temporary folder, "
+            "and will be lost."
+        )
+        return message, f"{SET_UP_AGAIN}. Then move what you want to keep out of {storage.paths.project}."
+    root = storage.spare_root
+    fix = f"Run {advice.set_up_under(facts, root or Path('/another/folder'))}"
+    fix += "." if root else ", with a folder that works."
+    if not storage.blocked_folders:  # so nothing has looked again
+        fix += " If the cause has gone since setup() ran, only run that cell again."
+    return f"{storage.blocked} The project is in a temporary folder instead, and will be lost.", fix
 
 
 def unusable(facts: Facts) -> Iterator[Finding]:
@@ -54,15 +68,13 @@ def unusable(facts: Facts) -> Iterator[Finding]:
     for trouble in ("missing", "read-only"):
         folders = [folder for folder in facts.project.folders if folder.trouble == trouble]
         # What lies inside a missing folder goes without saying.
-        tops = [str(f.path) for f in folders if not any(other.path in f.path.parents for other in folders)]
+        gone = [folder.path for folder in folders if trouble == "missing"]
+        tops = [str(folder.path) for folder in folders if set(gone).isdisjoint(folder.path.parents)]
         if not tops:
             continue
         subject = f"{listing(tops)} {'is' if len(tops) == 1 else 'are'}"
         if trouble == "missing":
-            message, fix = (
-                f"{subject} no longer there.",
-                "Run your `nbenv.setup()` cell again, which makes the folders.",
-            )
+            message, fix = f"{subject} no longer there.", f"{SET_UP_AGAIN}, which makes the folders."
         else:
             message, fix = f"{subject} read-only, so nothing can be saved there.", "Make it writable again"
             root = facts.project.spare_root
@@ -124,12 +136,20 @@ def _how_to_move(facts: Facts, cache: Cache, full: Disk) -> str:
     folders = facts.project.folders if facts.project else ()
     roomy = (folder for folder in folders if folder.free and folder.free > full.free + (cache.size or 0))
     if role := next((folder.role for folder in roomy if folder.role in ("project", "scratch")), None):
-        return f"To put new ones on a disk with room, give setup() `cache={role!r}`."
+        return f"To put new ones on a disk with room, run {advice.set_up_again(facts, cache=role)}."
     return f"To put new ones on another disk, set {cache.variable} to a folder there before any import."
 
 
 def _were_measured(facts: Facts) -> bool:
-    return bool(facts.storage.disks) and facts.storage.drive_fault is None
+    is_missing = facts.project and any(folder.trouble == "missing" for folder in facts.project.folders)
+    return bool(facts.storage.disks) and facts.storage.drive_fault is None and not is_missing
+
+
+def _is_the_same_experiment(before: Facts, now: Facts) -> bool:
+    """Only the folder that was last saved in is examined, so a save elsewhere hides what is torn."""
+    torn = {saved.path.parent for saved in before.project.torn if saved.step is not None} if before.project else set()
+    newest = now.project and now.project.checkpoint
+    return not torn or not newest or newest.path.parent in torn
 
 
 def _saw_the_checkpoints(facts: Facts) -> bool:
@@ -144,6 +164,6 @@ CHECKS = (
     Check(drive, ("drive-not-mounted", "drive-stale"), can_pass=_drive_is_there),
     Check(temporary, ("storage-temporary",), can_pass=_drive_is_there),
     Check(unusable, ("folder-unusable",), can_pass=_drive_is_there),
-    Check(incomplete, ("checkpoint-incomplete",), can_pass=_saw_the_checkpoints),
+    Check(incomplete, ("checkpoint-incomplete",), can_pass=_saw_the_checkpoints, is_comparable=_is_the_same_experiment),
     Check(disk_low, ("disk-low",), can_pass=_were_measured),
 )

@@ -44,7 +44,9 @@ def _run(options: argparse.Namespace) -> int:
         experiments = grammar.find_experiments(options)
         text.write(grammar.experiments_json(experiments) if options.json else str(experiments), sys.stdout)
         return 0
-    report = grammar.make_report(options)
+    from nbenv._app.report import report as make_report
+
+    report = make_report(**grammar.report_keywords(options))
     is_doctor = options.command == "doctor"
     text.write(grammar.formatted(report, options) or text.page_text(Page(report), details=not is_doctor), sys.stdout)
     if not is_doctor:

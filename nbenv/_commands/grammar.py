@@ -95,12 +95,10 @@ def setup_keywords(options: argparse.Namespace) -> dict[str, Any]:
     return {keyword: getattr(options, keyword) for keyword in _SETUP_KEYWORDS if hasattr(options, keyword)}
 
 
-def make_report(options: argparse.Namespace) -> Report:
-    from nbenv._app.report import report
-
+def report_keywords(options: argparse.Namespace) -> dict[str, Any]:
     if options.command == "doctor":
-        return report(probe=True)
-    return report(probe=options.probe, packages=options.packages, accelerate_config=options.config_file)
+        return {"probe": True}
+    return {"probe": options.probe, "packages": options.packages, "accelerate_config": options.config_file}
 
 
 def formatted(report: Report, options: argparse.Namespace) -> str | None:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import ast
 import keyword
+import linecache
 import os
 import re
 import shlex
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -16,15 +19,15 @@ from IPython.core.magic import needs_local_scope, no_var_expand
 from IPython.display import display
 from IPython.utils.text import DollarFormatter
 
-from nbenv._app.environment import Environment
+from nbenv._app.environment import Environment, free_memory
 from nbenv._app.panel import show_panel
+from nbenv._app.report import build_page, build_report, look_for_report
 from nbenv._app.session import current_session
 from nbenv._commands import grammar
 from nbenv._core.records import NbenvError
 from nbenv._core.system import explain
 from nbenv._hosts.frontends import current_shell, is_called_from
 from nbenv._views import text
-from nbenv._views.sections import Page
 
 _HINT = "`%nbenv setup my-project` makes your folders and binds `env`. `%nbenv dashboard` shows live readings."
 _START_UP = ("init_extensions", "_run_startup_files", "_run_exec_lines", "_run_exec_files")
@@ -54,7 +57,7 @@ def nbenv(line: str, local_ns: dict[str, Any] | None = None) -> object:
     """Set up a project, or look at this machine.
 
     %nbenv [report] [--json | --markdown] [--probe] [--config-file F] [--packages NAME ...]
-        Describe this machine. It changes nothing.
+        Describe this machine and the latest project, as the panel does. It changes nothing.
     %nbenv setup [PROJECT] [--model M] [--framework F] [--accelerator A] [--root R] [--drive D] [--show S]
                  [--chdir] [--cache C] [--record false]
         Run nbenv.setup() and bind the result to `env`, or to the name after --var.
@@ -94,19 +97,33 @@ def _run(options: argparse.Namespace) -> object:
         "experiments": _experiments,
         "cells": lambda options: _latest_environment().cells(),
         "changes": lambda options: _latest_environment().changes(),
-        "free": lambda options: _latest_environment().free_memory(),
+        "free": lambda options: free_memory(),
     }
-    return commands[options.command](options)
+    result = commands[options.command](options)
+    if result is not None and _is_thrown_away():
+        display(result)
+    return result
+
+
+def _is_thrown_away() -> bool:
+    """Whether the magic's result is neither assigned nor the cell's last line, which IPython would show."""
+    namespace = current_shell().user_global_ns
+    frame = next((frame for frame, _ in traceback.walk_stack(None) if frame.f_globals is namespace), None)
+    if frame is None:
+        return False
+    cell = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
+    statements = [node for node in ast.walk(cell) if isinstance(node, ast.Expr) and node is not cell.body[-1]]
+    return any(node.lineno == frame.f_lineno and ast.unparse(node).startswith("get_ipython()") for node in statements)
 
 
 def _report(options: argparse.Namespace) -> None:
     from nbenv._views.html import page_html
 
-    report = grammar.make_report(options)
-    if words := grammar.formatted(report, options):
+    facts = look_for_report(current_session().latest_project, **grammar.report_keywords(options))
+    if words := grammar.formatted(build_report(facts), options):
         text.write(words, sys.stdout)
         return
-    page, details = Page(report), options.command != "doctor"
+    page, details = build_page(facts), options.command != "doctor"
     bundle = {"text/html": page_html(page, open_details=details), "text/plain": text.page_text(page, details=details)}
     display(bundle, raw=True)
 

@@ -143,7 +143,8 @@ class Shadow(NamedTuple):
     module: str
     path: str
     hides: Literal["builtin", "stdlib", "package"]
-    spare_path: str  # a name that is free to rename it to
+    spare_path: str | None  # a name that is free to rename it to; None once a restart is all that it takes
+    is_loaded: bool = False
 
 
 class Activated(NamedTuple):
@@ -189,6 +190,8 @@ class Request(NamedTuple):
     chdir: bool = False
     cache: str | None = None
     record: bool = True
+    show: str | None = "auto"
+    root_as_code: str | None = None  # `root=` as the user gave it, which may be relative, or one for each platform
 
     @property
     def root_source(self) -> str:
@@ -261,6 +264,8 @@ class ProjectStorage(NamedTuple):
     drive_declined: bool = False
     log_copies: LogCopies | None = None
     blocked: str | None = None  # why the usual place was given up for a temporary one
+    blocked_folders: tuple[Path, ...] = ()  # those of that place, if a look can tell that they are blocked
+    is_unblocked: bool = False  # they could be used by now
     spare_root: Path | None = None  # a place that works, looked for when this one does not
     temporary: bool = False
     inherited: bool = False
@@ -337,6 +342,13 @@ class Trial(NamedTuple):
         return "\n".join(filter(None, (*self.output, self.fallback, self.error)))
 
 
+class Names(NamedTuple):
+    """What a line of Python can use in the user's notebook."""
+
+    env: str | None = "env"  # the variable that holds the result of `setup()`
+    has_nbenv: bool = True
+
+
 class Facts(NamedTuple):
     platform: Platform
     frontend: Frontend
@@ -356,6 +368,7 @@ class Facts(NamedTuple):
     storage: MachineStorage | ProjectStorage = MachineStorage()
     last_run: LastRun | None = None
     record_fault: str | None = None  # why the run record is off, though it was wanted
+    names: Names = Names()
 
     @property
     def project(self) -> ProjectStorage | None:

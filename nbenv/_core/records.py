@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from nbenv._core.frozen import Frozen
+from nbenv._core.redaction import without_exported_secrets
 
 Severity = Literal["error", "warning", "info"]
 
@@ -19,6 +20,9 @@ class NbenvError(RuntimeError):
     ...     print("Cannot stage" in str(error))
     True
     """
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(without_exported_secrets(each) if isinstance(each, str) else each for each in args))
 
 
 class Problem(Frozen):

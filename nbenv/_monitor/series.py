@@ -71,7 +71,7 @@ class LiveSeries:
             if not self.is_running:  # the time until the next sample is not part of the series
                 self._energy.interrupt()
             history.add(row)
-            point = point_of(row, [chip.key for chip in limits.chips if chip.visible])
+            point = point_of(row, [chip for chip in limits.chips if chip.visible])
             self._timeline.add(point)
             self._recent_points.append(point)
             snapshot = Snapshot(

@@ -4,22 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from nbenv._core.readings import Chip
+
 POINTS = 360
 # A point has a `time`, and these. With several GPUs they are of the busiest and of the fullest.
 SERIES = ("gpu_percent", "gpu_memory", "cpu_percent", "ram")
+OWN_LIMIT = "gpu_memory_limit"  # the size of the fullest GPU, in a point of a machine whose GPUs differ in size
 
 Point = dict[str, float]
 
 
-def point_of(row: Mapping[str, float | None], chip_keys: Sequence[str]) -> Point:
+def point_of(row: Mapping[str, float | None], chips: Sequence[Chip]) -> Point:
     """Makes a timeline's point from a row of readings. A missing reading is left out."""
+    loads = [load for chip in chips if (load := row.get(f"{chip.key}_percent")) is not None]
+    values = {
+        "gpu_percent": max(loads, default=None),
+        "cpu_percent": row.get("cpu_percent"),
+        "ram": row.get("ram_used"),
+    }
+    known: Point = {name: round(value) for name, value in values.items() if value is not None}
+    are_unlike = len({chip.memory_total for chip in chips}) > 1 and all(chip.memory_total for chip in chips)
+    memories: list[Point] = [
+        {"gpu_memory": round(used)} | ({OWN_LIMIT: chip.memory_total or 0} if are_unlike else {})
+        for chip in chips
+        if (used := row.get(f"{chip.key}_memory_used")) is not None
+    ]
+    return {"time": round(row["time"] or 0, 2), **known, **max(memories, key=fullness, default={})}
 
-    def highest(reading: str) -> float | None:
-        return max((value for key in chip_keys if (value := row.get(f"{key}_{reading}")) is not None), default=None)
 
-    values = highest("percent"), highest("memory_used"), row.get("cpu_percent"), row.get("ram_used")
-    known: Point = {name: round(value) for name, value in zip(SERIES, values, strict=True) if value is not None}
-    return {"time": round(row["time"] or 0, 2), **known}
+def fullness(point: Point) -> float:
+    """Gives a figure by which points compare in how full their GPU is."""
+    return point.get("gpu_memory", -1) / (point.get(OWN_LIMIT) or 1)
 
 
 class Timeline:
@@ -49,4 +64,5 @@ def _merge_into(points: list[Point], point: Point, step: float) -> None:
         return
     last = points[-1]
     highest = {name: max(value, last.get(name, value)) for name, value in point.items() if name != "time"}
-    points[-1] = {**last, **highest}
+    fuller = max(last, point, key=fullness)
+    points[-1] = {**last, **highest, **{name: fuller[name] for name in ("gpu_memory", OWN_LIMIT) if name in fuller}}

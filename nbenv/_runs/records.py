@@ -9,7 +9,7 @@ from nbenv._checks.runs import explain_ending, name_run
 from nbenv._core.frozen import Frozen
 from nbenv._core.last_run import Ending
 from nbenv._core.redaction import without_exported_secrets
-from nbenv._monitor.timeline import SERIES, Timeline
+from nbenv._monitor.timeline import OWN_LIMIT, SERIES, Timeline
 from nbenv._runs.cell_watcher import KEPT_CELLS
 from nbenv._runs.journal import Line
 
@@ -91,7 +91,7 @@ def run_fields(run_id: str, lines: Sequence[Line], ending: Ending, now: float) -
     cells, saves, unfinished = [], [], None
     for kind, entry in lines:
         if kind == "reading":
-            timeline.add({name: float(entry[name]) for name in ("time", *SERIES) if name in entry})
+            timeline.add({name: float(entry[name]) for name in ("time", *SERIES, OWN_LIMIT) if name in entry})
         elif kind == "save":
             saves.append({"step": entry["step"], "time": moment(entry["time"])})
         elif kind == "cell":

@@ -19,7 +19,7 @@ _ONE_CORE = (0.85, 1.15)
 class CellSamples:
     def __init__(self, limits: Limits) -> None:
         self._cores = limits.cores
-        self._chips = [chip.key for chip in limits.chips if chip.visible and chip.key.startswith("gpu")]
+        self._chips = [chip for chip in limits.chips if chip.visible and chip.key.startswith("gpu")]
         self._energy = EnergyTotals()
         self._rounds = 0
         self._first_clock = self._last_clock = 0.0
@@ -34,10 +34,12 @@ class CellSamples:
         stale = taken.held | ({"cpu_percent", "disk_read", "io_wait_percent"} if not self._rounds else set())
         row = {column: value for column, value in taken.row.items() if column not in stale}
         point = point_of(row, self._chips)
-        throttled = [row.get(f"{key}_throttled") for key in self._chips]
+        throttled = [row.get(f"{chip.key}_throttled") for chip in self._chips]
+        memories = (row.get(f"{chip.key}_memory_used") for chip in self._chips)
         values = {
             **{name: row.get(name) for name in ("ram_own", "disk_read")},
-            **{name: point.get(name) for name in ("gpu_percent", "gpu_memory")},
+            "gpu_percent": point.get("gpu_percent"),
+            "gpu_memory": max((used for used in memories if used is not None), default=None),
             "hot": float(1 in throttled),
             "reading": _is_reading(row.get("disk_read"), row.get("io_wait_percent")),
         }

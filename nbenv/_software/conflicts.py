@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -15,6 +16,7 @@ from nbenv._core.frameworks import CHOICES
 from nbenv._core.modules import file_of, list_folder, namespace_of
 from nbenv._core.system import System
 from nbenv._core.versions import release
+from nbenv._hosts.frontends import current_shell
 from nbenv._software.distributions import Distribution, Installed, changed_at, normalise
 
 # Their __version__ is known to be their distribution's version.
@@ -63,7 +65,13 @@ def duplicates(installed: Installed) -> tuple[Duplicate, ...]:
 
 
 def shadows(installed: Installed) -> tuple[Shadow, ...]:
-    """Files beside the notebook or script that are named after a module."""
+    """Finds the user's files that are named after a module, and those that were loaded in a module's place."""
+    present = _shadows_on_disk(installed)
+    return (*present, *_shadows_left_loaded(installed, {shadow.module for shadow in present}))
+
+
+def _shadows_on_disk(installed: Installed) -> tuple[Shadow, ...]:
+    """Looks beside the notebook or script, and in a project that has been entered."""
     try:
         working_directory = os.getcwd()
     except OSError:
@@ -74,6 +82,8 @@ def shadows(installed: Installed) -> tuple[Shadow, ...]:
     is_users_script = isinstance(script, str) and not os.path.basename(script).startswith(("nbenv", "<"))
     folders = {os.path.dirname(os.path.abspath(str(script))) if is_users_script else working_directory}
     folders |= {working_directory} if not {"", ".", working_directory}.isdisjoint(sys.path) else set()
+    left_by_cd = os.environ.get("NBENV_PROJECT_DIR"), getattr(current_shell(), "starting_dir", None)
+    folders |= {os.path.realpath(folder) for folder in left_by_cd if folder and folder in sys.path}
     found = []
     for folder in sorted(folders):
         if folder == os.path.dirname(os.__file__):
@@ -88,8 +98,29 @@ def shadows(installed: Installed) -> tuple[Shadow, ...]:
             if hides and (entry != module or os.path.isfile(os.path.join(path, "__init__.py"))):
                 spare_names = (f"{'my_' * count}{entry}" for count in itertools.count(1))
                 spare = next(name for name in spare_names if name not in entries)
-                found.append(Shadow(module, path, hides, os.path.join(folder, spare)))
+                is_loaded = _same_file(_source_of(module) or folder, path)
+                found.append(Shadow(module, path, hides, os.path.join(folder, spare), is_loaded))
     return tuple(found)
+
+
+def _shadows_left_loaded(installed: Installed, known: set[str]) -> Iterator[Shadow]:
+    """Yields the loaded modules that a restart would replace, since their file or its folder has been left behind."""
+    standard_library = os.path.dirname(os.__file__)
+    for module in [name for name in list(sys.modules) if "." not in name and name not in known]:
+        path = _source_of(module)
+        if not path or "-packages" in path or path.startswith(standard_library):
+            continue
+        folder, entry = os.path.split(path)
+        hides = entry.removesuffix(".py") == module and _what_it_hides(module, folder, installed)
+        is_left_behind = hides and os.path.isdir(folder) and entry not in installed.entries.get(folder, ())
+        if hides and is_left_behind and module not in _NEVER_IMPORTED:
+            yield Shadow(module, path, hides, None, is_loaded=True)
+
+
+def _source_of(module: str) -> str | None:
+    """The Python file of a loaded module, or the folder of a loaded package."""
+    file = file_of(module) or ""
+    return file.removesuffix(f"{os.sep}__init__.py") if file.endswith(".py") else None
 
 
 def foreign_pip(system: System) -> str | None:

@@ -34,6 +34,16 @@ def make_folders(writable: Iterable[Path], readable: Iterable[Path] = ()) -> Non
         raise
 
 
+def is_blocked(folder: Path) -> bool:
+    """Tells whether something can be seen to keep a folder from being made or written to. It makes nothing."""
+    nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+    try:
+        _require_writable(nearest)
+    except Blocked:
+        return True
+    return not os.path.isdir(nearest)
+
+
 def temporary_folder(purpose: str, owner: Path, system: System) -> Path:
     """A private local folder for `owner`, the same in each of this user's processes. It is made."""
     name = f"{owner.name[:40]}-{zlib.crc32(os.fsencode(owner)):08x}"

@@ -12,7 +12,7 @@ from nbenv._core.threads import within
 from nbenv._core.words import Say
 from nbenv._storage.drive import MOUNT_POINT, Drive, why_not_shown
 from nbenv._storage.exports import Parent
-from nbenv._storage.folders import Blocked, make_folders, temporary_folder
+from nbenv._storage.folders import Blocked, is_blocked, make_folders, temporary_folder
 from nbenv._storage.survey import spare_root, survey
 
 DRIVE_ROOT = "Colab Notebooks"
@@ -60,6 +60,7 @@ class Placement:
             drive_fault=self.drive_fault,
             drive_declined=declined,
             blocked=self.blocked,
+            blocked_folders=self._visibly_blocked(wanted) if layout is not wanted else (),
             spare_root=self._spare_root(wanted.root) if self.blocked else None,
             inherited=inherited is not None,
             hints=(*layout.hints, *hints),
@@ -85,6 +86,12 @@ class Placement:
         with suppress(TimeoutError):
             return within(Drive.ANSWER_SECONDS, first_with_files)
         return None
+
+    def _visibly_blocked(self, layout: Layout) -> tuple[Path, ...]:
+        folders = [layout.folders[role] for role in ("project", "model", "logs")]
+        with suppress(OSError):
+            return tuple(folders) if within(1.0, lambda: any(map(is_blocked, folders[1:]))) else ()
+        return ()
 
     def _spare_root(self, instead_of: Path) -> Path | None:
         with suppress(OSError):

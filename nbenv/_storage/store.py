@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nbenv._core.facts import LogCopies, MachineStorage, Platform, ProjectStorage, Request, Saved
+from nbenv._core.facts import DriveFault, LogCopies, MachineStorage, Platform, ProjectStorage, Request, Saved
 from nbenv._core.records import NbenvError
 from nbenv._core.system import System
 from nbenv._core.threads import Background, Deadline, within
@@ -21,6 +21,7 @@ from nbenv._core.words import Say
 from nbenv._hosts.frontends import current_shell, is_colab_shell
 from nbenv._storage.drive import SET_UP_AGAIN, Drive, my_drive
 from nbenv._storage.exports import Exports, Parent
+from nbenv._storage.folders import is_blocked
 from nbenv._storage.placement import Placement
 from nbenv._storage.survey import default_caches, default_disks, spare_root, survey
 
@@ -78,6 +79,11 @@ class Store:
         fresh = survey(storage.paths.root, folders, platform, system, temporary=storage.temporary)
         if any(folder.trouble == "read-only" for folder in fresh.folders):
             storage = storage._replace(spare_root=spare_root(platform, storage.paths.root, system))
+        if storage.blocked_folders:
+            storage = storage._replace(is_unblocked=not any(map(is_blocked, storage.blocked_folders[1:])))
+        if storage.drive_fault and (mount_point := self.drive.mounted_at()) and not self.drive.ask(mount_point):
+            cause = "Google Drive works now, but did not when setup() ran."
+            storage = storage._replace(drive_fault=DriveFault(False, cause, f"{SET_UP_AGAIN}."))
         storage = _with_checkpoints(storage)
         return storage._replace(paths=fresh.paths, folders=fresh.folders, disks=fresh.disks, caches=fresh.caches)
 

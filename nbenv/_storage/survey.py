@@ -6,10 +6,11 @@ import os
 import stat
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from nbenv._core.facts import Cache, Folder, Platform, ProjectStorage
+from nbenv._core.facts import Cache, Folder, MachineStorage, Platform, ProjectStorage
 from nbenv._core.mounts import Mount, mount_of, read_mounts
 from nbenv._core.records import Disk, Paths
 from nbenv._core.system import System
@@ -74,6 +75,24 @@ def default_caches(platform: Platform, system: System) -> tuple[Cache, ...]:
     return tuple(found)
 
 
+def measure_again(storage: MachineStorage | ProjectStorage, system: System) -> MachineStorage | ProjectStorage:
+    """Reads the free space of the disks that a survey found, and nothing else."""
+
+    def now(disk: Disk) -> Disk:
+        usage = system.disk_usage(disk.path)
+        return replace(disk, used=usage[1], free=usage[2]) if usage else disk
+
+    def free_in(folder: Folder) -> int | None:
+        usage = None if folder.free is None else system.disk_usage(str(folder.path))
+        return usage[2] if usage else folder.free
+
+    caches = tuple(cache._replace(disk=cache.disk and now(cache.disk)) for cache in storage.caches)
+    storage = storage._replace(disks=tuple(map(now, storage.disks)), caches=caches)
+    if isinstance(storage, ProjectStorage):
+        return storage._replace(folders=tuple(folder._replace(free=free_in(folder)) for folder in storage.folders))
+    return storage
+
+
 def is_nearly_full(free: int, total: int) -> bool:
     return free < max(100 * MIB, min(2 * GIB, total // 10))
 
@@ -96,8 +115,7 @@ def _trouble(folder: Path, role: str) -> Literal["missing", "read-only"] | None:
         return "missing"
     except PermissionError:
         return "read-only"
-    is_written_to = role in ("model", "logs", "scratch")
-    return "read-only" if is_written_to and not os.access(folder, os.W_OK | os.X_OK) else None
+    return "read-only" if role != "data" and not os.access(folder, os.W_OK | os.X_OK) else None
 
 
 def judge(path: Path, platform: Platform, mounts: Sequence[Mount], system: System) -> tuple[bool | None, str]:

@@ -25,6 +25,7 @@ RULE = "1px solid rgba(128,128,128,0.25)"
 WIDTH = "920px"
 MONO = "font-family:Menlo,Consolas,'DejaVu Sans Mono',monospace;font-size:12px"
 DIM = "opacity:0.72"
+METERS = "nbenv-meters"  # the class of the rows that live readings cover
 _WRAP = "min-width:0;overflow-wrap:anywhere"
 _LABEL = f"flex:0 0 84px;{DIM}"
 _NEARLY_FULL = 0.9
@@ -40,11 +41,13 @@ def page_html(page: Page, *, open_details: bool = False) -> str:
     return frame(main_html(page) + fold(details_html(page), is_open=open_details))
 
 
-def main_html(page: Page, *, with_meters: bool = True) -> str:
+def main_html(page: Page) -> str:
     """Draws all of the panel but the details."""
-    shown = [each for each in SECTIONS if not each.is_detail and (with_meters or not each.has_meters)]
-    bodies = ("".join(_row(row, page) for row in each.rows(page)) for each in shown)
-    return _title(page) + "".join(map(_problem, page.report.problems)) + "".join(map(section, filter(None, bodies)))
+    parts = [_title(page), *map(_problem, page.report.problems)]
+    for each in SECTIONS:
+        if not each.is_detail and (rows := "".join(_row(row, page) for row in each.rows(page))):
+            parts.append(f'<div class="{METERS}">{section(rows)}</div>' if each.has_meters else section(rows))
+    return "".join(parts)
 
 
 def details_html(page: Page) -> str:

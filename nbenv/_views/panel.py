@@ -18,6 +18,7 @@ _FOLD = (
     + widgets.STYLE
     + html.frame(html.fold(""))
 )
+_HIDE_METERS = widgets.hiding(f".{html.METERS}", while_shown=".nbenv-tiles")
 
 
 class PanelWidgets:
@@ -26,8 +27,9 @@ class PanelWidgets:
     Starts with as few widgets as it can. The others are made when there is something to put in them.
     """
 
-    def __init__(self, page: Page, actions: Mapping[str, Callable[[], None]]) -> None:
-        self._set = widgets.WidgetSet()
+    def __init__(self, page: Page, actions: Mapping[str, Callable[[], None]], on_unseen: Callable[[], None]) -> None:
+        """`on_unseen` is called when the live readings are no longer on any page."""
+        self._set, self._on_unseen = widgets.WidgetSet(), on_unseen
         self._buttons = self._set.buttons(actions)
         self._details = self._set.text(html.frame(html.details_html(page)))
         children = [self._set.text(_FOLD, "nbenv-fold"), self._details, *self._buttons.values()]
@@ -46,12 +48,15 @@ class PanelWidgets:
         After a page reload, and under Voila, an output can no longer be updated. This copy then takes its place.
         """
         stale, copy = f".{panel_class}:not(.{drawing_class})", f"{panel_class}-copy"
-        style = f"<style>{stale},.{copy}{{display:none}}body:has({stale}) .{copy}{{display:block}}</style>"
-        self._show("copy", style + html.frame(body, copy))
+        style = (
+            f"<style>.{copy},{widgets.CELL}:has(.{copy}) {stale}{{display:none}}"
+            f"{widgets.CELL}:has({stale}) .{copy}{{display:block}}</style>"
+        )
+        self._show("copy", style + html.frame(body, copy) + widgets.stale_output_note(stale))
 
     def show_live(self, body: str) -> None:
         self._buttons["Go live"].description = "Stop live" if body else "Go live"
-        self._show("live", body and html.frame(html.section(body)))
+        self._show("live", body and _HIDE_METERS + html.frame(html.section(body), "nbenv-tiles"))
 
     def show_status(self, words: str) -> None:
         self._show("status", words and widgets.status_html(words))
@@ -71,6 +76,13 @@ class PanelWidgets:
     def _show(self, part: str, value: str) -> None:
         if part not in self._later and value:
             self._later[part] = self._set.status() if part == "status" else self._set.text("", f"nbenv-part-{part}")
+            if part == "live":
+                self._later[part]._view_count = 0  # which asks the front end to count its views
+                self._later[part].observe(self._count_views, "_view_count")
             self._box.children += (self._later[part],)
         if part in self._later:
             self._later[part].value = value
+
+    def _count_views(self, change: Any) -> None:
+        if change["new"] == 0:
+            self._on_unseen()

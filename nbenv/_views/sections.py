@@ -88,7 +88,7 @@ def _project_rows(page: Page) -> Iterator[Row]:
         yield from _folder_rows(page.project)
     if page.changes:
         yield Row("Set", [_change(change) for change in page.changes])
-    for hint in (*(page.project.hints if page.project else ()), *page.hints):
+    for hint in page.hints:
         yield Row("Hint", [hint], has_commands=True)
 
 

@@ -14,7 +14,7 @@ _SHOWN = 40  # rows
 _COSTLIEST = 5
 _NUMBER = "text-align:right;white-space:nowrap;vertical-align:top;padding:2px 0 2px 14px;border:0"
 _WORDS = "text-align:left;overflow-wrap:anywhere;vertical-align:top;padding:2px 0 2px 10px;border:0"
-_ONE_LINE = "width:99%;max-width:0;min-width:100px;overflow:hidden;text-overflow:ellipsis;white-space:nowrap"
+_ONE_LINE = "width:99%;max-width:0;min-width:64px;overflow:hidden;text-overflow:ellipsis;white-space:nowrap"
 
 
 class Column(NamedTuple):
@@ -72,7 +72,7 @@ CELLS = Layout(
     cell_note,
     lambda cell: cell.seconds + abs(cell.ram_change or 0) / (50 * MIB),
 )
-COSTLIEST = CELLS._replace(columns=(_CELL, _SOURCE._replace(title="The costliest"), _TIME), if_empty="")
+COSTLIEST = CELLS._replace(columns=(_CELL, _SOURCE._replace(title="Costliest"), _TIME, _RAM), if_empty="")
 CHANGES = Layout(
     (
         Column("What", lambda change: change.name, is_text=True),

@@ -6,14 +6,15 @@ Positions across are percentages, so the picture fits any width and its text kee
 from __future__ import annotations
 
 import base64
+import math
 import statistics
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from nbenv._core.words import duration, size
-from nbenv._monitor.timeline import Point
+from nbenv._core.words import GIB, duration, size
+from nbenv._monitor.timeline import OWN_LIMIT, Point, fullness
 from nbenv._runs.records import Cell
 from nbenv._views import escape, html, tables
 
@@ -64,12 +65,13 @@ def chart_html(chart: Chart, *, as_image: bool) -> str:
             f'style="width:100%;height:{height}px;margin:0;background:none" src="data:image/svg+xml;base64,{data}">'
         )
     table = tables.table_html(tables.costliest(chart.cells), tables.COSTLIEST)
-    beside = table and f'<div style="flex:1 1 250px;min-width:0">{table}</div>'
+    beside = table and f'<div style="flex:1 1 320px;min-width:0">{table}</div>'
     plot = f'<div class="nbenv-timeline" style="flex:3 1 400px;min-width:0;container-type:inline-size">{svg}</div>'
     return f'<div style="display:flex;flex-wrap:wrap;gap:4px 16px;padding-top:6px">{plot}{beside}</div>'
 
 
 def _svg(chart: Chart, *, as_image: bool) -> tuple[str, int]:
+    chart = _on_one_gpus_scale(chart)
     lanes = [
         _Lane("gpu_percent", "GPU load", _GREEN, 100, is_memory=False),
         _Lane("gpu_memory", "GPU memory", _GREEN, chart.gpu_memory_limit, is_memory=True),
@@ -82,8 +84,8 @@ def _svg(chart: Chart, *, as_image: bool) -> tuple[str, int]:
     parts = [
         *_bands(chart, bottom, with_titles=not as_image),
         *(_lane(chart, lane, _TOP + place * (_LANE_TITLE + _PLOT)) for place, lane in enumerate(lanes)),
-        *_marks(chart),
         *_axis(chart, bottom),
+        *_marks(chart, bottom),
     ]
     # An image cannot take the page's colour, so it has a grey that reads on white and on black.
     ink, query = ("rgb(128,128,128)", "@media") if as_image else ("currentColor", "@container")
@@ -99,6 +101,15 @@ def _svg(chart: Chart, *, as_image: bool) -> tuple[str, int]:
     height = bottom + _AXIS
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" class="nbt" width="100%" height="{height}" role="img">'
     return f"{opening}{style}{''.join(parts)}</svg>", height
+
+
+def _on_one_gpus_scale(chart: Chart) -> Chart:
+    """Where GPUs differ in size, draws each point's share on the scale of the one that got fullest."""
+    limit = max(chart.points, key=fullness, default={}).get(OWN_LIMIT)
+    if not limit:
+        return chart
+    points = [{**p, "gpu_memory": fullness(p) * limit} if p.get(OWN_LIMIT) else p for p in chart.points]
+    return chart._replace(points=points, gpu_memory_limit=int(limit))
 
 
 def _span(chart: Chart, cell: Cell) -> tuple[float, float]:
@@ -145,10 +156,10 @@ def _reach(words: str, pixels: int) -> float:
     return (len(words) * _DIGIT + 4) / 2 / pixels * 100
 
 
-def _marks(chart: Chart) -> Iterator[str]:
-    """Draws the marks of saves and of a death.
+def _marks(chart: Chart, bottom: int) -> Iterator[str]:
+    """Marks errors and deaths above the lanes, and saves on the time axis, so that neither hides the other.
 
-    A shape, so that neither depends on its colour. Of those on one spot, the last stands for all.
+    Each has a shape, so that it does not depend on its colour. Of those on one spot, the last stands for all.
     """
     marks = {}
     for save in chart.saves:
@@ -158,30 +169,55 @@ def _marks(chart: Chart) -> Iterator[str]:
         if cell.status in ("error", "died") and cell.started.timestamp() + cell.seconds >= chart.start:
             marks[round(_span(chart, cell)[1] / 1.5), "✕"] = _RED, _figures(cell)
     for (spot, shape), (colour, title) in marks.items():
-        place = f'x="{min(98.0, max(2.0, spot * 1.5))}%" y="27" style="fill:{colour};pointer-events:auto"'
+        y = bottom + 4 if shape == "◆" else 27
+        place = f'x="{min(98.0, max(2.0, spot * 1.5))}%" y="{y}" style="fill:{colour};pointer-events:auto"'
         yield f'<text class="m" {place}>{shape}<title>{escape.html(title)}</title></text>'
 
 
 def _lane(chart: Chart, lane: _Lane, y: int) -> str:
     points = [point for point in chart.points if lane.series in point and point["time"] >= chart.start]
-    peak = max((point[lane.series] for point in points), default=None)
-    top = max(lane.limit or 0, peak or 0) or 1
+    values = [point[lane.series] for point in points]
+    low, top = _scale(lane, values)
     plot, floor = y + _LANE_TITLE, y + _LANE_TITLE + _PLOT
-    state = "no reading" if peak is None else f"peak {lane.spell(peak)}"
-    scale = f"limit {lane.spell(top)}" if lane.is_memory and top == lane.limit else lane.spell(top)
+    state = f"peak {lane.spell(max(values))}" if values else "no reading"
+    if lane.is_memory and lane.limit and top <= lane.limit:
+        scale = f"limit {lane.spell(lane.limit)}"
+    else:
+        scale = lane.spell(top) if values or lane.limit else ""
+    ceiling = f'<line x2="100%" y1="{plot}" y2="{plot}" stroke-dasharray="3 3"/>'
+    ends = ""
+    if lane.limit and top - low < lane.limit:
+        ceiling = ceiling if top == lane.limit else ""
+        ends = (
+            f'<text x="2" y="{plot + 10}">{lane.spell(top)}</text><text x="2" y="{floor - 3}">{lane.spell(low)}</text>'
+        )
     line = area = ""
     for stretch in _stretches(points, chart):
         xs = [round(chart.share(point["time"]) * _ACROSS / 100) for point in stretch]
-        steps = " ".join(f"{x} {_UP - round(p[lane.series] / top * _UP)}" for x, p in zip(xs, stretch, strict=True))
+        ys = [_UP - round((point[lane.series] - low) / (top - low) * _UP) for point in stretch]
+        steps = " ".join(f"{x} {y}" for x, y in zip(xs, ys, strict=True))
         line, area = f"{line}M{steps}h0", f"{area}M{xs[0]} {_UP} {steps}V{_UP}"
     return (
         f'<text x="2" y="{plot - 4}"><tspan font-weight="600">{lane.title}</tspan> {state}</text>'
-        f'<text class="e" x="100%" dx="-2" y="{plot - 4}">{scale if peak is not None or lane.limit else ""}</text>'
-        f'<line x2="100%" y1="{plot}" y2="{plot}" stroke-dasharray="3 3"/><line x2="100%" y1="{floor}" y2="{floor}"/>'
+        f'<text class="e" x="100%" dx="-2" y="{plot - 4}">{scale}</text>'
+        f'{ceiling}<line x2="100%" y1="{floor}" y2="{floor}"/>'
         f'<svg y="{plot}" height="{_PLOT}" viewBox="0 0 {_ACROSS} {_UP}" preserveAspectRatio="none" overflow="visible">'
         f'<path d="{area}" fill="{lane.colour}" fill-opacity=".16"/>'
-        f'<path d="{line}" fill="none" stroke="{lane.colour}"/></svg>'
+        f'<path d="{line}" fill="none" stroke="{lane.colour}"/></svg><g opacity=".72">{ends}</g>'
     )
+
+
+def _scale(lane: _Lane, values: Sequence[float]) -> tuple[float, float]:
+    """Chooses the values at a lane's bottom and top.
+
+    They are zero and the limit, unless memory has moved so little that it would not show. Then they are whole GiB.
+    """
+    whole = max([lane.limit or 0, *values]) or 1
+    if not (lane.is_memory and values and lane.limit and max(values) <= lane.limit):
+        return 0, whole
+    low = max(0, math.floor(min(values) / GIB - 0.25)) * GIB
+    top = min(lane.limit, math.ceil(max(values) / GIB + 0.25) * GIB)
+    return (low, top) if top - low <= whole / 2 else (0, whole)
 
 
 def _stretches(points: Sequence[Point], chart: Chart) -> Iterator[list[Point]]:

@@ -144,3 +144,20 @@ def test_with_ipywidgets_7(machine):
         assert not dashboard.locator("img").is_visible()
         assert len({button.bounding_box()["y"] for button in panel.get_by_role("button").all()}) == 1
         assert page.evaluate("[...document.querySelectorAll('.nbenv,.nbd')].every(n => n.scrollWidth <= n.clientWidth)")
+
+
+def test_after_a_reload_it_says_that_its_picture_is_behind(machine):
+    browser.write_notebook(machine.cwd / "a.ipynb", "import nbenv\nnbenv.dashboard()", "import time; time.sleep(1)")
+    with browser.jupyterlab(machine, height=1300) as lab:
+        lab.open("a.ipynb")
+        lab.run(0).get_by_role("button", name="Pause").click()
+        lab.output(0).get_by_role("button", name="Resume").click()
+        lab.output(0).get_by_role("button", name="Pause").wait_for()
+        note = lab.output(0).get_by_text("Run it again before you save")
+        assert note.count() == 1 and not note.is_visible()
+        lab.command("docmanager:save")
+        lab.open("a.ipynb")
+        lab.run(1)
+        note.wait_for()
+        lab.run(0).get_by_role("button", name="Pause").wait_for()
+        assert not note.is_visible()

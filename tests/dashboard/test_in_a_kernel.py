@@ -1,4 +1,5 @@
 import base64
+import json
 import re
 from xml.etree import ElementTree
 
@@ -7,6 +8,7 @@ import pytest
 import nbenv
 from tests.dashboard.long_run import SIX_HOURS
 from tests.rig import needs, parts
+from tests.rig.browser import write_notebook
 
 pytestmark = pytest.mark.stack
 
@@ -295,3 +297,25 @@ def test_a_bad_interval(interval):
 def test_outside_a_notebook():
     with pytest.raises(nbenv.NbenvError, match="needs a notebook"):
         nbenv.dashboard()
+
+
+@pytest.mark.full
+def test_a_batch_run_keeps_the_whole_timeline(machine):
+    cells = ("import nbenv, time\nnbenv.dashboard(interval=0.2)", "time.sleep(1.5)", "time.sleep(0.3)  # the last")
+    write_notebook(notebook := machine.cwd / "a.ipynb", *cells)
+    done = machine.process("-m", "nbconvert", "--execute", "--inplace", "a.ipynb")
+    assert done.returncode == 0, done.stderr
+    [output] = json.loads(notebook.read_text())["cells"][0]["outputs"]
+    html = "".join(output["data"]["text/html"])
+    assert "time.sleep(1.5)" in html and "time.sleep(0.3)" in html and "still running" not in html
+
+
+def test_the_timeline_has_the_fullest_gpu_and_not_the_largest(machine):
+    gpus = "gpus=2;name.0=A100;mem_total_mib.0=81920;mem_used_mib.0=20480;mem_used_mib.1=15000"
+    kernel = machine.with_gpus(gpus).kernel()
+    kernel.run("import nbenv, time\nenv = nbenv.setup(show=False)")
+    kernel.run("time.sleep(2.5)")
+    [view] = kernel.run("nbenv.dashboard()").widgets
+    picture = re.search('base64,(.*?)"', kernel.run("env.runs()[-1]").html)[1]
+    for drawn in (kernel.widget_html(view), base64.b64decode(picture).decode()):
+        assert re.search("GPU memory</tspan> peak 14.6 GiB</text><text [^>]*>limit 15.0 GiB<", drawn)

@@ -1,5 +1,8 @@
 """The panel in Chromium: live, reopened, untrusted and exported."""
 
+import json
+import shutil
+
 import pytest
 
 from tests.rig import browser
@@ -106,3 +109,81 @@ def test_the_whole_panel_follows_the_buttons_also_after_a_reload(machine):
         lab.open("a.ipynb")
         visible(lab.output(0), "no libtorch_cpu.so").wait_for()
         assert "Ready" not in lab.output(0).inner_text()
+
+
+def note_after(scope, side):
+    """The words that a style sheet puts before or after a widget, if they can be seen."""
+    script = """(e, side) => {
+        const style = getComputedStyle(e, side);
+        return style.display != 'none' && style.visibility == 'visible' ? style.content : 'none';
+    }"""
+    return scope.locator(".nbenv-live").evaluate(script, side)
+
+
+def wait_for(lab, condition):
+    for _ in range(300):
+        if condition():
+            return
+        lab.page.wait_for_timeout(100)
+    raise AssertionError("the page never got there")
+
+
+def test_a_copy_of_the_cell_or_the_notebook_has_one_panel_too(machine):
+    browser.write_notebook(machine.with_gpus().cwd / "a.ipynb", "import nbenv\nenv = nbenv.setup('mnist')")
+    with browser.jupyterlab(machine, height=1500) as lab:
+        lab.open("a.ipynb")
+        lab.run(0).get_by_role("button", name="Refresh").wait_for()
+        lab.command("notebook:duplicate-below")
+        lab.command("docmanager:save")
+        shutil.copy(machine.cwd / "a.ipynb", machine.cwd / "b.ipynb")
+        lab.command("docmanager:open", path="b.ipynb", options={"mode": "split-right"})
+        lab.output(3).get_by_text("Scratch", exact=True).wait_for()
+        machine.with_gpus("mem_used_mib=2048")
+        press(lab.output(0), "Refresh")
+        visible(lab.output(1), "2.0 GiB of 15.0 GiB used").wait_for()
+        visible(lab.output(1), "Run it again before you save").wait_for()
+        assert [lab.output(index).inner_text().count("GiB of 15.0 GiB used") for index in range(4)] == [1] * 4
+        assert "Run it again" not in lab.output(0).inner_text()
+
+
+def test_going_live_saving_clearing_waiting_and_restarting(machine):
+    threads = "print('threads:', [each.name for each in __import__('threading').enumerate()].count('nbenv-monitor'))"
+    cells = (
+        "import nbenv, os\nenv = nbenv.setup('mnist', record=False)",
+        threads,
+        "while not os.path.exists('stop'): pass",
+        "nbenv.dashboard()",
+    )
+    browser.write_notebook(notebook := machine.with_gpus().cwd / "a.ipynb", *cells)
+    with browser.jupyterlab(machine, height=1500) as lab:
+        lab.open("a.ipynb")
+        press(output := lab.run(0), "Go live")
+        visible(output, "Live · last reading").wait_for()
+        assert "GiB of 15.0 GiB used" not in output.inner_text()
+        lab.command("docmanager:save")
+        assert "GiB of 15.0 GiB used" in "".join(
+            json.loads(notebook.read_text())["cells"][0]["outputs"][0]["data"]["text/html"]
+        )
+
+        assert "threads: 1" in lab.run(1).inner_text()
+        lab.select(0)
+        lab.command("notebook:clear-cell-output")
+        wait_for(lab, lambda: "threads: 0" in lab.run(1).inner_text())
+
+        lab.run(0).get_by_role("button", name="Refresh").wait_for()
+        lab.run(2, wait=False)
+        lab.page.wait_for_function("jupyterapp.shell.currentWidget.sessionContext.kernelDisplayStatus == 'busy'")
+        press(output, "Refresh")
+        wait_for(lab, lambda: "Waiting" in note_after(output, "::after"))
+        (machine.cwd / "stop").touch()
+        visible(output, "Read at").wait_for()
+        wait_for(lab, lambda: note_after(output, "::after") == "none")
+
+        press(output, "Go live")
+        visible(output, "Live · last reading").wait_for()
+        visible(dashboard := lab.run(3), "Live · last reading").wait_for()
+        lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+        for each in (output, dashboard):
+            wait_for(lab, lambda each=each: "Run this cell again" in note_after(each, "::before"))
+            assert each.locator(".jupyter-widgets-disconnected *").filter(visible=True).count() == 0
+        assert "GiB of 15.0 GiB used" in output.inner_text() and dashboard.locator("img").is_visible()

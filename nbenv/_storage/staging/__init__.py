@@ -21,6 +21,7 @@ from typing import NamedTuple, TextIO
 from nbenv._core.facts import Platform
 from nbenv._core.mounts import mount_of, read_mounts
 from nbenv._core.records import NbenvError, Paths
+from nbenv._core.redaction import MASK, without_exported_secrets
 from nbenv._core.system import System, explain
 from nbenv._core.words import listing
 from nbenv._storage.drive import Drive, watch, why_not_shown
@@ -65,7 +66,9 @@ def stage(
     source = _read_source(given, paths.data)
     touched = [paths.data if isinstance(source, Url) else source, target]
     mount_point = next((found[0] for found in [drive.resolve(path) for path in touched if path] if found), None)
-    with _explained(source, mount_point, paths.scratch), drive.in_use(mount_point) if mount_point else nullcontext():
+    is_key = isinstance(source, Path) and without_exported_secrets(str(given)) != str(given)
+    subject = MASK if is_key else source
+    with _explained(subject, mount_point, paths.scratch), drive.in_use(mount_point) if mount_point else nullcontext():
         if mount_point:  # before any import, which would look in a working directory that may be on Drive too
             watch.require_an_answer(mount_point)
         with Progress(source.name, progress_stream) as progress:
@@ -100,7 +103,7 @@ def _codec(encoding: object) -> str | None:
 
 
 @contextmanager
-def _explained(source: Url | Path, mount_point: Path | None, scratch: Path) -> Iterator[None]:
+def _explained(source: Url | Path | str, mount_point: Path | None, scratch: Path) -> Iterator[None]:
     try:
         yield
     except Unusable as error:
@@ -109,7 +112,7 @@ def _explained(source: Url | Path, mount_point: Path | None, scratch: Path) -> I
         is_drives = mount_point and not str(error.filename).startswith(str(scratch)) and error.errno != errno.ENOSPC
         place = f" at {error.filename}" if error.filename and str(error.filename) != str(source) else ""
         cause = watch.failure_of(error) if is_drives else f"{explain(error)}{place}."
-        raise NbenvError(f"Cannot stage {source}: {cause}") from (None if isinstance(source, Url) else error)
+        raise NbenvError(f"Cannot stage {source}: {cause}") from (error if isinstance(source, Path) else None)
 
 
 def _plan_download(
