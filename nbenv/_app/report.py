@@ -72,10 +72,9 @@ def report(
     made = build_report(facts)
     if session.latest_project is None:
         return made
+    untold = STORAGE_CODES - {problem.code for problem in made.problems}
     of_project = diagnose(session.facts(session.latest_project, facts)).problems
-    problems = [each for each in of_project if each.code in STORAGE_CODES]
-    problems += [each for each in made.problems if each.code not in STORAGE_CODES]
-    return replace(made, problems=worst_first(problems))
+    return replace(made, problems=worst_first([*(each for each in of_project if each.code in untold), *made.problems]))
 
 
 def look_for_report(

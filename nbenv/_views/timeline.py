@@ -217,7 +217,7 @@ def _scale(lane: _Lane, values: Sequence[float]) -> tuple[float, float]:
         return 0, whole
     low = max(0, math.floor(min(values) / GIB - 0.25)) * GIB
     top = min(lane.limit, math.ceil(max(values) / GIB + 0.25) * GIB)
-    return (low, top) if top - low <= whole / 2 else (0, whole)
+    return (low, top) if top - low <= whole / 3 else (0, whole)
 
 
 def _stretches(points: Sequence[Point], chart: Chart) -> Iterator[list[Point]]:
