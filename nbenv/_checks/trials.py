@@ -1,4 +1,4 @@
-"""What the deep probe found. A failure is given a cause only on evidence, and is otherwise quoted."""
+"""What the doctor found. A failure is given a cause only on evidence, and is otherwise quoted."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The deep probe: tries each framework in a child process, where a crash or a hang costs nothing."""
+"""The doctor: tries each framework in a child process, where a crash or a hang costs nothing."""
 
 from __future__ import annotations
 

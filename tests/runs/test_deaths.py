@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import time
+from pathlib import Path
 
 import pytest
 
@@ -33,7 +34,9 @@ def deaths(kernel):
 
 
 def journal_text(folder):
-    return "".join(path.read_text() for path in sorted(folder.rglob("[!.]*.jsonl")))
+    """Tests poll this while a save renames folders, which os.walk passes over and rglob does not."""
+    paths = [path for parent, _, names in os.walk(folder) for path in (Path(parent, name) for name in names)]
+    return "".join(path.read_text() for path in sorted(paths) if path.match("[!.]*.jsonl"))
 
 
 def kill(kernel, number=signal.SIGKILL):
