@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from nbenv._app.config import Config
-from nbenv._app.edits import Known
+from nbenv._app.edits import KnownObject
 from nbenv._app.session import current_session
 from nbenv._app.telling import Note, warn
 from nbenv._core.facts import Saved
@@ -24,7 +24,7 @@ from nbenv._storage.saving import CheckpointSteps, checksums, other_tools, swap
 from nbenv._storage.saving import checkpoints as stored
 from nbenv._storage.saving.checkpoints import Checkpoint, Manifest
 from nbenv._storage.saving.refusals import Refused
-from nbenv._storage.saving.rotation import Line, ranked, unwanted
+from nbenv._storage.saving.rotation import Lineage, ranked, unwanted
 
 T = TypeVar("T")
 
@@ -32,13 +32,15 @@ _MUCH_FOR_THE_TRASH = 1 << 30
 
 
 class CheckpointFolder:
+    """The folder of one run, with what the run knows of which checkpoints there are its own."""
+
     def __init__(
-        self, path: Path, known: set[Known], keep: int | None, best: str | None, config: Config | None
+        self, path: Path, known: set[KnownObject], keep: int | None, best: str | None, config: Config | None
     ) -> None:
         self.path, self.keep, self.best, self.config = path, keep, best, config
-        self.line, self._known, self._has_a_line = Line(), known, False
+        self.lineage, self._known, self._has_a_lineage = Lineage(), known, False
         self.went_back_to: int | None = None  # the next save sets the checkpoints after this step aside
-        self._verdicts = checksums.Verdicts()
+        self._damage_cache = checksums.DamageCache()
 
     # Reading
 
@@ -68,7 +70,7 @@ class CheckpointFolder:
         for step, path in stored.newest_first(self.path):
             if step >= since:
                 saved = stored.examine(step, path)
-                yield saved._replace(flaw=saved.flaw or self._verdicts.known_damage(path))
+                yield saved._replace(flaw=saved.flaw or self._damage_cache.known_damage(path))
 
     def by_metric(self) -> list[Saved] | None:
         """Lists the checkpoints that have a metric, the best first. Returns None if nothing says what is better."""
@@ -118,7 +120,7 @@ class CheckpointFolder:
 
     def _open(self, saved: Saved, load: Callable[[Path], T] | None) -> T | None:
         """Loads a checkpoint while its checksums are checked. Raises Damaged."""
-        if flaw := saved.flaw or (None if load else self._verdicts.damage(saved.path)):
+        if flaw := saved.flaw or (None if load else self._damage_cache.damage(saved.path)):
             raise Damaged(flaw)
         if load is None:
             return None
@@ -131,7 +133,7 @@ class CheckpointFolder:
                 raise
         else:
             damage = checking.outcome()
-        self._verdicts.note(saved.path, damage)
+        self._damage_cache.note(saved.path, damage)
         if damage:
             raise Damaged(damage)
         return content
@@ -141,28 +143,28 @@ class CheckpointFolder:
         manifest = self.watched(lambda: stored.read_manifest(saved.path))
         if not manifest:
             return
-        earlier = self._line_left_by_another()
+        earlier = self._lineage_left_by_another()
         if earlier and earlier.has(saved.step or 0, manifest):
-            self.line = earlier
-        elif not self.line.has(saved.step or 0, manifest):
-            self.line = Line()
-            self.line.go_on_from(saved.step or 0, manifest)
-        self.claim_line()
+            self.lineage = earlier
+        elif not self.lineage.has(saved.step or 0, manifest):
+            self.lineage = Lineage()
+            self.lineage.go_on_from(saved.step or 0, manifest)
+        self.claim_lineage()
 
-    def claim_line(self) -> None:
-        """Settles that this run's line is the one that it has, and leaves that for a later object to take up."""
-        self._has_a_line = True
-        current_session().last_lines[self.path] = self.line, weakref.ref(self)
+    def claim_lineage(self) -> None:
+        """Settles that this run's lineage is the one that it has, and leaves that for a later object to take up."""
+        self._has_a_lineage = True
+        current_session().last_lines[self.path] = self.lineage, weakref.ref(self)
 
-    def _line_left_by_another(self) -> Line | None:
-        """Finds the line of the object that last used this folder, if that is gone or has the same state.
+    def _lineage_left_by_another(self) -> Lineage | None:
+        """Finds the lineage of the object that last used this folder, if that is gone or has the same state.
 
         Some programs call `env.checkpoints()` anew for each save, and are one run all the same.
         """
-        line, reference = current_session().last_lines.get(self.path, (None, lambda: None))
+        lineage, reference = current_session().last_lines.get(self.path, (None, lambda: None))
         other = reference()
         is_same_run = other is None or other._known & self._known or not (other._known or self._known)
-        return line if is_same_run and not self._has_a_line else None
+        return lineage if is_same_run and not self._has_a_lineage else None
 
     # Writing
 
@@ -171,9 +173,9 @@ class CheckpointFolder:
         """Yields an empty folder, which becomes the checkpoint once the block and then `finish` have written in it."""
         store = current_session().store
         is_on_drive = store.drive.resolve(self.path) is not None
-        if (earlier := self._line_left_by_another()) and earlier.last_step < checkpoint.step:
-            self.line = earlier
-        self.claim_line()
+        if (earlier := self._lineage_left_by_another()) and earlier.last_step < checkpoint.step:
+            self.lineage = earlier
+        self.claim_lineage()
         self._leave_later_ones_behind()
 
         def add_manifest(folder: Path) -> list[Path]:
@@ -181,14 +183,14 @@ class CheckpointFolder:
             summing = Background(lambda: checksums.of_own_files(folder), "nbenv-files")
             if not is_on_drive:  # the disk and the processor can work side by side
                 swap.make_durable(folder)
-            line, settings = self.line, self.config.settings if self.config else None
-            line.best, line.has_saved, line.last_step = self.best or line.best, True, checkpoint.step
+            lineage, settings = self.lineage, self.config.settings if self.config else None
+            lineage.best, lineage.has_saved, lineage.last_step = self.best or lineage.best, True, checkpoint.step
             manifest = Manifest(
                 checkpoint.metric,
-                line.best,
+                lineage.best,
                 checksums=summing.outcome(),
-                run=line.run,
-                earlier_runs=line.earlier_runs,
+                run=lineage.run,
+                earlier_runs=lineage.earlier_runs,
                 config=settings,
             )
             stored.write_manifest(folder, checkpoint.step, manifest)
@@ -208,8 +210,8 @@ class CheckpointFolder:
 
     def start_over(self) -> Path | None:
         """Moves every checkpoint into a new subfolder, which it returns."""
-        self.line = Line()
-        self.claim_line()
+        self.lineage = Lineage()
+        self.claim_lineage()
         self.went_back_to = None
 
         def move() -> Path | None:
@@ -223,9 +225,9 @@ class CheckpointFolder:
         if (step := self.went_back_to) is not None:
             manifest = self.watched(lambda: stored.read_manifest(self.path / stored.name_of(step)))
             if manifest:
-                self.line = Line()
-                self.line.go_on_from(step, manifest)
-                self.claim_line()
+                self.lineage = Lineage()
+                self.lineage.go_on_from(step, manifest)
+                self.claim_lineage()
 
     def _make_way(self, checkpoint: Checkpoint, target: Path, notes: list[Note]) -> None:
         step, back = checkpoint.step, self.went_back_to
@@ -241,10 +243,10 @@ class CheckpointFolder:
                 notes.append(Note(f"The run goes on from step {back}. The checkpoints after it are now in {kept}."))
             self.went_back_to = None
         manifest = stored.read_manifest(checkpoint.path)
-        if manifest and self.line.has(step, manifest):
+        if manifest and self.lineage.has(step, manifest):
             return
         # One of ours that is torn has been warned of already, and may be another runtime's that is still arriving.
-        is_torn = manifest and (stored.examine(step, target).flaw or self._verdicts.known_damage(checkpoint.path))
+        is_torn = manifest and (stored.examine(step, target).flaw or self._damage_cache.known_damage(checkpoint.path))
         if (earlier := set_aside(target)) and not is_torn:
             words = f"{checkpoint.path} was there already, and not from this run. That one is now {earlier.name}."
             notes.append(Note(words, is_warning=True))
@@ -263,22 +265,22 @@ class CheckpointFolder:
 
     def _rotate(self, new: Checkpoint, is_on_drive: bool, notes: list[Note]) -> int:
         """Deletes the checkpoints that this run no longer keeps, and returns their bytes."""
-        self._verdicts.note(new.path, None)
+        self._damage_cache.note(new.path, None)
         if self.keep is None:
             return 0
-        own, line = {}, self.line
+        own, lineage = {}, self.lineage
         for step, path in stored.newest_first(self.path):
             manifest = stored.read_manifest(path)
-            if manifest and line.has(step, manifest):
+            if manifest and lineage.has(step, manifest):
                 own[Saved(path, step, manifest.metric)] = manifest
-            elif manifest and manifest.time > line.since and not line.has_told_of_others and step < new.step:
-                line.has_told_of_others = True
+            elif manifest and manifest.time > lineage.since and not lineage.has_told_of_others and step < new.step:
+                lineage.has_told_of_others = True
                 words = (
                     f"{path} is from another run, which this one did not go on from. It will not be deleted, but "
                     "restore() takes the highest step. Give each run a `config=` or a `folder=` of its own."
                 )
                 notes.append(Note(words))
-        old = unwanted(own, self.keep, line.best, self._verdicts.damage)
+        old = unwanted(own, self.keep, lineage.best, self._damage_cache.damage)
         for saved in old:
             swap.remove(saved.path, empty_first=is_on_drive)
         return sum(sum(own[saved].files.values()) for saved in old)

@@ -11,7 +11,7 @@ from typing import Any, Literal, SupportsFloat, SupportsIndex, TypeVar
 
 from nbenv._app.checkpoint_folder import CheckpointFolder
 from nbenv._app.config import read_config
-from nbenv._app.edits import Known, KnownObjects
+from nbenv._app.edits import KnownObject, KnownObjects
 from nbenv._app.looping import Loop
 from nbenv._app.looping.outermost import Loops
 from nbenv._app.resuming import Resumer
@@ -190,7 +190,7 @@ class Checkpoints:
         if found is None:
             self._resumer.warn_if_out_of_reach()
             return None
-        if not has_state and not self._folder.line.has_saved:  # this is how a run that loads its own files resumes
+        if not has_state and not self._folder.lineage.has_saved:  # this is how a run that loads its own files resumes
             self._folder.go_on_from(found[0])
         return _public(found[0])
 
@@ -238,7 +238,7 @@ class Checkpoints:
         return Checkpoint(path=self._folder.path / stored.name_of(number), step=number, metric=_checked_metric(metric))
 
 
-def _recognise(objects: Mapping[str, Any]) -> dict[str, Known]:
+def _recognise(objects: Mapping[str, Any]) -> dict[str, KnownObject]:
     """Finds what this process knows of each object."""
     session = current_session()
     session.known_objects = session.known_objects or KnownObjects()

@@ -16,7 +16,7 @@ _MOST_TOLD = 6
 _ABSENT = "absent"
 
 
-class Known:
+class KnownObject:
     """What is remembered of one object of a state, for as long as it lives."""
 
     def __init__(self, name: str, settings: Settings) -> None:
@@ -38,17 +38,17 @@ class KnownObjects:
     """The objects that this process has given to `env.checkpoints()`. It keeps none of them alive."""
 
     def __init__(self) -> None:
-        self._by_id: weakref.WeakValueDictionary[int, Known] = weakref.WeakValueDictionary()
+        self._by_id: weakref.WeakValueDictionary[int, KnownObject] = weakref.WeakValueDictionary()
         self._container_ids: set[int] = set()
 
-    def meet(self, name: str, value: object) -> Known:
+    def meet(self, name: str, value: object) -> KnownObject:
         """Returns the record of an object, and describes the object if it is new.
 
         The caller must hold the record for no longer than it holds the object, since an id is used again.
         """
         if known := self._by_id.get(id(value)):
             return known
-        known = self._by_id[id(value)] = Known(name, _described(name, value))
+        known = self._by_id[id(value)] = KnownObject(name, _described(name, value))
         known.note_rates(value, is_final=False)
         try:
             weakref.finalize(value, lambda record: None, known)  # which keeps the record while the object lives
@@ -67,7 +67,7 @@ class Edit(NamedTuple):
     is_in_force: bool  # restoring has left it as the cell has it
 
 
-def find_edits(began: Settings, known: Mapping[str, Known], restored: Mapping[str, Any]) -> list[Edit]:
+def find_edits(began: Settings, known: Mapping[str, KnownObject], restored: Mapping[str, Any]) -> list[Edit]:
     """Compares the settings that a run began with to those of the objects, into which it has just been restored."""
     edits = []
     for name, value in restored.items():
@@ -80,7 +80,7 @@ def find_edits(began: Settings, known: Mapping[str, Known], restored: Mapping[st
     return edits
 
 
-def rates_set_by_hand(known: Mapping[str, Known], objects: Mapping[str, Any]) -> dict[str, float]:
+def rates_set_by_hand(known: Mapping[str, KnownObject], objects: Mapping[str, Any]) -> dict[str, float]:
     """Finds the learning rates that have changed since nbenv saw them, where no scheduler can have done it."""
     return {
         part: rate
@@ -90,7 +90,7 @@ def rates_set_by_hand(known: Mapping[str, Known], objects: Mapping[str, Any]) ->
     }
 
 
-def overridden(set_by_hand: Mapping[str, float], known: Mapping[str, Known]) -> list[Edit]:
+def overridden_rates(set_by_hand: Mapping[str, float], known: Mapping[str, KnownObject]) -> list[Edit]:
     """Lists those of the rates that a restore has just changed back."""
     restored = {part: rate for each in known.values() for part, rate in each.rates.items()}
     return [
@@ -100,7 +100,7 @@ def overridden(set_by_hand: Mapping[str, float], known: Mapping[str, Known]) -> 
     ]
 
 
-def carried_on(began: Settings, mine: Settings, edits: list[Edit]) -> Settings:
+def settings_in_force(began: Settings, mine: Settings, edits: list[Edit]) -> Settings:
     """Returns the settings of the run from here on: the cell's, but for those that the checkpoint has overridden."""
     settings = {part: dict(values) for part, values in mine.items()}
     in_force = {(edit.part, edit.setting) for edit in edits if edit.is_in_force}
@@ -147,7 +147,10 @@ def _parts_of(name: str, settings: Settings) -> Settings:
 
 
 def _differences(before: Settings, now: Settings) -> Iterator[tuple[str, str, str, str]]:
-    """Only what both have is compared, since a library's next release adds settings. A layer may come or go."""
+    """Yields the part, the setting, and its two values, for each that differs.
+
+    Only what both have is compared, since a library's next release adds settings. A layer may come or go.
+    """
     for part in {**before, **now} if before and now else ():
         old, new = before.get(part, {}), now.get(part, {})
         kinds = old.get(KIND, _ABSENT), new.get(KIND, _ABSENT)

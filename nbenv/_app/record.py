@@ -39,6 +39,8 @@ def journal_folders(storage: ProjectStorage) -> list[Path]:
 
 
 class RunRecord:
+    """Passes IPython's events to the cell watcher, and opens and closes the latest project's journal."""
+
     def __init__(self, hooks: Hooks, store: Store, sampler: Callable[[], Sampler], look: Callable[[], Facts]) -> None:
         self.cell_watcher = CellWatcher(sampler)
         self.run: RunWriter | None = None
@@ -98,7 +100,7 @@ class RunRecord:
         self._untold_failure = None
         if self.run and error is not None:
             self.run.note_error(error, (self.cell_watcher.running or {}).get("number"))
-            self._untold_failure = self.run.progress.ending._replace(how="ended", last_act=None)
+            self._untold_failure = self.run.tracker.ending._replace(how="ended", last_act=None)
 
     def note_signal(self, name: str) -> None:
         """Records that a signal such as "SIGTERM" is about to end this process, after a handler has held it up."""

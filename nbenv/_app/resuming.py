@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nbenv._app import edits, first_words
+from nbenv._app import edits, start_notice
 from nbenv._app.checkpoint_folder import CheckpointFolder
-from nbenv._app.edits import Known
+from nbenv._app.edits import KnownObject
 from nbenv._app.session import current_session
 from nbenv._app.telling import Note, say, tell, warn
 from nbenv._core.facts import Saved
@@ -53,10 +53,12 @@ class Content(NamedTuple):
 
 
 class Resumer:
+    """Ties a state to its folder: restores it, saves it, and tells the user what differs."""
+
     def __init__(
         self,
         state: State,
-        known: Mapping[str, Known],
+        known: Mapping[str, KnownObject],
         folder: CheckpointFolder,
         *,
         is_quiet: bool,
@@ -86,6 +88,7 @@ class Resumer:
         return found[0], found[1]
 
     def load(self, checkpoint: Path) -> Loaded:
+        """Reads a checkpoint, and changes no object. Raises Damaged, DoesNotFit or TooLittleRam."""
         try:
             run_file = checkpoint / _RUN_FILE
             run = dict(json.loads(run_file.read_bytes())) if run_file.exists() else {}
@@ -126,7 +129,7 @@ class Resumer:
         self.folder.go_on_from(saved)
         self.mark_used()
         moment = self.folder.watched(lambda: stored.saved_at(saved.path))
-        say(first_words.resumed(saved, moment, kept))
+        say(start_notice.resumed(saved, moment, kept))
         if unused := [repr(name) for name in loaded.state or () if name not in self.state.objects]:
             warn(f"{saved.path} also holds {listing(unused)}, which the state has no place for.")
         self.note_rates(is_final=False)
@@ -134,18 +137,18 @@ class Resumer:
             return
         began = loaded.run.get("settings", {})
         found = edits.find_edits(began, self._known, self.state.objects)
-        self.settings = edits.carried_on(began, self._as_new(), found)
-        found += edits.overridden(set_by_hand, self._known)
+        self.settings = edits.settings_in_force(began, self._as_new(), found)
+        found += edits.overridden_rates(set_by_hand, self._known)
         if found and not own_rank():
             warn(edits.edits_warning(found, saved.path, has_config=self.folder.config is not None))
         self._warn_of_a_missing_scheduler()
 
     def start_afresh(self) -> None:
         """Tells the user that there is no checkpoint."""
-        self.folder.claim_line()
+        self.folder.claim_lineage()
         self.settings = self._as_new()
         used = [name for name, known in self._known.items() if known.is_used]
-        news = [] if own_rank() else first_words.fresh_start_news(self.folder.path, self.folder.config, used)
+        news = [] if own_rank() else start_notice.fresh_start_news(self.folder.path, self.folder.config, used)
         if news or not self._is_quiet:
             say(" ".join([f"Starting afresh: there is no checkpoint in {self.folder.path}.", *news]))
         self._warn_of_a_missing_scheduler()
@@ -210,6 +213,7 @@ class Resumer:
     # Saving
 
     def content(self, snapshots: Mapping[str, Snapshot], random: dict[str, Any], place: object) -> Content:
+        """Gathers what a checkpoint is to hold, and says what the user should know of it."""
         self._has_started_over = False
         self.mark_used()
         self.note_rates(is_final=False)

@@ -31,6 +31,8 @@ _STOPPED = "You pressed Stop, so the runtime stays. Call env.flush() before you 
 
 
 class Unattended(AbstractContextManager[None]):
+    """What `env.unattended()` returns. Of nested blocks, only the outermost acts."""
+
     def __init__(self, storage: ProjectStorage, wait: Any) -> None:
         if isinstance(wait, bool) or not isinstance(wait, numbers.Real):
             raise TypeError(f"wait must be a number of seconds, not {type(wait).__name__}.")

@@ -106,7 +106,7 @@ def pinned(facts: Facts, versions: Mapping[str, str]) -> list[str]:
 
 
 def pinned_with_their_build(versions: Mapping[str, str]) -> list[str]:
-    """Like `pinned`, but torch gets the build that its version names. PyPI has none such as `2.9.0+cu126`."""
+    """Gives pip's arguments for exact releases, with the build that torch's names. PyPI has no `2.9.0+cu126`."""
     index = _index_of(versions.get("torch"))
     pins = [f"{name}=={version if index else without_tag(version)}" for name, version in versions.items()]
     return [*pins, "--extra-index-url", index] if index else pins

@@ -59,7 +59,7 @@ _RANDOM = r"(?=[A-Za-z+/]{0,64}\d)[A-Za-z0-9+/]{16}|[0-9a-f]{8}-[0-9a-f]{4}-"
 
 @lru_cache(maxsize=256)
 def is_secret_name(name: str) -> bool:
-    """`hub_token`, `OPENAI_KEY` and `api_keys` are; `tokenizer` and `max_tokens` are not."""
+    """Whether a name is that of a secret, as `hub_token` and `api_keys` are, but not `tokenizer` or `max_tokens`."""
     words = set(_words(name))
     is_plural = words & {"keys", "tokens"} and words & _KINDS_OF_SECRET
     return bool(is_plural or words & _SECRET_WORDS or any(word.endswith(_SECRET_ENDINGS) for word in words))
@@ -140,7 +140,7 @@ def _is_secret(lead: re.Match[str], found: re.Match[str]) -> bool:
 
 
 def _is_everyday_name(name: str) -> bool:
-    """`key`, `sort_key` and `token_type` are secret only when their value looks it."""
+    """Whether a name, such as `key`, `sort_key` or `token_type`, is secret only when its value looks it."""
     words = _words(name)
     if name.isupper() or _KINDS_OF_SECRET.intersection(words):
         return False

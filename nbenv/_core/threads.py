@@ -63,7 +63,7 @@ class SpareThread:
         self._next: Callable[[], None] | None = None
 
     def start(self, work: Callable[[], None]) -> None:
-        """Work never queues behind other work, which may be stuck: if no thread is waiting, it gets a new one."""
+        """Runs work on the waiting thread, or else on a new one. It never queues behind work that may be stuck."""
         with self._changed:
             if self._is_waiting and self._next is None:
                 self._next = work

@@ -93,6 +93,6 @@ def _blocks(value: Any, depth: int) -> Iterator[Block]:
 
 
 def _has_type(value: object, module: str, name: str) -> bool:
-    """Like `is_a`, but it does not ask the value for its `__class__`, which could run its code."""
+    """Whether a value is of a library's class. Unlike `is_a`, it never reads `__class__`, which could run code."""
     kind = getattr(sys.modules.get(module), name, None)
     return isinstance(kind, type) and issubclass(type(value), kind)

@@ -15,6 +15,8 @@ FOLDER = "nbenv-gradients"
 
 
 class MidStep:
+    """Saves and restores the gradients, and the layers' modes, of a state's models."""
+
     def __init__(self, objects: Mapping[str, Any]) -> None:
         self._objects = objects
         self._gradients: dict[str, Any] = {}
@@ -36,7 +38,7 @@ class MidStep:
         }
 
     def put_back(self, checkpoint: Path, described: Mapping[str, list[str]]) -> None:
-        """Raises Misfit or Damaged."""
+        """Restores what `describe` named. Raises Misfit or Damaged."""
         with_gradient, in_eval = set(described["gradients"]), set(described["eval"])
         for name, layer in self._layers():
             layer.training = name not in in_eval

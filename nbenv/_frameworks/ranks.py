@@ -66,7 +66,7 @@ class Ranks:
 
 
 def current_ranks() -> Ranks | None:
-    """Returns None unless a process group has several ranks."""
+    """Joins the other ranks for one loop. Returns None unless a process group has several ranks."""
     group = process_group()
     return Ranks(group) if group and group.get_world_size() > 1 else None
 

@@ -216,7 +216,7 @@ def _torch_scheduler(name: str, scheduler: Any) -> Iterator[Part]:
 
 
 def _keras_model(name: str, layer: Any) -> Iterator[Part]:
-    """Layers go by their place, since Keras numbers their names anew each time that a cell is run."""
+    """Describes a model's layers by their place, since Keras numbers their names anew in each run of a cell."""
     yield name, _object(layer)
     for number, inner in enumerate(getattr(layer, "layers", ())):
         yield from _keras_model(f"{name}.layers[{number}]", inner)

@@ -81,6 +81,8 @@ def _why_not_the_tpu(tpus: Sequence[Accelerator], facts: Facts) -> str | None:
 
 
 class _Child:
+    """The process that tries one framework."""
+
     def __init__(self, name: str, facts: Facts, has_tpu: bool, folder: Path, stack: ExitStack) -> None:
         self.name, self.folder, self.has_ended = name, folder, False
         self.facts = facts._replace(trials=())

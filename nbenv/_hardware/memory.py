@@ -29,6 +29,18 @@ def probe(system: System) -> Memory:
     return Memory(total=total, usable=usable, used=used, shm=(shm and shm[0]) or None)
 
 
+def free_ram(system: System) -> int:
+    """Counts the bytes that this process may still take. Returns 0 if that is not known."""
+    ram = probe(system)
+    if ram.usable is None:
+        return 0
+    if ram.used is None:  # under SLURM, with no count of the job's use
+        from nbenv._hardware.process_tree import ProcessTree
+
+        return ram.usable - ProcessTree().memory()
+    return ram.usable - ram.used
+
+
 def _machine_memory(system: System) -> tuple[int | None, int | None]:
     """Total and used bytes."""
     if system.platform != "linux":

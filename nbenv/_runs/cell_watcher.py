@@ -50,6 +50,8 @@ class _RunningCell:
 
 
 class CellWatcher:
+    """Takes each cell's figures, keeps the latest, and passes them to a listener."""
+
     def __init__(self, sampler: Callable[[], Sampler]) -> None:
         self.cells: deque[Entry] = deque(maxlen=KEPT_CELLS)
         self.saves: deque[Entry] = deque(maxlen=KEPT_SAVES)

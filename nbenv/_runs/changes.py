@@ -13,7 +13,7 @@ from nbenv._software.distributions import Installed, normalise, read_installed
 _FIRST = ("Python", "image", "accelerator", "driver", *FRAMEWORKS)
 
 
-def current_packages() -> dict[str, Any]:
+def _current_packages() -> dict[str, Any]:
     """Lists every installed version, and what has been imported.
 
     The versions come from the folders' names: opening 700 files would take too long.
@@ -27,11 +27,11 @@ def current_packages() -> dict[str, Any]:
 
 
 def packages_in_use(earlier: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Like `current_packages()`, but a package that was replaced after its import keeps the version that is loaded.
+    """Lists the versions and the imports. A package that was replaced after its import keeps the loaded version.
 
     `earlier` is what this returned last time.
     """
-    installed, packages = read_installed(), current_packages()
+    installed, packages = read_installed(), _current_packages()
     versions = packages["versions"]
     versions.update({normalise(stale.package): stale.loaded for stale in stale_modules(installed)})
     if earlier:  # not every module states its version
@@ -57,7 +57,7 @@ def compare(
             yield name, before[name], now[name]
     if not earlier_packages:
         return
-    installed, packages = read_installed(), current_packages()
+    installed, packages = read_installed(), _current_packages()
     old, new = earlier_packages.get("versions", packages["versions"]), packages["versions"]
     imported = {*earlier_packages.get("imported", ()), *packages["imported"]}
     for name in sorted((old.keys() | new.keys()) - set(map(normalise, FRAMEWORKS))):

@@ -25,7 +25,7 @@ _SECONDS_TO_OBEY_A_SIGNAL = 120.0
 _SECONDS_TO_LEAVE = {"flushed": 8.0, "released": 120.0}
 
 
-class Progress:
+class EndingTracker:
     """Follows a journal's lines. `ending` is the last that was heard, with `how` still unknown."""
 
     def __init__(self, header: Mapping[str, Any]) -> None:
@@ -69,19 +69,19 @@ class Progress:
 def ending_of(lines: Sequence[Line], *, machines_vanish: bool) -> Ending:
     """Works out how a run ended. `machines_vanish` holds on a host that gives each session a new machine."""
     header, (last_kind, last) = lines[0][1], lines[-1]
-    progress = Progress(header)
+    tracker = EndingTracker(header)
     if last_kind == "end":
         known = {name: last[name] for name in Ending._fields if last.get(name) is not None}
-        return progress.ending._replace(**{**known, "how": last["how"]})
+        return tracker.ending._replace(**{**known, "how": last["how"]})
     for line in lines:
-        progress.follow(*line)
-    ending = progress.ending
+        tracker.follow(*line)
+    ending = tracker.ending
     if owners.is_alive(header):
         return ending._replace(how="running")
     if ending.last_act == "released":
         return ending._replace(how="ended")
     ending = _by_its_trace(header, ending) or (
-        _gone_from_here(header, progress) if owners.ran_here(header) else _elsewhere(header, ending, machines_vanish)
+        _gone_from_here(header, tracker) if owners.ran_here(header) else _elsewhere(header, ending, machines_vanish)
     )
     is_out_of_time = abs(ending.heard - (header.get("job_ends") or math.inf)) < _NEAR_THE_JOBS_END
     return ending._replace(is_out_of_time=is_out_of_time)
@@ -100,12 +100,12 @@ def _by_its_trace(header: Mapping[str, Any], ending: Ending) -> Ending | None:
     return ending._replace(how="terminated" if ending.script is None else "killed")
 
 
-def _gone_from_here(header: Mapping[str, Any], progress: Progress) -> Ending:
-    ending = progress.ending
+def _gone_from_here(header: Mapping[str, Any], tracker: EndingTracker) -> Ending:
+    ending = tracker.ending
     if not _is_working(ending):
         return ending._replace(how="stopped")
     now = cgroups.read_oom_kills(System(), header["kill_counter"]) if header.get("kill_counter") else None
-    if now is not None and progress.kills is not None and now > progress.kills:
+    if now is not None and tracker.kills is not None and now > tracker.kills:
         return ending._replace(how="out-of-memory")
     if _is_at_the_limit(ending):
         return ending._replace(how="out-of-memory", is_certain=False)

@@ -142,7 +142,7 @@ class Writer:
             self._whole, self._rewritten = data, time.monotonic()
 
     def _try_to_append(self, data: bytes) -> bool:
-        """Returns False if this file system cannot append. Raises any other OSError."""
+        """Appends to the file. Returns False if this file system cannot append. Raises any other OSError."""
         data = b"\n" + data if self._is_torn else data
         self._is_torn = True
         try:

@@ -15,7 +15,7 @@ from nbenv._hosts.frontends import current_notebook, current_shell
 
 
 class Owner(NamedTuple):
-    """These are also keys of a journal's first line."""
+    """The notebook or script, and the job, that a run belongs to. The fields are keys of a journal's first line."""
 
     script: str | None  # None for a kernel
     notebook: str | None  # its path, where the front end tells

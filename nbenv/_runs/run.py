@@ -77,7 +77,7 @@ class RunWriter:
             "hears_sigterm": bool(self.crash_file and self.crash_file.hears_sigterm),
             "heartbeat": owner.script is not None,
         }
-        self.progress = endings.Progress(self.header)
+        self.tracker = endings.EndingTracker(self.header)
         self.write("run", self.header)
         atexit.register(self._at_exit)
         if owner.script is not None:
@@ -90,7 +90,7 @@ class RunWriter:
         with self._lock:
             if self._writer is None:
                 return
-            self.progress.follow(kind, entry)
+            self.tracker.follow(kind, entry)
             self._latest[kind] = entry
             self._writer.append(journal.encode(kind, entry), can_wait=kind == "reading")
             if self._writer.size > journal.MAX_BYTES and kind in ("cell", "reading"):
@@ -101,7 +101,7 @@ class RunWriter:
 
     def is_long_work(self, since: float) -> bool:
         """Whether the work that began at that time has lasted, or has saved a checkpoint. Its error is then news."""
-        return time.time() - since >= _LONG_SECONDS or (self.progress.ending.saved_at or 0) >= since
+        return time.time() - since >= _LONG_SECONDS or (self.tracker.ending.saved_at or 0) >= since
 
     def catch_up(self, cell_seconds: float) -> None:
         if len(sys.modules) != self._module_count:
@@ -121,7 +121,7 @@ class RunWriter:
         with failing_alone("Recording the packages"):
             within(_LAST_LOOK_SECONDS, lambda: self.catch_up(0.0))  # a folder of packages may hang
         with self._lock:
-            last = self.progress.ending._replace(how="ended", heard=round(time.time(), 3), cell=None, source=None)
+            last = self.tracker.ending._replace(how="ended", heard=round(time.time(), 3), cell=None, source=None)
             self.write("end", endings.end_entry(last._replace(last_act=None)))
             self._writer = None
         if self.crash_file:
@@ -158,7 +158,7 @@ class RunWriter:
 
     def _lines_to_keep(self, last_kind: str) -> Iterator[journal.Line]:
         """The lines that a journal keeps when it has reached its limit."""
-        cell_watcher, since, ending = self._cell_watcher, self.header["started"], self.progress.ending
+        cell_watcher, since, ending = self._cell_watcher, self.header["started"], self.tracker.ending
         yield "run", self.header
         points: list[Any] = cell_watcher.timeline.points if cell_watcher.timeline else []
         yield from (("reading", point) for point in points if point["time"] >= since)

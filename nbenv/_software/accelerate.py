@@ -14,7 +14,7 @@ class BadConfig(Exception):
     """A configuration that cannot be read. The message says what is wrong, and quotes none of the file."""
 
 
-def default_file(system: System) -> str:
+def _default_file(system: System) -> str:
     cache = os.path.join(system.env("XDG_CACHE_HOME") or os.path.join("~", ".cache"), "huggingface")
     return os.path.expanduser(os.path.join(system.env("HF_HOME") or cache, "accelerate", "default_config.yaml"))
 
@@ -26,7 +26,7 @@ def probe(system: System, explicit: str | None) -> AccelerateConfig:
     """
     beside_python = shutil.which("accelerate", path=os.path.dirname(sys.executable))
     executable = beside_python or system.which("accelerate")
-    path = explicit or default_file(system)
+    path = explicit or _default_file(system)
     if not explicit and not os.path.lexists(path):
         return AccelerateConfig(executable=executable)
     from nbenv._software.accelerate_config import read_config  # PyYAML is imported only for a file that exists

@@ -14,27 +14,27 @@ _LARGEST_FILE = 1 << 21
 _SEARCH_SECONDS = 0.1
 
 
-def read_source(file: str | None) -> str:
+def _read_source(file: str | None) -> str:
     return (System().read(file, _LARGEST_FILE) if file and file.endswith(".py") else None) or ""
 
 
 def defines(file: str | None, name: str, *, at_top_level: bool = False) -> bool:
     """Whether a file defines, assigns or imports a name."""
-    source, indent = read_source(file), "" if at_top_level else r"(?:[ \t]*|.*\bself\.)"
+    source, indent = _read_source(file), "" if at_top_level else r"(?:[ \t]*|.*\bself\.)"
     binding = rf"(?:async def|def|class) {name}\b|{name} *(?::[^=\n]*)?=(?!=)|{_import_of(name)}"
     return name.isidentifier() and name in source and bool(re.search(rf"(?m)^{indent}(?:{binding})", source))
 
 
 def imported_from(file: str, name: str) -> str | None:
     """The top-level module that a file imports a name from."""
-    found = re.search(rf"(?m)^[ \t]*{_import_of(name)}", read_source(file)) if name.isidentifier() else None
+    found = re.search(rf"(?m)^[ \t]*{_import_of(name)}", _read_source(file)) if name.isidentifier() else None
     return found and found[0].split()[1].partition(".")[0]
 
 
 def has_anywhere(module: str, name: str) -> bool:
     """Whether a module's file has a word, or a file below it defines it, as far as a moment's search shows."""
     file, deadline = file_of(module), Deadline(_SEARCH_SECONDS)
-    if file is None or re.search(rf"\b{re.escape(name)}\b", read_source(file)):
+    if file is None or re.search(rf"\b{re.escape(name)}\b", _read_source(file)):
         return file is not None
     below = os.walk(os.path.dirname(file)) if Path(file).stem == "__init__" else ()
     for folder, folders, files in below:

@@ -190,7 +190,7 @@ def test_trainers_callback(machine):
 @pytest.mark.full
 def test_without_room_in_ram_the_loop_waits_for_its_save(env, torch, monkeypatch, said):
     def written_by_the_next_pass(free, folder):
-        monkeypatch.setattr("nbenv._app.looping.keeper._free_ram", lambda: free)
+        monkeypatch.setattr("nbenv._hardware.memory.free_ram", lambda system: free)
         monkeypatch.setattr("nbenv._storage.store.Store.save_in_background", lambda store, write: None)
         checkpoints = env.checkpoints({"weights": torch.ones(1 << 20)}, folder=folder)
         return [checkpoints.latest() is not None for _ in checkpoints.loop(range(2), every=0)][1]

@@ -8,12 +8,12 @@ from collections.abc import Callable, Generator, ItemsView, Iterator, KeysView, 
 from itertools import islice
 from typing import Any, NamedTuple
 
-from nbenv._app.looping.finished import Finished, checksum, is_array, is_in_memory, is_label
-from nbenv._app.looping.packing import pack, unpack
+from nbenv._app.looping.finished import FinishedItems, checksum, is_array, is_in_memory, is_label
 from nbenv._app.telling import warn
 from nbenv._core.modules import is_a
 from nbenv._frameworks import loaders
 from nbenv._frameworks.state import is_stateful
+from nbenv._frameworks.state.packing import pack, unpack
 
 Position = dict[str, Any]
 Order = Generator[tuple[int, Any], None, None]  # the seed and the indices of each batch
@@ -39,6 +39,8 @@ class Start(NamedTuple):
 
 
 class Feed:
+    """Gives a loop the items of one iterable, from its start or from a saved place."""
+
     kind: str
     can_change_the_state = False  # since fetching runs the user's code, in this process
 
@@ -96,7 +98,7 @@ class Indexed(Feed):
 
     def start(self, start: Start) -> Iterator[Any]:
         items, saved = self.iterable, start.position
-        self._finished = Finished(items, saved)
+        self._finished = FinishedItems(items, saved)
         if is_in_memory(items) and not start.is_in_state:
             before, self._head = self._head, checksum([items[number] for number in range(min(8, len(items)))])
             self._has_been_reordered = before not in (None, self._head)
@@ -135,7 +137,9 @@ class Batches(Feed):
         self._seeds = saved["seeds"] if saved else None
         self._counters, self._checksums = reader.counters(), array("L", [0])
         # The results of an outermost loop go with its items. An inner one may well have new data in each epoch.
-        self._finished = None if start.is_inner else Finished(reader.items_in_order(0)[0], saved and saved["items"])
+        self._finished = (
+            None if start.is_inner else FinishedItems(reader.items_in_order(0)[0], saved and saved["items"])
+        )
         if self._finished and saved and saved["items"] and self._items(start.done) != saved["items"]:
             raise NoPlace(f"the items of the {start.done:,} batches that it had done are no longer the first ones")
         return reader.read(lambda: self._order(start))
@@ -233,7 +237,10 @@ class Stream(Feed):
         return None
 
     def carried(self, *, is_exhausted: bool) -> Any:
-        """An iterator goes on where it stopped, and torchdata's loader keeps its generator."""
+        """Returns the state that lasts into the next run.
+
+        An iterator goes on where it stopped, and torchdata's loader keeps its generator.
+        """
         keeps_going = is_exhausted and type(self.iterable).__module__.startswith("torchdata.")
         return self._state() if keeps_going or self._iterator is self.iterable else None
 

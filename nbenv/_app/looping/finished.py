@@ -13,7 +13,7 @@ _PLAIN = (str, bytes, int, float, type(None), PurePath)
 _SAMPLED = 64  # values of an array, or rows of a table
 
 
-class Finished:
+class FinishedItems:
     """Sums up the first items of a sequence: all that are in memory, a sample of a table's, and none of any other's."""
 
     def __init__(self, items: Any, saved: dict[str, Any] | None) -> None:

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from nbenv._app.looping.packing import Packed, pack_snapshot, unpack_into
 from nbenv._app.resuming import Loaded, Resumer, does_not_fit
 from nbenv._app.session import current_session
 from nbenv._app.telling import say, tell, warn
@@ -18,6 +17,7 @@ from nbenv._frameworks import mid_step, random_sources, settings
 from nbenv._frameworks.mid_step import MidStep
 from nbenv._frameworks.ranks import current_ranks, own_rank
 from nbenv._frameworks.state import Damaged, Misfit, Snapshot, State, is_stateful
+from nbenv._frameworks.state.packing import Packed, pack_snapshot, unpack_into
 from nbenv._hardware import memory
 from nbenv._storage.saving import checkpoints as stored
 from nbenv._storage.saving.checkpoints import Checkpoint
@@ -28,7 +28,7 @@ _LONGEST_WAIT_FOR_A_STEP = 256  # passes
 
 
 class Keeper:
-    """Serves one outermost loop. `on_written` is called, on another thread, when a save in the background ends."""
+    """Saves and restores for one outermost loop. `on_written` is called on the thread of a background save."""
 
     def __init__(self, resumer: Resumer, on_written: Callable[[], None]) -> None:
         self._resumer, self._on_written = resumer, on_written
@@ -153,7 +153,7 @@ class Keeper:
         try:
             return write()
         finally:
-            if self._buffered > _free_ram() / 4:  # the run may need it before the next save does
+            if self._buffered > memory.free_ram(System()) / 4:  # the run may need it before the next save does
                 self.release_buffers()
             self._on_written()
 
@@ -163,7 +163,7 @@ class Keeper:
         if any(snapshot.is_sharded for snapshot in snapshots):
             return False
         needed = sum(snapshot.nbytes for snapshot in snapshots)
-        if needed + self._buffered > MIB and 2 * needed + self._buffered + _RAM_KEPT_FREE > _free_ram():
+        if needed + self._buffered > MIB and 2 * needed + self._buffered + _RAM_KEPT_FREE > memory.free_ram(System()):
             self.release_buffers()
             if self._resumer.is_new_topic("room"):
                 say("There is too little free RAM for a copy of the state, so the loop waits while it is saved.")
@@ -185,15 +185,3 @@ class Keeper:
             elif self._resumer.is_new_topic(f"rank 0's {name}"):
                 say(f"{name!r} is over {size(_LARGEST_OWN_VALUE)}, so a resume will give every rank that of rank 0.")
         return values if own_rank() else {}
-
-
-def _free_ram() -> int:
-    """Returns 0 if it is not known."""
-    ram = memory.probe(System())
-    if ram.usable is None:
-        return 0
-    if ram.used is None:  # under SLURM, with no count of the job's use
-        from nbenv._hardware.process_tree import ProcessTree
-
-        return ram.usable - ProcessTree().memory()
-    return ram.usable - ram.used

@@ -13,7 +13,7 @@ from nbenv._app.looping.carrying import Feeds
 from nbenv._app.looping.feeds import Indexed, NoPlace, Start
 from nbenv._app.looping.keeper import Keeper
 from nbenv._app.looping.level import END, Level
-from nbenv._app.looping.progress import Progress
+from nbenv._app.looping.progress import ProgressBar
 from nbenv._app.looping.signals import Signals
 from nbenv._app.looping.timing import Timer
 from nbenv._app.resuming import Resumer
@@ -63,7 +63,7 @@ class Nest:
         self._target: Target | None = None
         self._needs_a_look = False  # something has happened that the end of the next pass must see to
         self._another_rank_is_stopping = self._has_written = False
-        self._timer, self._progress = Timer(), Progress()
+        self._timer, self._progress = Timer(), ProgressBar()
         self._signals = Signals(self._ask_for_a_look, lambda: self.levels[-1].pause, lambda: bool(self.levels))
         self._last_chance = time.monotonic()
         self._feeds = Feeds(self.keeper, {})
@@ -235,7 +235,7 @@ class Nest:
         return item
 
     def _count_pass(self, level: Level) -> None:
-        """A pass counts unless its inner loops have. It does count where it would share a scored save's step."""
+        """Adds a finished pass to the step, unless its inner loops have. It never shares a scored save's step."""
         history = self.history
         if history.step in (level.step_at_start, self.scored_step):
             history.step += 1
@@ -325,10 +325,10 @@ class Nest:
         self.levels.pop()
         if level.has_items and not self._target:
             with failing_alone("Ending an inner loop") if how == "raised" else nullcontext():
-                self._hand_on(level, how)
+                self._note_inner_end(level, how)
         level.let_go()
 
-    def _hand_on(self, level: Level, how: How) -> None:
+    def _note_inner_end(self, level: Level, how: How) -> None:
         """Notes what an inner loop leaves behind for the rest of the pass around it, and for its next run."""
         outer = self.levels[-1]
         if outer.metric is None and how != "raised":  # a score that could not be saved goes with that pass

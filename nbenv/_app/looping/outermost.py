@@ -15,7 +15,7 @@ from nbenv._core.words import listing
 from nbenv._hosts.frontends import current_cell_id, current_execution
 
 
-class Ending(NamedTuple):
+class LoopEnding(NamedTuple):
     """How an outermost loop ended."""
 
     how: How
@@ -25,11 +25,13 @@ class Ending(NamedTuple):
 
 
 class Loops:
+    """Starts, advances and closes every loop of one `Checkpoints`, and resumes each outermost one."""
+
     def __init__(self, resumer: Resumer) -> None:
         self.resumer = resumer
         self.nest: Nest | None = None
         self.history = History()
-        self._endings: dict[str, Ending] = {}
+        self._endings: dict[str, LoopEnding] = {}
         self._wanted_step: int | None = None
         self._has_put_off_restoring = False
         self._sites: set[object] = set()
@@ -92,7 +94,7 @@ class Loops:
     def _note_ending(self, site: object, level: Level, how: How) -> None:
         self.nest = None
         if level.has_items or how != "raised":  # one that was refused has not run
-            self._endings[level.name] = Ending(how, current_execution(), site, current_cell_id())
+            self._endings[level.name] = LoopEnding(how, current_execution(), site, current_cell_id())
 
     def _resume(self, nest: Nest, level: Level) -> Any:
         resumer, keeper = self.resumer, nest.keeper

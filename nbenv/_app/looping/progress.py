@@ -19,7 +19,7 @@ _SECONDS = 0.5
 _SECONDS_IN_A_LOG = 60.0
 
 
-class Progress:
+class ProgressBar:
     def __init__(self) -> None:
         self.due_at = math.inf if own_rank() else 0.0
         self._is_in_notebook = hasattr(current_shell(), "kernel")

@@ -20,7 +20,10 @@ _MOMENT = 0.01
 
 
 class Signals:
-    """`pause` says how long a pass is expected to take. `is_running` says whether anyone is still going to save."""
+    """Handles the signals while a loop or a Trainer runs.
+
+    `pause` says how long a pass is expected to take. `is_running` says whether anyone is still going to save.
+    """
 
     def __init__(
         self, on_signal: Callable[[], None], pause: Callable[[], float | None], is_running: Callable[[], bool]
@@ -31,7 +34,10 @@ class Signals:
         self._patience: threading.Timer | None = None
 
     def install(self) -> None:
-        """Only the main thread can have signals. A handler that C code has set could not be put back, so it stays."""
+        """Sets the handlers.
+
+        Only the main thread can have signals. A handler that C code has set could not be put back, so it stays.
+        """
         for number in _NUMBERS if threading.current_thread() is threading.main_thread() else ():
             earlier = signal.getsignal(number)
             if earlier not in (None, self._handle) and not (number == signal.SIGINT and earlier == signal.SIG_IGN):

@@ -72,7 +72,7 @@ class State:
     """The objects that a run saves and restores, by name."""
 
     def __init__(self, objects: object, *, trainable_only: bool = False) -> None:
-        """Raises TypeError for what can be seen not to come back exactly."""
+        """Tries a save. Raises TypeError for what can be seen not to come back exactly."""
         if not isinstance(trainable_only, bool):
             raise TypeError(f"trainable_only must be True or False, not {trainable_only!r}.")
         self.objects = _by_name(objects)

@@ -28,7 +28,10 @@ class _Containers(Handler):
 
 
 def may_fill(live: Any, saved: Any, place: Place, restorer: Restorer) -> bool:
-    """A checkpoint without notes holds a container twice if two places shared it, so there the two do not conflict."""
+    """Whether a live container is to be filled in place.
+
+    A checkpoint without notes holds a container twice if two places shared it, so there the two do not conflict.
+    """
     return restorer.may_fill(place, id(live), id(saved) if restorer.has_notes else None)
 
 
@@ -46,7 +49,7 @@ def _save_sequence(items: Sequence[Any], place: Place, saver: Saver) -> list[Any
     return _save_items(items, place, saver)
 
 
-def restore_items(live: Any, saved: Sequence[Any], place: Place, restorer: Restorer) -> list[Any]:
+def _restore_items(live: Any, saved: Sequence[Any], place: Place, restorer: Restorer) -> list[Any]:
     """Restores each item into the one at its position in `live`, if that is a sequence."""
     items = list(live) if isinstance(live, (list, tuple, deque)) else []
     if are_plain(items) and are_plain(saved):
@@ -77,7 +80,7 @@ class Lists(_Containers):
 
     def restore(self, live: Any, saved: Any, place: Place, restorer: Restorer) -> Any:
         fills = isinstance(live, list) and may_fill(live, saved, place, restorer)
-        items = restore_items(live, saved, place, restorer)
+        items = _restore_items(live, saved, place, restorer)
         if not fills:
             return items
         restorer.change_later(_refill, live, "extend", items)
@@ -91,7 +94,7 @@ class Tuples(_Containers):
         return tuple(_save_items(value, place, saver))
 
     def restore(self, live: Any, saved: Any, place: Place, restorer: Restorer) -> Any:
-        return tuple(restore_items(live, saved, place, restorer))
+        return tuple(_restore_items(live, saved, place, restorer))
 
 
 class Deques(_Containers):
@@ -105,7 +108,7 @@ class Deques(_Containers):
 
     def restore(self, live: Any, saved: Any, place: Place, restorer: Restorer) -> Any:
         fills = self.takes(live) and may_fill(live, saved, place, restorer)
-        items = restore_items(live, saved, place, restorer)
+        items = _restore_items(live, saved, place, restorer)
         if not fills:
             return deque(items, saved.maxlen)
         if live.maxlen is not None and len(items) > live.maxlen:
@@ -125,7 +128,7 @@ class Sets(_Containers):
         return self.kind(content[0])
 
     def restore(self, live: Any, saved: Any, place: Place, restorer: Restorer) -> Any:
-        items = self.kind(restore_items(None, list(saved), place, restorer))
+        items = self.kind(_restore_items(None, list(saved), place, restorer))
         if not (type(live) is type(saved) is set and may_fill(live, saved, place, restorer)):
             return items
         restorer.change_later(_refill, live, "update", items)
@@ -196,7 +199,7 @@ class Dicts(_Containers):
         if are_plain(saved) and are_plain(saved.values()) and are_plain(live.values()):
             return dict(saved)
         content = {}
-        for key, item in zip(restore_items(None, list(saved), place, restorer), saved.values(), strict=True):
+        for key, item in zip(_restore_items(None, list(saved), place, restorer), saved.values(), strict=True):
             pattern = live.get(key)
             if pattern is None and lacks_its_factory(item) and getattr(live, "default_factory", None):
                 pattern = live.default_factory()  # which knows the function of the one inside
@@ -218,7 +221,7 @@ class Dicts(_Containers):
 
 
 def _with_attributes_of(original: Any, copy: Any) -> Any:
-    """A torch module's state_dict() has the versions of its layers as an attribute."""
+    """Gives a copy the versions of the layers, which a torch module's state_dict() has as an attribute."""
     if hasattr(original, "_metadata"):
         copy._metadata = original._metadata
     return copy

@@ -15,11 +15,11 @@ _OUT_OF_MEMORY = (
 
 
 class Damaged(Exception):
-    """Its message is a clause that says what is wrong with the files."""
+    """A state's files cannot be read. The message is a clause that says why."""
 
 
 class Misfit(Exception):
-    """Its message is a clause that says how what was saved differs from the objects."""
+    """What was saved does not fit the objects. The message is a clause that says how."""
 
 
 def a_kind(value: object) -> str:

@@ -121,7 +121,7 @@ class Layers(Handler):
             restorer.load_later(inside, _load_optimizer, live.optimizer, live.variables, optimizer, inside)
         restorer.load_later(place, _assign, live.variables, arrays, place)
         if had_run and not _has_run(live) and hasattr(live, "_symbolic_build"):
-            restorer.change_later(_hide_the_first_look, live)
+            restorer.change_later(_keep_generators_through_build, live)
         return live
 
 
@@ -129,8 +129,11 @@ def _has_run(model: Any) -> bool:
     return bool(getattr(getattr(model, "_compile_loss", None), "built", False))
 
 
-def _hide_the_first_look(model: Any) -> None:
-    """A model's first fit() looks at one batch, which draws random numbers. The saved run is past that."""
+def _keep_generators_through_build(model: Any) -> None:
+    """Keeps a model's next fit() from moving the generators as it builds.
+
+    A model's first fit() looks at one batch, which draws random numbers. The saved run is past that.
+    """
 
     def look(*arguments: Any, **options: Any) -> None:
         del vars(model)["_symbolic_build"]

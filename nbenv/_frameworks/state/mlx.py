@@ -72,7 +72,7 @@ def _arrays_of(tree: Any) -> dict[str, Any]:
 
 
 class Modules(Handler):
-    """Their private arrays, whose names start with `_`, are stored too, though MLX does not count them as weights."""
+    """MLX's modules, with their private arrays, which start with `_` and which MLX does not count as weights."""
 
     name, is_object = "mlx module", True
 
@@ -119,7 +119,7 @@ class Optimizers(Handler):
 
 
 def _parts_of(optimizer: Any) -> list[Any]:
-    """A MultiOptimizer only passes the work on."""
+    """Lists the optimizers inside a MultiOptimizer, or else the optimizer itself."""
     return list(getattr(optimizer, "optimizers", [optimizer]))
 
 

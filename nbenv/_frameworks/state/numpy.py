@@ -60,6 +60,8 @@ class Arrays(Handler):
 
 
 class ArraysInOwnFiles(Handler):
+    """Reads the arrays that nbenv 0.2 wrote, each in a file of its own."""
+
     name = "array"
 
     def load(self, content: Any, stored: Stored) -> Any:
@@ -68,7 +70,7 @@ class ArraysInOwnFiles(Handler):
 
 
 class Scalars(Handler):
-    """One that Python has a type for is stored as that, and any other as an array."""
+    """NumPy's scalars. One that Python has a type for is stored as that, and any other as an array."""
 
     name = "scalar"
 

@@ -15,7 +15,7 @@ STATE_DICT = ".state_dict()"
 
 
 class Stateful(Handler):
-    """What is stored is just what `state_dict()` returned, so that it can be loaded by hand."""
+    """Objects with `state_dict()`. What that returns is stored as it is, so that it can be loaded by hand."""
 
     is_object = True
 

@@ -103,7 +103,7 @@ class Writer:
 
 @contextmanager
 def _first_failure() -> Iterator[None]:
-    """torch gathers the ranks' errors in one that is not even an Exception."""
+    """Raises the lowest rank's own error. torch gathers them all in one that is not even an Exception."""
     import torch.distributed.checkpoint as dcp
 
     try:

@@ -23,7 +23,10 @@ _FINGERPRINT_BLOCKS = 1024
 
 
 class Modules(Stateful):
-    """Their weights are stored under the names that they have, and are renamed if a wrapper has come or gone."""
+    """torch's modules.
+
+    Their weights are stored under the names that they have, and are renamed if a wrapper has come or gone.
+    """
 
     def takes(self, value: Any) -> bool:
         return is_a(value, "torch.nn", "Module")
@@ -81,7 +84,7 @@ def _weights_of(module: Any) -> dict[str, Any]:
 
 
 def _is_part_of(key: str, weights: Iterable[str]) -> bool:
-    """A quantized weight has further entries, such as `weight.absmax`."""
+    """Whether a key is one of these weights, or a further entry of a quantized one, such as `weight.absmax`."""
     name = _unwrapped(key)
     return any(name.rsplit(".", parts)[0] in weights for parts in (0, 1, 2))
 
@@ -140,7 +143,7 @@ class Optimizers(Stateful):
 
 
 def _pattern_of(state: dict[str, Any], weight: Any) -> dict[str, Any]:
-    """A new optimizer has no state to go by. All of a weight's is sharded as that weight is, but for lone numbers."""
+    """Says how one weight's state is sharded: as that weight is, but for lone numbers."""
     return {name: weight for name, item in state.items() if isinstance(item, Pending) or getattr(item, "shape", None)}
 
 

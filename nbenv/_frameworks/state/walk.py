@@ -200,10 +200,10 @@ class Restorer(_Walk):
             if self.has_notes and type(live) in (dict, list):
                 self._claimed.setdefault(id(live), id(self._saved[name]))
 
-        def turn(name: str) -> tuple[bool, bool]:
+        def objects_first(name: str) -> tuple[bool, bool]:
             return not self.handlers.is_object(self.objects[name]), isinstance(self.objects[name], (dict, list))
 
-        for name in sorted(self.objects, key=turn):
+        for name in sorted(self.objects, key=objects_first):
             live, place = self.objects[name], Place.of(name)
             result = self.restore(live, self._saved[name], place)
             if result is not live and a_kind(result) == a_kind(live):

@@ -101,11 +101,11 @@ class _Case:
             self._restart([provider, asker], demand)
             or self._requirement(asker, provider)
             or self._way_back(asker, provider, demand.asker.module)
-            or _lack(demand, asker, provider)
+            or _what_is_lacking(demand, asker, provider)
         )
 
     def _for_a_package_that_is_wanted(self) -> str | None:
-        """For an error that says, rightly or not, that a package is not installed."""
+        """Words a hint for an error that says, rightly or not, that a package is not installed."""
         frame = next((each for each in reversed(self._frames) if not each.module.startswith(_IMPORTERS)), None)
         asker = frame and self._installed.owner_of(frame.file)
         mentions = self._mentions(frame) if frame and asker else {}
@@ -123,7 +123,7 @@ class _Case:
         return missing_hint(module, asked_for, asker, self._installed, self._glance, self._runs)
 
     def _though_installed(self, wanted: Distribution, least: str, asker: Distribution, frame: Frame) -> str | None:
-        """For an error that speaks of a package that is there. `least` is any version that it asks for."""
+        """Words a hint for an error that speaks of a package that is there. `least` is any version that it asks for."""
         if wanted is asker:
             return None
         if hint := self._restart([wanted, asker]) or self._requirement(asker, wanted):
@@ -136,7 +136,7 @@ class _Case:
         return None
 
     def _for_a_failed_import(self) -> str | None:
-        """For any other error from a package that was being imported, which lacks no name that can be told."""
+        """Words a hint for any other error from a package that was being imported."""
         importing = [frame for frame in self._frames if frame.is_an_import]
         asker = self._installed.owner_of(importing[-1].file) if importing else None
         if asker is None:
@@ -214,7 +214,7 @@ class _Case:
         return None
 
 
-def _lack(demand: Demand, asker: Distribution, provider: Distribution) -> str | None:
+def _what_is_lacking(demand: Demand, asker: Distribution, provider: Distribution) -> str | None:
     """Words what one package asks of the other, if the other's files really do not have it."""
     if demand.kind == "keyword":
         call = f"passes `{demand.name}=` to `{demand.holder}()`"

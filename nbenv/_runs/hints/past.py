@@ -23,6 +23,8 @@ class Packages(NamedTuple):
 
 
 class PastRun:
+    """One earlier run's journal, asked about its packages."""
+
     def __init__(self, lines: Sequence[journal.Line]) -> None:
         self._lines = lines
 

@@ -23,6 +23,8 @@ _TOO_SLOW = "Google Drive was too slow. End with `env.sync()`, which waits for a
 
 
 class LogSchedule:
+    """Holds each project's copier, and runs them on a thread or when asked."""
+
     def __init__(self, drive: Drive, on_change: Callable[[], None]) -> None:
         self._drive, self._on_change = drive, on_change
         self.logs: dict[tuple[Path, Path], LogCopy] = {}

@@ -81,6 +81,8 @@ def save(
 
 
 class _Commit:
+    """The last steps of a save, which put what was written in its place."""
+
     def __init__(
         self, written: Path, listing: refusals.Listing, exports: Exports, steps: CheckpointSteps | None
     ) -> None:

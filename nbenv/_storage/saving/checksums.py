@@ -40,7 +40,7 @@ def find_damage(folder: Path) -> str | None:
     return None
 
 
-class Verdicts:
+class DamageCache:
     """Remembers which checkpoints are sound and which are damaged, for as long as their files stay the same."""
 
     def __init__(self) -> None:

@@ -104,7 +104,7 @@ def _is_ours(path: Path) -> bool:
 
 
 def _examine_file(file: Path) -> Saved | None:
-    """Returns None for a `.ckpt` that is not Lightning's."""
+    """Reads one file's step, or its flaw. Returns None for a `.ckpt` that is not Lightning's."""
     if is_cut_short(file):
         return Saved(file, _step_in_name(file.name), flaw="it is cut short")
     if file.suffix != ".ckpt":

@@ -16,7 +16,7 @@ from nbenv._storage.saving.checkpoints import OWN, Manifest, examine
 _MOST_EARLIER_RUNS = 100
 
 
-class Line:
+class Lineage:
     """A run and the runs that it went on from. Their checkpoints, up to where each was left, are its own."""
 
     def __init__(self) -> None:
@@ -57,7 +57,7 @@ def best_of(newest_first: Iterable[Saved], manifest: Manifest | None) -> Saved |
 def unwanted(
     own: Mapping[Saved, Manifest], keep: int, best: str | None, damage: Callable[[Path], str | None]
 ) -> list[Saved]:
-    """Chooses which of a line's checkpoints, given with the newest first, to delete.
+    """Chooses which of a lineage's checkpoints, given with the newest first, to delete.
 
     It keeps the newest `keep` that are sound, and the best that is sound. A better one that is not may still be
     arriving, so that stays too. So does the best of those that were saved under another `best=`.

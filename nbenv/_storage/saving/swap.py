@@ -244,7 +244,7 @@ def _copy_permissions(old: Path, new: Path) -> None:
 
 
 def _make_writable(path: Path) -> None:
-    """Nothing can be deleted from a read-only folder, and on Windows no read-only file can."""
+    """Makes a tree deletable. Nothing can be deleted from a read-only folder, and on Windows no read-only file can."""
     with suppress(OSError):
         if not path.is_symlink() and (path.is_dir() or os.name == "nt"):
             path.chmod(stat.S_IRWXU)

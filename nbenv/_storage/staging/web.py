@@ -146,7 +146,7 @@ def sent_pieces(response: requests.Response, job: Job) -> Iterator[bytes]:
         raise Interrupted("the connection was closed early")
 
 
-def encodings_of(response: requests.Response) -> list[str]:
+def _encodings_of(response: requests.Response) -> list[str]:
     """Lists the compressions that the server says it has applied, the last one first."""
     names = (
         name.strip().removeprefix("x-") for name in response.headers.get("Content-Encoding", "").lower().split(",")
@@ -159,7 +159,7 @@ def file_pieces(response: requests.Response, name: str, job: Job) -> tuple[Itera
 
     Some servers compress though asked not to. Others say so of any .gz file, which is wanted as it is.
     """
-    pieces, encodings = sent_pieces(response, job), encodings_of(response)
+    pieces, encodings = sent_pieces(response, job), _encodings_of(response)
     if len(encodings) == 1 and name.lower().endswith(_SUFFIXES.get(encodings[0], ())):
         first = next(pieces, b"")
         pieces = chain([first], pieces)

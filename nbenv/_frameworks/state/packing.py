@@ -14,7 +14,7 @@ Packed = dict[str, str]  # each file's content, by its name
 
 
 def pack(value: object) -> Packed:
-    """Raises TypeError for a value that a state cannot hold."""
+    """Turns a value into JSON data. Raises TypeError for a value that a state cannot hold."""
     return pack_snapshot(State({"value": [value]}).snapshot())
 
 

@@ -29,7 +29,10 @@ def age(moment: float) -> str:
 
 
 def resumed(saved: Saved, moment: float, kept: Sequence[str]) -> str:
-    """`kept` are the places in the state that the checkpoint lacks."""
+    """Words the line that says where a run has resumed.
+
+    `kept` are the places in the state that the checkpoint lacks.
+    """
     metric = "" if saved.metric is None else f", metric {saved.metric:.4g}"
     lacks = f". It has nothing for {_few(kept)}, where your values stay." if kept else ""
     return f"Resumed from step {saved.step}{metric}, saved {age(moment)}: {saved.path}{lacks}"
