@@ -337,3 +337,36 @@ def test_added_keys_are_undone_though_a_tensor_shares_the_memory_of_a_later_mode
     seen["since"] = 1
     assert state.put_back(state.read(tmp_path), undoing=True) == [] and seen == {}
     assert not run["best"].any() and model.weight.all()
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+@pytest.mark.parametrize("change", ["assigned", "another slice", "swapped", "in place"])
+def test_the_data_behind_a_slice_changes_only_if_the_run_changed_it(request, library, change):
+    def begin():
+        data = request.getfixturevalue(library).arange(8.0).reshape(4, 2)
+        return data, {"centres": data[:2], "others": data[2:]}
+
+    data, run = begin()
+    state = State({"run": run})
+    if change == "in place":
+        run["centres"] += 10
+    elif change == "swapped":
+        run["centres"], run["others"] = run["others"], run["centres"]
+    else:
+        run["centres"] = run["centres"] + 10 if change == "assigned" else data[1:3]
+    new_data, new_run = begin()
+    carry_from(state, {"run": new_run})
+    assert new_data.tolist() == data.tolist()
+    assert {name: each.tolist() for name, each in new_run.items()} == {
+        name: each.tolist() for name, each in run.items()
+    }
+
+
+def test_going_back_leaves_the_data_alone_whose_row_the_run_now_holds(numpy, tmp_path):
+    data = numpy.arange(8.0).reshape(4, 2)
+    run = {"best": numpy.zeros(2)}
+    state = State({"run": run})
+    state.snapshot().write(tmp_path)
+    run["best"] = data[3]
+    state.put_back(state.read(tmp_path))
+    assert run["best"].tolist() == [0, 0] and data[3].tolist() == [6, 7]

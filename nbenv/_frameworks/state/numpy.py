@@ -35,6 +35,10 @@ def _survives_the_format(dtype: Any) -> bool:
         return False
 
 
+def _is_slice(array: Any) -> bool:
+    return bool(array.nbytes < getattr(array.base, "nbytes", 0))
+
+
 class Arrays(Handler):
     name = "ndarray"
 
@@ -46,6 +50,8 @@ class Arrays(Handler):
 
     def save(self, value: Any, place: Place, saver: Saver) -> Any:
         _require_storable(value.dtype, place)
+        if not place.in_object and _is_slice(value):
+            saver.note_slice(value, place)
         return self.tagged(saver.arrays.add(value))
 
     def load(self, content: Any, stored: Stored) -> Any:
@@ -53,6 +59,7 @@ class Arrays(Handler):
 
     def restore(self, live: Any, saved: Any, place: Place, restorer: Restorer) -> Any:
         fits = self.takes(live) and self.can_fill(live) and (live.shape, live.dtype) == (saved.shape, saved.dtype)
+        fits = fits and (not _is_slice(live) or restorer.may_fill_slice(live))
         if not (fits and restorer.may_fill(place, id(live), id(saved))):
             return saved
         restorer.change_later(live.__setitem__, ..., saved)

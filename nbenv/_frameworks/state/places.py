@@ -46,6 +46,7 @@ class Start:
     objects: set[str] = field(default_factory=set)  # their places, and the signatures of pytrees
     fingerprints: dict[str, dict[str, str]] = field(default_factory=dict)  # of each model's weights, by name
     removed: set[str] = field(default_factory=set)  # the keys that the run had deleted before it was resumed
+    slices: dict[str, Any] = field(default_factory=dict)  # the arrays and tensors that are part of a larger one
 
 
 @dataclass
@@ -56,6 +57,7 @@ class Notes:
     devices: dict[str, str] = field(default_factory=dict)  # of each tensor that was not on the CPU
     removed: list[str] = field(default_factory=list)  # the keys that the run has deleted
     shrunk: list[str] = field(default_factory=list)  # the lists and deques that it has taken items from
+    replaced: list[str] = field(default_factory=list)  # the slices that it has put something else in the place of
 
 
 class SavedState(dict[str, Any]):

@@ -28,11 +28,19 @@ def is_dense(tensor: Any) -> bool:
     return not is_special and tensor.layout is torch.strided
 
 
+def _has_address(tensor: Any) -> bool:
+    torch = sys.modules["torch"]
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.device.type != "xla"
+    return bool(is_plain and is_dense(tensor) and tensor.numel())
+
+
+def _is_slice(tensor: Any) -> bool:
+    return _has_address(tensor) and tensor.nbytes < tensor.untyped_storage().nbytes()
+
+
 def _memory_of(tensor: Any) -> tuple[object, int]:
     """Returns something that tensors have in common if they share memory, and this one's offset there."""
-    torch = sys.modules["torch"]
-    has_address = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.device.type != "xla"
-    if has_address and is_dense(tensor) and tensor.numel():
+    if _has_address(tensor):
         return (tensor.device, tensor.untyped_storage().data_ptr()), tensor.storage_offset()
     return id(tensor), 0
 
@@ -76,6 +84,8 @@ class Tensors(Handler):
             file.seek(0)
             require_loadable(file, place.text)
             saver.checked_types.add(type(value))
+        if not place.in_object and _is_slice(value):
+            saver.note_slice(value, place)
         saver.needs_torch = True
         saver.device_types.add(value.device.type)
         if value.device.type != "cpu" and not place.in_object:
@@ -96,6 +106,7 @@ class Tensors(Handler):
             require_same_shape(live.shape, saved.shape, place.short)
         else:
             fits = self.can_fill(live) and is_dense(saved) and (live.shape, live.dtype) == (saved.shape, saved.dtype)
+            fits = fits and (not _is_slice(live) or restorer.may_fill_slice(live))
             if not (fits and restorer.may_fill(place, *claim(live, saved))):
                 return _moved(saved, None if live.is_meta else live.device)
         restorer.change_later(_fill, live, saved)

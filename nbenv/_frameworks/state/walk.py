@@ -115,12 +115,15 @@ class Saver(_Walk):
         # By id: the value, which is kept so that the id stays its own, and its data.
         self._saved: dict[int, tuple[Any, Any]] = {}
         self._open: set[int] = set()
+        self._unmoved_slices: set[str] = set()
 
     def save_all(self) -> dict[str, Any]:
         try:
-            return {name: self.save(value, Place.of(name)) for name, value in self.objects.items()}
+            data = {name: self.save(value, Place.of(name)) for name, value in self.objects.items()}
         except RecursionError:
             raise TypeError("The state is nested too deeply to be saved.") from None
+        self.notes.replaced = sorted(self.start.slices.keys() - self._unmoved_slices)
+        return data
 
     def save(self, value: Any, place: Place) -> Any:
         """Returns a value as plain data. One that is in the state twice is stored once."""
@@ -148,6 +151,13 @@ class Saver(_Walk):
         if self.is_trial:
             self.start.shapes[place.text] = shape
         return self.start.shapes.get(place.text)
+
+    def note_slice(self, value: Any, place: Place) -> None:
+        """Notes an array or a tensor that is part of a larger one."""
+        if self.is_trial:
+            self.start.slices[place.text] = value
+        if self.start.slices.get(place.text) is value:
+            self._unmoved_slices.add(place.text)
 
     def needs_a_live_one(self, known_by: str, place: Place) -> None:
         """Notes a value that cannot be rebuilt from the files alone, in case the next run will begin without it."""
@@ -177,6 +187,8 @@ class Restorer(_Walk):
         self.removed, self.shrunk = set(self.notes.removed), set(self.notes.shrunk)
         self.classes: dict[tuple[str, str], type] = {}  # those that have been looked up, by module and name
         self._reserved: dict[Hashable, object] = {}
+        unmoved = start.slices.keys() - set(self.notes.replaced) if self.has_notes else ()
+        self._own_slices = {*map(id, objects.values()), *(id(start.slices[place]) for place in unmoved)}
         self._begin()
 
     def _begin(self) -> None:
@@ -250,6 +262,13 @@ class Restorer(_Walk):
     def may_fill(self, place: Place, memory: Hashable, source: object) -> bool:
         """Whether the live value here is to be filled. Two values that were saved apart never go into one memory."""
         return place.fills and self._claimed.setdefault(memory, source) == source
+
+    def may_fill_slice(self, live: Any) -> bool:
+        """Whether the run changed this part of a larger array in place.
+
+        If it assigned something else instead, as in `run["best"] = data[7]`, filling would write over the data.
+        """
+        return id(live) in self._own_slices
 
     def reserve(self, memory: Hashable, source: object) -> None:
         """Says that an object will fill this memory itself."""
