@@ -27,6 +27,10 @@ FULL = WITH_GPU.with_storage(disks=(Disk(path="/content", total=100 * GIB, used=
         (WITH_GPU, RuntimeError(OUT_OF_MEMORY), "14.0 GiB of its 15.0 GiB are in use. Run `env.free_memory()`"),
         (WITH_GPU, RuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate"), "Tesla T4 is out of"),
         (MadeFacts(), RuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 8 bytes"), None),
+        (WITH_GPU, RuntimeError("Invalid buffer size: 64.00 GiB"), "is out of memory"),
+        (WITH_GPU, RuntimeError("Invalid buffer size: 3"), None),
+        (WITH_GPU, RuntimeError("[metal::malloc] Attempting to allocate 999 bytes"), "is out of memory"),
+        (WITH_GPU, RuntimeError("[metal::malloc] Resource limit (499000) exceeded."), None),
         (TPU, ValueError(NO_HBM), "TPU v5e is out of memory"),
         (TPU, RuntimeError("XLA:TPU compile permanent error. Ran out of memory in memory space hbm."), "smaller batch"),
         (TPU, RuntimeError("Ran out of memory in memory space vmem."), None),  # which a smaller batch does not mend

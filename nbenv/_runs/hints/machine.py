@@ -24,6 +24,8 @@ _OUT_OF_GPU_MEMORY = (
     *("CUDA out of memory", "HIP out of memory", "XPU out of memory", "MPS backend out of memory"),
     *("CUDA error: out of memory", "RESOURCE_EXHAUSTED: Out of memory", "RESOURCE_EXHAUSTED: Failed to allocate"),
 )
+# torch's and MLX's words for an array that a Mac's GPU cannot hold.
+_TOO_LARGE_FOR_METAL = r"^Invalid buffer size: [\d.]+ Gi?B|\[metal::malloc\] (Attempting|Unable) to allocate"
 # XLA's words on a TPU, which also come in a ValueError.
 _OUT_OF_TPU_MEMORY = (
     r"RESOURCE_EXHAUSTED: (Error allocating device buffer|Error loading program|Attempting to (allocate|reserve))"
@@ -52,7 +54,7 @@ def machine_hint(error: BaseException, look: Callable[[], Facts], env: str | Non
         return _out_of_memory(wanted_chips(look(), "tpu"), env)
     if not isinstance(error, RuntimeError):
         return None
-    if any(words in text for words in _OUT_OF_GPU_MEMORY):
+    if any(words in text for words in _OUT_OF_GPU_MEMORY) or re.search(_TOO_LARGE_FOR_METAL, text):
         return _out_of_memory(wanted_chips(look(), "gpu") or wanted_chips(look(), "tpu"), env)
     if any(words in text for words in _WRITE_FAILED):
         return _full_disk(look(), None, is_quota=False)
