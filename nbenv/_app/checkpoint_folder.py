@@ -154,14 +154,14 @@ class CheckpointFolder:
     def claim_lineage(self) -> None:
         """Settles that this run's lineage is the one that it has, and leaves that for a later object to take up."""
         self._has_a_lineage = True
-        current_session().last_lines[self.path] = self.lineage, weakref.ref(self)
+        current_session().last_lineages[self.path] = self.lineage, weakref.ref(self)
 
     def _lineage_left_by_another(self) -> Lineage | None:
         """Finds the lineage of the object that last used this folder, if that is gone or has the same state.
 
         Some programs call `env.checkpoints()` anew for each save, and are one run all the same.
         """
-        lineage, reference = current_session().last_lines.get(self.path, (None, lambda: None))
+        lineage, reference = current_session().last_lineages.get(self.path, (None, lambda: None))
         other = reference()
         is_same_run = other is None or other._known & self._known or not (other._known or self._known)
         return lineage if is_same_run and not self._has_a_lineage else None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections import UserList
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,20 +16,14 @@ from nbenv._core.threads import stop_if_abandoned, within
 from nbenv._core.words import size
 from nbenv._storage.saving.experiments import Experiment as Experiment
 from nbenv._storage.saving.experiments import checkpoint_folders, sum_up
-from nbenv._views import html, tables
+from nbenv._views import tables
 
 _SECONDS = 10.0
 _MOST_SETTINGS = 6  # columns
 
 
-class Experiments(UserList[Experiment]):
+class Experiments(tables.Table[Experiment]):
     """A list that shows as a table, with a column for each setting in which the experiments differ."""
-
-    def __repr__(self) -> str:
-        return tables.table_text(self.data, self._layout())
-
-    def _repr_html_(self) -> str:
-        return html.frame(tables.table_html(self.data, self._layout()))
 
     def _layout(self) -> tables.Layout:
         top = Path(os.path.commonpath([each.folder.parent for each in self.data])) if self.data else Path()

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections import UserList
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from nbenv._checks.runs import environment
 from nbenv._core.facts import Facts
@@ -18,29 +17,12 @@ from nbenv._runs.records import Cell, Change, RunFields, run_fields
 from nbenv._runs.run import host_image
 from nbenv._views import escape, html, tables, timeline
 
-T = TypeVar("T")
 
-
-class _Table(UserList[T]):
-    """A list that shows as a table."""
-
-    layout: tables.Layout
-
-    def __repr__(self) -> str:
-        return tables.table_text(self.data, self._layout())
-
-    def _repr_html_(self) -> str:
-        return html.frame(tables.table_html(self.data, self._layout()))
-
-    def _layout(self) -> tables.Layout:
-        return self.layout
-
-
-class Cells(_Table[Cell]):
+class Cells(tables.Table[Cell]):
     layout = tables.CELLS
 
 
-class Changes(_Table[Change]):
+class Changes(tables.Table[Change]):
     layout = tables.CHANGES
 
 
@@ -81,7 +63,7 @@ class Run(RunFields):
         return f"{self.script or 'Run'} of {self.started:%Y-%m-%d %H:%M}, {duration(self.seconds)}"
 
 
-class Runs(_Table[Run]):
+class Runs(tables.Table[Run]):
     def __init__(self, runs: Iterable[Run] = (), endings: Mapping[str, Ending] | None = None) -> None:
         super().__init__(runs)
         self._endings = endings or {}

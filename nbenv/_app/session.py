@@ -78,8 +78,8 @@ class Session:
         self.panels: list[Any] = []  # those whose buttons still work
         self.dashboard: Any = None
         self.known_objects: Any = None  # those that have been given to `env.checkpoints()`
-        # By folder of checkpoints: the last run's line, with a weak reference to its owner, and the running loop.
-        self.last_lines: dict[Path, tuple[Any, Callable[[], Any]]] = {}
+        # By folder of checkpoints: the last run's lineage, with a weak reference to its owner, and the running loop.
+        self.last_lineages: dict[Path, tuple[Any, Callable[[], Any]]] = {}
         self.open_loops: dict[Path, Any] = {}
         self.owes_greeting = False  # `%load_ext` shows a panel after its cell, unless that cell shows something
         self.unattended_blocks = 0  # how many are open, one inside the other

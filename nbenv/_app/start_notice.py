@@ -69,7 +69,7 @@ def _change_since_the_last(folder: Path, config: Config) -> str | None:
     others = [
         each
         for each in experiments.checkpoint_folders(folder.parent, depth=1)
-        if each and each[0] != folder and not experiments.is_set_aside(each[0])
+        if each and each[0] != folder and not is_set_aside(each[0])
     ]
     for other, names in sorted(others, key=lambda each: experiments.last_saved(*each), reverse=True):
         manifest = stored.read_manifest(stored.newest_first(other, names)[0][1])

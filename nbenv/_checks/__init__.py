@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from nbenv._checks import accelerate, addons, advice, builds, machine, pins, python, runs, storage, tensorflow, tpu
-from nbenv._checks.finding import Check, Finding, chosen_frameworks, family
+from nbenv._checks.finding import WORST_FIRST, Check, Finding, chosen_frameworks, family
 from nbenv._core.facts import Facts
 from nbenv._core.frameworks import TENSORFLOW
 from nbenv._core.log import log_failure
@@ -21,7 +21,6 @@ CODES = frozenset({"framework-broken", "probe-failed", *(code for check in CHECK
 STORAGE_CODES = frozenset(code for check in storage.CHECKS for code in check.codes)
 # The environment variables that checks read. A report keeps no others.
 VARIABLES = ("JAX_PLATFORMS", "PJRT_DEVICE", "COLAB_TPU_ADDR", "XRT_TPU_CONFIG", "LD_LIBRARY_PATH")
-_ORDER = ("error", "warning", "info")
 
 
 class Diagnosis(NamedTuple):
@@ -110,7 +109,7 @@ def _problems(facts: Facts, findings: list[Finding]) -> tuple[Problem, ...]:
 
 
 def worst_first(problems: Sequence[Problem]) -> tuple[Problem, ...]:
-    return tuple(sorted(dict.fromkeys(problems), key=lambda problem: _ORDER.index(problem.severity)))
+    return tuple(sorted(dict.fromkeys(problems), key=lambda problem: WORST_FIRST.index(problem.severity)))
 
 
 def _severity(finding: Finding, chosen: Sequence[str]) -> Severity:

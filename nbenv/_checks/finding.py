@@ -8,6 +8,8 @@ from nbenv._core.frameworks import FRAMEWORKS, TENSORFLOW
 from nbenv._core.records import Accelerator, Framework, Severity
 from nbenv._frameworks import candidates, kind_of
 
+WORST_FIRST = ("error", "warning", "info")
+
 
 class Finding(NamedTuple):
     code: str

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from nbenv._checks import advice
-from nbenv._checks.finding import Check, Finding, family, installed, sees_a_tpu, wanted_chips
+from nbenv._checks.finding import WORST_FIRST, Check, Finding, family, installed, sees_a_tpu, wanted_chips
 from nbenv._checks.installs import meeting, torch_domains, without_tag
 from nbenv._core.facts import Facts, Mismatch
 from nbenv._core.records import Severity
 from nbenv._software.distributions import normalise
 from nbenv._software.pins import TORCH_DOMAINS
 
-_WORST_FIRST = ("error", "warning", "info")
 _MOST_NAMED = 3
 
 
@@ -21,7 +20,7 @@ def mismatched(facts: Facts) -> Iterator[Finding]:
     doubled = {normalise(duplicate.package) for duplicate in facts.software.duplicates}
     unmet = [each for each in facts.software.mismatches if doubled.isdisjoint((each.package, each.needs))]
     by_needed: dict[str, list[Mismatch]] = {}
-    for each in sorted(unmet, key=lambda each: _WORST_FIRST.index(_severity(facts, each))):
+    for each in sorted(unmet, key=lambda each: WORST_FIRST.index(_severity(facts, each))):
         if not each.optional or _libtpu_serves_one(facts):
             by_needed.setdefault(each.needs, []).append(each)
     for needed, group in by_needed.items():

@@ -10,13 +10,13 @@ from nbenv._checks.machine import set_too_late
 from nbenv._checks.python import found_elsewhere
 from nbenv._checks.trials import KEEP_IT_ON_THE_CPU, ask_for_help, cause_among, known_cause, own_words
 from nbenv._core.facts import Facts, Trial
-from nbenv._core.frameworks import CHOICES, TPU_TAKERS
+from nbenv._core.frameworks import CHOICES, TORCH_PLUGINS, TPU_TAKERS
 from nbenv._core.words import framework_label
 from nbenv._frameworks import kind_of
 from nbenv._frameworks.starting import is_installed
 
 # nbenv cannot see these vendors' chips, nor AMD's and Intel's outside Linux. Only the framework can tell.
-_UNSEEN_BUILDS = frozenset({"mlu", "musa", "sdaa", "npu", "hpu"})
+_UNSEEN_BUILDS = frozenset(plugin.backend for plugin in TORCH_PLUGINS.values())
 _SEEN_ON_LINUX = frozenset({"rocm", "xpu"})
 # What a backend's name insists on, and who makes it. ROCm's devices are called `cuda` too.
 _INSISTED_ON = {"cuda": ("GPU", ("nvidia", "amd")), "mps": ("Apple GPU", ("apple",))}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from nbenv._checks import advice
@@ -11,7 +10,7 @@ from nbenv._checks.installs import pinned_with_their_build
 from nbenv._core.facts import Facts
 from nbenv._core.frameworks import FRAMEWORKS
 from nbenv._core.last_run import DEATHS, Ending
-from nbenv._core.words import clock, framework_label, size
+from nbenv._core.words import clock, counted, framework_label, size
 
 # These must go back with their framework, or they would be out of step with it.
 _COMPANIONS = ("torchvision", "torchaudio", "jaxlib", "libtpu")
@@ -23,10 +22,8 @@ def environment(facts: Facts) -> dict[str, str | None]:
     found: dict[str, str | None] = {"Python": facts.host.python}
     if facts.hardware.complete and not facts.hardware.driver_fault:
         chips = facts.hardware.accelerators
-        counts = Counter(chip.name for chip in chips)
-        if None not in counts:
-            names = (f"{count} × {name}" if count > 1 else str(name) for name, count in counts.items())
-            found["accelerator"] = " + ".join(names) or None
+        if all(chip.name is not None for chip in chips):
+            found["accelerator"] = " + ".join(counted(str(chip.name) for chip in chips)) or None
         found["driver"] = next((chip.driver for chip in chips if chip.driver), None)
     if facts.software.complete:
         found.update({name: facts.software.packages.get(name) for name in (*FRAMEWORKS, *_COMPANIONS)})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 
 from nbenv._core.frameworks import FRAMEWORKS
@@ -22,6 +23,11 @@ def size(count: float) -> str:
         if count >= scale:
             return f"{count / scale:.0f} {unit}"
     return f"{count:.0f} B"
+
+
+def counted(names: Iterable[str]) -> list[str]:
+    """Groups like names, as in `2 × Tesla T4`."""
+    return [f"{count} × {name}" if count > 1 else name for name, count in Counter(names).items()]
 
 
 def duration(seconds: float) -> str:

@@ -92,6 +92,8 @@ def _generator(value: Any) -> _Source | None:
         )
     if is_a(value, "torch", "Generator"):
         return _Source(lambda: value.get_state().tolist(), partial(_put_torch_state, value))
+    if is_a(value, "keras.random", "SeedGenerator"):
+        return _Source(lambda: value.state.numpy().tolist(), value.state.assign)
     return None
 
 

@@ -13,6 +13,10 @@ def set_aside(path: Path) -> Path | None:
     return path.rename(free_name(path)) if os.path.lexists(path) else None
 
 
+def is_set_aside(path: Path) -> bool:
+    return ".earlier-" in path.name
+
+
 def free_name(path: Path) -> Path:
     """Returns the next `<name>.earlier-<n>` beside `path`."""
     taken = earlier_copies(path)

@@ -12,10 +12,9 @@ from typing import Any
 from nbenv._core.facts import Platform, Request
 from nbenv._core.words import listing
 from nbenv._hosts.platforms import PLATFORMS
-from nbenv._storage.drive import MOUNT_POINT, without_aliases
+from nbenv._storage.drive import DRIVES, MOUNT_POINT, without_aliases
 
 _LONGEST_NAME = 255  # bytes, on every common file system
-_DRIVE_TOPS = ("MyDrive", "My Drive", "Shareddrives", "Shared drives")
 
 
 def read_request(project: object, model: object, root: object, platform: Platform, use_drive: object) -> Request:
@@ -31,7 +30,7 @@ def read_request(project: object, model: object, root: object, platform: Platfor
         return request._replace(root=absolute_path(_with_variables(variable, "NBENV_ROOT"), "NBENV_ROOT"))
     parts = request.name.parts if request.name else ()
     parts = parts[1:] if parts[:1] == ("drive",) else parts
-    if platform.mounts_drive and use_drive is not False and parts and parts[0] in _DRIVE_TOPS:
+    if platform.mounts_drive and use_drive is not False and parts and parts[0] in DRIVES:
         name = PurePosixPath(*parts[1:]) if parts[1:] else None  # "MyDrive/thesis" is a place on Drive
         return request._replace(name=name, root=MOUNT_POINT / without_aliases(Path(parts[0])), root_is_argument=True)
     return request

@@ -319,6 +319,7 @@ def _with_checkpoints(storage: ProjectStorage) -> ProjectStorage:
         if not names:
             examined.append(model)
             return
+        from nbenv._storage.earlier import is_set_aside
         from nbenv._storage.saving import checkpoints as stored
         from nbenv._storage.saving import experiments
 
@@ -329,7 +330,7 @@ def _with_checkpoints(storage: ProjectStorage) -> ProjectStorage:
         for each in experiments.checkpoint_folders(model):
             if not deadline.remaining:
                 return
-            if each and not experiments.is_set_aside(each[0]) and (moment := experiments.last_saved(*each)) > latest:
+            if each and not is_set_aside(each[0]) and (moment := experiments.last_saved(*each)) > latest:
                 found: list[Saved] = []
                 collect(stored.worth_reporting(*each) if each[0] != model else checkpoints, found)
                 if found:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from nbenv._core.facts import Folder, MachineStorage, ProjectStorage, VariableChange
 from nbenv._core.frameworks import FRAMEWORKS
 from nbenv._core.records import Accelerator, EnergyMeter, Host, Problem, ReportFields
-from nbenv._core.words import clock, framework_label, framework_title, plural, size
+from nbenv._core.words import clock, counted, framework_label, framework_title, plural, size
 from nbenv._hosts.frontends import frontend_label
 from nbenv._hosts.platforms import platform_label
 
@@ -146,7 +146,7 @@ def _hardware_rows(page: Page) -> Iterator[Row]:
         yield _group_row(chips, named=several_models)
     for framework in report.frameworks:
         if framework.backend:
-            names = [f"{n} × {name}" if n > 1 else name for name, n in Counter(framework.devices or ()).items()]
+            names = counted(framework.devices or ())
             is_plain = [name.lower() for name in names] == [framework.backend]
             yield Row(
                 framework_label(framework.name), [f"runs on {framework.backend}", not is_plain and _briefly(names)]
@@ -249,13 +249,12 @@ def _where(host: Host) -> str:
 
 
 def _accelerators(report: ReportFields) -> str:
-    counts = Counter(chip.name or f"unnamed {chip.type.upper()}" for chip in report.accelerators)
-    if not counts:
+    names = " + ".join(counted(chip.name or f"unnamed {chip.type.upper()}" for chip in report.accelerators))
+    if not names:
         in_doubt = any(
             p.code in ("probe-failed", "gpu-driver-broken") and p.severity != "info" for p in report.problems
         )
         return "no accelerator found" if in_doubt else "CPU only"
-    names = " + ".join(f"{count} × {name}" if count > 1 else name for name, count in counts.items())
     hidden = sum(chip.visible is False for chip in report.accelerators)
     return names + ("" if not hidden else " (hidden)" if hidden == len(report.accelerators) else f" ({hidden} hidden)")
 

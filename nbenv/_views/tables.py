@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections import UserList
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from nbenv._core.last_run import DEATHS, Ending
 from nbenv._core.words import MIB, duration, energy, size
 from nbenv._runs.records import AtLeast, Cell
 from nbenv._views import escape, html
+
+T = TypeVar("T")
 
 _SHOWN = 40  # rows
 _COSTLIEST = 5
@@ -32,6 +35,21 @@ class Layout(NamedTuple):
     if_empty: str
     note: Callable[[Any], tuple[str, str] | None] = lambda item: None  # a tone, and a line under the row
     weight: Callable[[Any], float] | None = None  # which of too many rows to keep besides the last
+
+
+class Table(UserList[T]):
+    """A list that shows as a table."""
+
+    layout: Layout
+
+    def __repr__(self) -> str:
+        return table_text(self.data, self._layout())
+
+    def _repr_html_(self) -> str:
+        return html.frame(table_html(self.data, self._layout()))
+
+    def _layout(self) -> Layout:
+        return self.layout
 
 
 def cell_note(cell: Cell) -> tuple[str, str] | None:

@@ -80,3 +80,25 @@ def test_jax_arrays_that_span_hosts_are_refused(machine):
     """)
     )
     assert error.startswith("TypeError: state['run'][0] is spread over several hosts") and "Orbax" in error
+
+
+@pytest.mark.full
+def test_a_keras_seed_generator_that_shuffles_each_epoch_is_wound_back(machine):
+    needs.module("keras")
+    unbroken, resumed = machine.with_variables(KERAS_BACKEND="jax").run("""
+        import contextlib, keras
+        def train(folder, stop_at=None):
+            seeds, seen = keras.random.SeedGenerator(0), []
+            checkpoints = nbenv.setup(show=False).checkpoints({"seeds": seeds, "seen": seen}, folder=folder)
+            for epoch in checkpoints.loop(range(2), every=0):
+                order = keras.random.shuffle(keras.ops.arange(8), seed=seeds).tolist()
+                for item in checkpoints.loop(order):
+                    if len(seen) == stop_at:
+                        raise InterruptedError
+                    seen.append(item)
+            return seen
+        with contextlib.suppress(InterruptedError):
+            train("broken", stop_at=11)
+        tell([train("unbroken"), train("broken")])
+    """)
+    assert resumed == unbroken and unbroken[:8] != unbroken[8:]

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 from nbenv._app.looping import wrappers
 from nbenv._app.looping.level import END, Level
 from nbenv._app.looping.outermost import Loops
+from nbenv._app.looping.signals import was_held_back
 from nbenv._app.looping.timing import read_every
 from nbenv._app.telling import say
 
@@ -60,8 +61,10 @@ class _Passes:
         level = self._level
         try:
             item = self._loops.advance(level) if level.has_begun else self._begin()
-        except BaseException:
+        except BaseException as error:
             self._loops.close(level, "raised")
+            if isinstance(error, KeyboardInterrupt) and was_held_back(error):
+                error.__traceback__ = None  # a page of nbenv's own frames would make an orderly stop look like a crash
             raise
         if item is END:
             raise StopIteration

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import threading
+import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -107,6 +108,11 @@ class Signals:
         elif earlier == signal.SIG_DFL:
             signal.signal(number, earlier)
             signal.raise_signal(number)
+
+
+def was_held_back(stop: KeyboardInterrupt) -> bool:
+    """Whether this is a press of Stop that waited for a save."""
+    return any(frame.f_code is Signals.deliver.__code__ for frame, _ in traceback.walk_tb(stop.__traceback__))
 
 
 def _send_later(number: int, seconds: float) -> threading.Timer:

@@ -22,7 +22,8 @@ from nbenv._core.words import listing
 MOUNT_POINT = Path("/content/drive")
 SET_UP_AGAIN = "Run your `nbenv.setup()` cell again"
 _MY_DRIVE = ("MyDrive", "My Drive")
-_TOP_FOLDERS = (*_MY_DRIVE, "Shareddrives", "Shared drives", "Othercomputers", ".shortcut-targets-by-id")
+DRIVES = (*_MY_DRIVE, "Shareddrives", "Shared drives")
+_TOP_FOLDERS = (*DRIVES, "Othercomputers", ".shortcut-targets-by-id")
 _ALIASES = {"My Drive": "MyDrive", "Shared drives": "Shareddrives"}
 
 

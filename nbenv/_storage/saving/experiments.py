@@ -55,10 +55,6 @@ def checkpoint_folders(top: Path, *, depth: int = _DEPTH) -> Iterator[tuple[Path
                 waiting.append((Path(entry.path), level + 1))
 
 
-def is_set_aside(folder: Path) -> bool:
-    return ".earlier-" in folder.name
-
-
 def last_saved(folder: Path, names: list[str]) -> float:
     """The time of a folder's highest checkpoint, whole or not."""
     try:
