@@ -11,6 +11,7 @@ from nbenv._app.config import Config, differences
 from nbenv._core.facts import Saved
 from nbenv._core.threads import within
 from nbenv._core.words import listing, plural
+from nbenv._storage.earlier import is_set_aside
 from nbenv._storage.saving import checkpoints as stored
 from nbenv._storage.saving import experiments, other_tools
 

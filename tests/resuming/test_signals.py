@@ -138,7 +138,8 @@ for number in checkpoints.loop(range(6), name="<b>"):
     request = kernel.start(cell, stop_on_error=False)
     kernel.wait_until(waiting.exists)
     kernel.manager.interrupt_kernel()
-    assert kernel.finish(request).error.startswith("KeyboardInterrupt")
+    stopped = kernel.finish(request)
+    assert stopped.error.startswith("KeyboardInterrupt") and "signals.py" not in stopped.traceback
     again = kernel.run(cell)
     assert "Resumed from step 4" in again.stdout and again.stderr == "" and kernel.value("done") == list(range(6))
     assert "&lt;b&gt; 6/6" in again.html and "saved at step 6" in again.text and again.widgets == []
