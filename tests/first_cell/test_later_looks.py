@@ -99,10 +99,10 @@ def test_the_doctor_tells_when_it_finished(bare):
 def test_a_shadow_that_is_loaded_takes_a_restart(bare, way):
     write_files(bare.cwd, {"torch.py": ""})
     panel = Panel(bare.install_torch("2.11.0+cpu"))
-    panel.kernel.run("import torch")
+    panel.kernel.run("import sys; sys.path.insert(0, ''); import torch")  # ahead of the stand-in, on PYTHONPATH
     shown = panel.click("Refresh")
     assert "then restart the kernel" in shown
-    leave = "import sys; sys.path[:] = [each for each in sys.path if each != os.getcwd()]\n%cd .."
+    leave = "sys.path[:] = [each for each in sys.path if each != os.getcwd()]\n%cd .."
     panel.kernel.run(shown.split("`")[-2] if way == "rename" else leave)
     shown = panel.click("Refresh")
     assert "is still loaded" in shown and "Restart the kernel." in shown and "Solved" not in panel.widget
