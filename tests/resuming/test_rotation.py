@@ -170,7 +170,7 @@ def killed_at_line(count):
 
     def trace(frame, event, argument):
         nonlocal count
-        if not frame.f_globals["__name__"].endswith(("checkpoint_folder", "_storage.saving", "swap", "rotation")):
+        if not frame.f_globals["__name__"].endswith((".checkpoint_folder", "_storage.saving", ".swap", ".rotation")):
             return None
         count -= event == "line"
         if count == 0 and event == "line":
