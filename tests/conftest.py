@@ -65,6 +65,11 @@ def either_stack(request, machine):
 
 
 @pytest.fixture
+def bare(machine):
+    return machine.bare()
+
+
+@pytest.fixture
 def colab(machine):
     return machine.bare().as_colab()
 

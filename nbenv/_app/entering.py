@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from nbenv._storage.folders import working_directory
+
 
 class WorkingDirectory:
     """Remembers where a project was entered from, so that the next `setup()` does not nest inside it."""
@@ -36,10 +38,7 @@ class WorkingDirectory:
 
     def users_own(self) -> list[Path]:
         """Lists the working directory, and those that projects were entered from."""
-        here = None
-        with suppress(OSError):  # it may have been deleted
-            here = Path.cwd()
-        return [folder for folder in (here, self._came_from, self._first_left) if folder]
+        return [folder for folder in (working_directory(), self._came_from, self._first_left) if folder]
 
     @contextmanager
     def as_before_entering(self) -> Iterator[None]:
@@ -47,9 +46,7 @@ class WorkingDirectory:
         if origin is None or origin != self._came_from or not origin.is_dir():
             yield
             return
-        here = self._entered
-        with suppress(OSError):  # the project may have been deleted
-            here = Path.cwd()
+        here = working_directory() or self._entered
         os.chdir(origin)
         try:
             yield

@@ -48,7 +48,7 @@ def show_panel(session: Session, project: Project | None, mode: str, hints: tupl
         marimo = sys.modules["marimo"]
         marimo.output.append(marimo.Html(html.page_html(page)))
     elif mode == "widget":
-        Panel(session, project, hints).show(page)
+        Panel(session, project, hints, facts).show(page)
     else:
         from IPython.display import display
 
@@ -58,9 +58,9 @@ def show_panel(session: Session, project: Project | None, mode: str, hints: tupl
 class Panel:
     """An HTML output, which a saved notebook keeps, and under it a widget with the details and the buttons."""
 
-    def __init__(self, session: Session, project: Project | None, hints: tuple[str, ...]) -> None:
+    def __init__(self, session: Session, project: Project | None, hints: tuple[str, ...], facts: Facts) -> None:
         self._session, self._project, self._hints = session, project, hints
-        self._facts = session.facts(project)  # those that are drawn
+        self._facts = facts  # those that are drawn
         self._frontend = self._facts.frontend
         self._id, self._drawings = os.urandom(6).hex(), 0
         self._execution = current_execution()

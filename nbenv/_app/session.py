@@ -137,7 +137,7 @@ class Session:
         if not packages and not accelerate_config:  # those are for one report alone
             self._machine = facts
         self.redraw()
-        return self.facts(None, facts)
+        return self._with_trials(facts)
 
     def measure_disks(self, project: Project | None) -> None:
         """Reads only the free space again, which is cheap enough for every live reading, and redraws if it moved."""

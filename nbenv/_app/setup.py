@@ -80,7 +80,7 @@ def setup(
         cache=one_of("cache", cache, _CACHE),
         record=one_of("record", record, _YES_OR_NO) and _may_record(),
         show=mode,
-        root_as_code=None if root is None else repr(_as_plain(root)),
+        root_as_given=_as_plain(root),
     )
     session.look(with_folders=False)
     if request.framework or request.accelerator != "auto":

@@ -9,8 +9,6 @@ from pathlib import Path
 
 from nbenv._core.facts import Facts, Request
 
-_KEYWORDS = ("model", "framework", "accelerator", "root", "drive", "show", "chdir", "cache", "record")  # of setup()
-
 
 def quote(word: str) -> str:
     """Quotes a word of a command, if it needs that. Double quotes work in every shell and in `%pip`."""
@@ -101,12 +99,20 @@ def for_this_notebook(facts: Facts, advice: str) -> str:
 
 def _own_call(facts: Facts, **changes: object) -> str:
     request, usual = facts.request, Request()
-    given = {name: getattr(request, name) for name in _KEYWORDS if getattr(request, name) != getattr(usual, name)}
-    code = {name: repr(str(value) if name == "model" else value or False) for name, value in given.items()}
-    code["root"] = request.root_as_code or "None"
-    code.update({name: repr(value) for name, value in changes.items()})
+    given = {
+        "model": request.model and str(request.model),
+        "framework": request.framework,
+        "accelerator": request.accelerator,
+        "root": request.root_as_given,
+        "drive": request.drive,
+        "show": request.show or False,
+        "chdir": request.chdir,
+        "cache": request.cache,
+        "record": request.record,
+        **changes,
+    }
     arguments = [repr(facts.project.name)] if facts.project and facts.project.name else []
-    arguments += [f"{name}={code[name]}" for name in _KEYWORDS if code.get(name, "None") != "None"]
+    arguments += [f"{name}={value!r}" for name, value in given.items() if value not in (None, getattr(usual, name))]
     return f"nbenv.setup({', '.join(arguments)})"
 
 

@@ -47,9 +47,9 @@ def temporary(facts: Facts) -> Iterator[Finding]:
 
 def _why_set_up_elsewhere(facts: Facts, storage: ProjectStorage) -> tuple[str, str]:
     """Words the message and the fix for a project that got a temporary folder, since its own could not be used."""
-    if storage.is_unblocked:
+    if storage.blocked_folders and storage.is_unblocked:
         message = (
-            f"{storage.blocked_folders[0]} is writable again, but the project is still in a temporary folder, "
+            f"{storage.blocked_folders['project']} is writable again, but the project is still in a temporary folder, "
             "and will be lost."
         )
         return message, f"{SET_UP_AGAIN}. Then move what you want to keep out of {storage.paths.project}."
@@ -68,8 +68,8 @@ def unusable(facts: Facts) -> Iterator[Finding]:
     for trouble in ("missing", "read-only"):
         folders = [folder for folder in facts.project.folders if folder.trouble == trouble]
         # What lies inside a missing folder goes without saying.
-        gone = [folder.path for folder in folders if trouble == "missing"]
-        tops = [str(folder.path) for folder in folders if set(gone).isdisjoint(folder.path.parents)]
+        gone = {folder.path for folder in folders} if trouble == "missing" else set()
+        tops = [str(folder.path) for folder in folders if gone.isdisjoint(folder.path.parents)]
         if not tops:
             continue
         subject = f"{listing(tops)} {'is' if len(tops) == 1 else 'are'}"

@@ -191,7 +191,7 @@ class Request(NamedTuple):
     cache: str | None = None
     record: bool = True
     show: str | None = "auto"
-    root_as_code: str | None = None  # `root=` as the user gave it, which may be relative, or one for each platform
+    root_as_given: object = None  # `root=` with its paths as strings. It may be relative, or one for each platform
 
     @property
     def root_source(self) -> str:
@@ -264,7 +264,7 @@ class ProjectStorage(NamedTuple):
     drive_declined: bool = False
     log_copies: LogCopies | None = None
     blocked: str | None = None  # why the usual place was given up for a temporary one
-    blocked_folders: tuple[Path, ...] = ()  # those of that place, if a look can tell that they are blocked
+    blocked_folders: Mapping[str, Path] | None = None  # that place's, by role, if a look can tell that they are blocked
     is_unblocked: bool = False  # they could be used by now
     spare_root: Path | None = None  # a place that works, looked for when this one does not
     temporary: bool = False

@@ -111,9 +111,10 @@ def _shadows_left_loaded(installed: Installed, known: set[str]) -> Iterator[Shad
         if not path or "-packages" in path or path.startswith(standard_library):
             continue
         folder, entry = os.path.split(path)
-        hides = entry.removesuffix(".py") == module and _what_it_hides(module, folder, installed)
-        is_left_behind = hides and os.path.isdir(folder) and entry not in installed.entries.get(folder, ())
-        if hides and is_left_behind and module not in _NEVER_IMPORTED:
+        if entry.removesuffix(".py") != module or module in _NEVER_IMPORTED:
+            continue
+        hides = _what_it_hides(module, folder, installed)
+        if hides and os.path.isdir(folder) and entry not in installed.entries.get(folder, ()):
             yield Shadow(module, path, hides, None, is_loaded=True)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -34,14 +34,26 @@ def make_folders(writable: Iterable[Path], readable: Iterable[Path] = ()) -> Non
         raise
 
 
-def is_blocked(folder: Path) -> bool:
-    """Tells whether something can be seen to keep a folder from being made or written to. It makes nothing."""
+def are_blocked(folders: Mapping[str, Path]) -> bool:
+    """Tells whether something can be seen to keep a project's folders from being written to. It makes nothing."""
+    return _is_blocked(folders["model"]) or _is_blocked(folders["logs"])
+
+
+def _is_blocked(folder: Path) -> bool:
     nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
     try:
         _require_writable(nearest)
     except Blocked:
         return True
     return not os.path.isdir(nearest)
+
+
+def working_directory() -> Path | None:
+    """The working directory, or None if it has been deleted."""
+    try:
+        return Path.cwd()
+    except OSError:
+        return None
 
 
 def temporary_folder(purpose: str, owner: Path, system: System) -> Path:

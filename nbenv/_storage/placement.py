@@ -12,7 +12,7 @@ from nbenv._core.threads import within
 from nbenv._core.words import Say
 from nbenv._storage.drive import MOUNT_POINT, Drive, why_not_shown
 from nbenv._storage.exports import Parent
-from nbenv._storage.folders import Blocked, is_blocked, make_folders, temporary_folder
+from nbenv._storage.folders import Blocked, are_blocked, make_folders, temporary_folder, working_directory
 from nbenv._storage.survey import spare_root, survey
 
 DRIVE_ROOT = "Colab Notebooks"
@@ -60,7 +60,7 @@ class Placement:
             drive_fault=self.drive_fault,
             drive_declined=declined,
             blocked=self.blocked,
-            blocked_folders=self._visibly_blocked(wanted) if layout is not wanted else (),
+            blocked_folders=self._visibly_blocked(wanted) if layout is not wanted else None,
             spare_root=self._spare_root(wanted.root) if self.blocked else None,
             inherited=inherited is not None,
             hints=(*layout.hints, *hints),
@@ -87,11 +87,10 @@ class Placement:
             return within(Drive.ANSWER_SECONDS, first_with_files)
         return None
 
-    def _visibly_blocked(self, layout: Layout) -> tuple[Path, ...]:
-        folders = [layout.folders[role] for role in ("project", "model", "logs")]
+    def _visibly_blocked(self, layout: Layout) -> dict[str, Path] | None:
         with suppress(OSError):
-            return tuple(folders) if within(1.0, lambda: any(map(is_blocked, folders[1:]))) else ()
-        return ()
+            return layout.folders if within(1.0, lambda: are_blocked(layout.folders)) else None
+        return None
 
     def _spare_root(self, instead_of: Path) -> Path | None:
         with suppress(OSError):
@@ -150,7 +149,7 @@ class Placement:
         request = self.request
         chosen = None if self.drive_fault else request.root
         default = self.platform.default_root
-        root = chosen or (Path(default) if default else _working_directory())
+        root = chosen or (Path(default) if default else working_directory())
         if root is None:
             self.blocked = "The working directory has been deleted."
             return self._temporary(Path("deleted"))
@@ -280,14 +279,7 @@ def _recover_killed_saves(model: Path, system: System) -> None:
         recover_noted(model)
 
 
-def _working_directory() -> Path | None:
-    try:
-        return Path.cwd()
-    except OSError:
-        return None
-
-
 def _is_named_working_directory(root: Path, name: PurePosixPath) -> bool:
     if root.parts[-len(name.parts) :] != name.parts:
         return False
-    return _working_directory() in (root, Path(os.path.realpath(root)))
+    return working_directory() in (root, Path(os.path.realpath(root)))

@@ -21,7 +21,7 @@ from nbenv._core.words import Say
 from nbenv._hosts.frontends import current_shell, is_colab_shell
 from nbenv._storage.drive import SET_UP_AGAIN, Drive, my_drive
 from nbenv._storage.exports import Exports, Parent
-from nbenv._storage.folders import is_blocked
+from nbenv._storage.folders import are_blocked
 from nbenv._storage.placement import Placement
 from nbenv._storage.survey import default_caches, default_disks, spare_root, survey
 
@@ -80,7 +80,7 @@ class Store:
         if any(folder.trouble == "read-only" for folder in fresh.folders):
             storage = storage._replace(spare_root=spare_root(platform, storage.paths.root, system))
         if storage.blocked_folders:
-            storage = storage._replace(is_unblocked=not any(map(is_blocked, storage.blocked_folders[1:])))
+            storage = storage._replace(is_unblocked=not are_blocked(storage.blocked_folders))
         if storage.drive_fault and (mount_point := self.drive.mounted_at()) and not self.drive.ask(mount_point):
             cause = "Google Drive works now, but did not when setup() ran."
             storage = storage._replace(drive_fault=DriveFault(False, cause, f"{SET_UP_AGAIN}."))

@@ -6,7 +6,6 @@ import os
 import stat
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -79,12 +78,11 @@ def measure_again(storage: MachineStorage | ProjectStorage, system: System) -> M
     """Reads the free space of the disks that a survey found, and nothing else."""
 
     def now(disk: Disk) -> Disk:
-        usage = system.disk_usage(disk.path)
-        return replace(disk, used=usage[1], free=usage[2]) if usage else disk
+        return measure(Path(disk.path), (), system) or disk  # no mounts are needed: the survey has left FUSE out
 
     def free_in(folder: Folder) -> int | None:
-        usage = None if folder.free is None else system.disk_usage(str(folder.path))
-        return usage[2] if usage else folder.free
+        disk = None if folder.free is None else measure(folder.path, (), system)
+        return disk.free if disk else folder.free
 
     caches = tuple(cache._replace(disk=cache.disk and now(cache.disk)) for cache in storage.caches)
     storage = storage._replace(disks=tuple(map(now, storage.disks)), caches=caches)

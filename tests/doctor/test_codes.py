@@ -18,11 +18,6 @@ from tests.rig.tree import write_files
 CPU_TORCH, CUDA_12, CUDA_13 = ("2.11.0+cpu", None), ("2.11.0+cu128", "12.8"), ("2.11.0+cu130", "13.0")
 
 
-@pytest.fixture
-def bare(machine):
-    return machine.bare()
-
-
 def worth_telling(problems):
     return {code: problem["severity"] for code, problem in problems.items() if code != "storage-temporary"}
 

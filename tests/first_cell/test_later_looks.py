@@ -15,11 +15,6 @@ pytestmark = pytest.mark.stack
 ON_A_SMALL_DISK = "!mount -t tmpfs -o size=200m none /disk\n%cd /disk\n"
 
 
-@pytest.fixture
-def bare(machine):
-    return machine.bare()
-
-
 # A fact that is read again
 
 
