@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import stat
 from collections.abc import Iterable, Mapping, Sequence
@@ -77,11 +78,15 @@ def default_caches(platform: Platform, system: System) -> tuple[Cache, ...]:
 def measure_again(storage: MachineStorage | ProjectStorage, system: System) -> MachineStorage | ProjectStorage:
     """Reads the free space of the disks that a survey found, and nothing else."""
 
+    @functools.cache  # or a disk that is filling would get one figure in a warning, and another in its folder's row
+    def measured(real: Path) -> Disk | None:
+        return measure(real, (), system)  # no mounts are needed: the survey has left FUSE out
+
     def now(disk: Disk) -> Disk:
-        return measure(Path(disk.path), (), system) or disk  # no mounts are needed: the survey has left FUSE out
+        return measured(Path(disk.path)) or disk
 
     def free_in(folder: Folder) -> int | None:
-        disk = None if folder.free is None else measure(folder.path, (), system)
+        disk = None if folder.free is None else measured(Path(os.path.realpath(folder.path)))
         return disk.free if disk else folder.free
 
     caches = tuple(cache._replace(disk=cache.disk and now(cache.disk)) for cache in storage.caches)

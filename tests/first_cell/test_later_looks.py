@@ -63,11 +63,29 @@ def test_only_the_top_folder_is_read_only(bare):
 def test_the_panel_follows_the_live_disk(bare):
     panel = Panel(bare.with_files({"/disk": None}), ON_A_SMALL_DISK + FIRST_CELL)
     panel.click("Go live")
-    panel.kernel.run("!fallocate -l 195MiB filler")
-    panel.kernel.wait_until(lambda: "[disk-low]" in panel.cell.text)
-    assert len(re.findall(r"\b5(\.0)? MiB free", panel.cell.text)) == 2 and "200 MiB free" not in panel.cell.text
+    for taken, free in ((150, "50"), (195, "5")):
+        panel.kernel.run(f"!fallocate -l {taken}MiB filler")
+        # A reading can fall while the disk is filling, so the first warning need not have the last figure.
+        panel.kernel.wait_until(lambda free=free: re.findall(r"(\d+) MiB free", panel.cell.text) == [free, free])
+        assert "[disk-low]" in panel.cell.text and "200 MiB free" not in panel.cell.text
     panel.kernel.run("!rm filler")
     panel.kernel.wait_until(lambda: "[disk-low]" not in panel.cell.text and "200 MiB free" in panel.cell.text)
+
+
+def test_a_disk_that_is_filling_has_one_figure_in_each_live_reading(bare):
+    panel = Panel(bare.with_files({"/disk": None}), ON_A_SMALL_DISK + FIRST_CELL)
+    panel.kernel.run("""if True:
+        import itertools, shutil
+        left = itertools.count(99 << 20, -1 << 20)
+        def filling(path, real=shutil.disk_usage):
+            usage = real(path)
+            return usage._replace(free=next(left)) if str(path).startswith("/disk") else usage
+        shutil.disk_usage = filling
+    """)
+    panel.click("Go live")
+    panel.kernel.wait_until(lambda: "[disk-low]" in panel.cell.text)
+    in_the_warning, in_the_row = re.findall(r"\d+ MiB free", panel.cell.text)
+    assert in_the_warning == in_the_row
 
 
 def test_the_panel_follows_the_live_gpu(bare):
