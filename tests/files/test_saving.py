@@ -1,4 +1,5 @@
 import os
+import shutil
 import stat
 import sys
 import threading
@@ -165,6 +166,34 @@ def test_a_save_killed_between_its_two_steps_is_mended_by_setup(machine):
     assert not (machine.cwd / "model/run/ckpt").exists()
     machine.cli("setup")
     assert contents(machine.cwd / "model/run/ckpt") == OLD
+
+
+def test_a_save_killed_after_its_two_steps_never_brings_the_old_content_back(machine):
+    write_files(machine.cwd / "ckpt", OLD)
+    machine.process(
+        machine.script("""
+        from nbenv._storage.saving import swap
+        swap._exchange, swap.discard = lambda *paths: False, lambda work: os._exit(9)
+        with nbenv.saving("ckpt") as tmp:
+            tmp.mkdir(); (tmp / "a.bin").write_text("new")
+    """)
+    )
+    assert sorted(contents(machine.cwd).values()) == ["new", "old", "old a"]
+    shutil.rmtree(machine.cwd / "ckpt")
+    machine.run("""
+        with nbenv.saving("another") as tmp:
+            tmp.write_text("later")
+        tell(None)
+    """)
+    assert contents(machine.cwd) == {"another": "later"}
+
+
+def test_content_that_changes_after_the_block_has_ended_replaces_nothing(here, monkeypatch):
+    (here / "best.pt").write_text("old")
+    monkeypatch.setattr(swap, "make_durable", lambda new: new.write_text("half, and a late writer's more"))
+    with pytest.raises(nbenv.NbenvError, match="still writing"), nbenv.saving("best.pt") as tmp:
+        tmp.write_text("half")
+    assert (here / "best.pt").read_text() == "old"
 
 
 def test_another_machines_leftovers_go_only_once_they_are_old(here):
