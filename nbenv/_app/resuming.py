@@ -249,6 +249,9 @@ class Resumer:
         if by_hand:
             with self.folder.saving(checkpoint, finish, notes) as folder:
                 yield folder
+                if self.state.objects:
+                    with self._explaining(checkpoint.step):
+                        stored.remove_state(folder)
             self.on_saved(checkpoint)
         else:
             yield checkpoint.path
@@ -278,7 +281,6 @@ class Resumer:
                 (folder / name).mkdir(exist_ok=True)
                 snapshot.write(folder / name)
             generators.write(folder, content.random)
-            (folder / _RUN_FILE).unlink(missing_ok=True)  # the block may have linked an older checkpoint's
             (folder / _RUN_FILE).write_text(json.dumps(content.run))
 
     @contextmanager

@@ -1,6 +1,8 @@
 """The small guards of saving, rotating and resuming, each in a case that needs it."""
 
+import os
 import random
+import shutil
 import threading
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from nbenv._storage.saving import swap
 from tests.files.test_checkpoints import save_steps
 from tests.resuming.test_loops import Fuse, after_kills
 from tests.resuming.test_rotation import resumed
+from tests.rig import needs
 
 pytestmark = pytest.mark.filterwarnings("error:nbenv")
 
@@ -44,6 +47,76 @@ def test_the_gradients_have_checksums_too(env, torch):
     manifest = stored.read_manifest(checkpoints.latest().path)
     assert any(name.startswith("nbenv-gradients/") for name in manifest.files)
     assert manifest.checksums.keys() == manifest.files.keys()
+
+
+@pytest.mark.parametrize("share", [0.01, 0.5, 0.99])
+def test_a_changed_byte_is_found_anywhere_in_a_large_file(env, share):
+    checkpoints = env.checkpoints({"texts": ["a" * (3 << 20)]})
+    checkpoints.save(1)
+    file = checkpoints.save(2).path / "nbenv-state.pkl"
+    data = bytearray(file.read_bytes())
+    data[int(share * len(data))] = ord("b")
+    file.write_bytes(data)
+    with pytest.warns(UserWarning, match="a checksum is wrong"):
+        assert env.checkpoints({"texts": []}).restore() == 1
+
+
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+def test_a_checkpoint_that_begins_as_links_to_an_older_one_leaves_that_as_it_was(env, link):
+    needs.symlinks()
+    checkpoints = env.checkpoints({"history": (history := [1])})
+    with checkpoints.saving(1) as folder:
+        (folder / "nbenv-notes.txt").write_text("the user's own")
+    older = checkpoints.latest().path
+    before = {file.name: file.read_bytes() for file in older.iterdir()}
+    history.append(random.random())
+    with checkpoints.saving(2) as folder:
+        shutil.copytree(older, folder, copy_function=link, dirs_exist_ok=True)
+    assert {file.name: file.read_bytes() for file in older.iterdir()} == before
+    assert [file.name for file in checkpoints.latest().path.iterdir() if file.samefile(older / file.name)] == [
+        "nbenv-notes.txt"
+    ]
+    assert checkpoints.restore() == 2 and len(history) == 2
+
+
+@pytest.mark.full
+def test_a_checkpoint_that_begins_as_a_copy_of_an_older_one_holds_nothing_of_its_state(env, torch):
+    model = torch.nn.Linear(1, 1)
+    first = env.checkpoints({"model": model, "seen": ["old", torch.ones(1).numpy()]}, folder="first")
+    for _ in first.loop(range(1)):
+        model(torch.ones(1)).backward()
+    with env.checkpoints({"seen": ["new"]}).saving(1) as folder:
+        shutil.copytree(first.latest(), folder, dirs_exist_ok=True)
+    checkpoints = env.checkpoints({"seen": (seen := [])})
+    assert checkpoints.restore() == 1 and seen == ["new"]
+    assert sorted(os.listdir(checkpoints.latest())) == sorted(os.listdir(checkpoints.save(2)))
+
+
+def test_a_copy_of_a_checkpoint_keeps_its_state_when_there_is_no_other(env):
+    with env.checkpoints(folder="chosen").saving(5) as folder:
+        shutil.copytree(save_steps(env, [None]).latest(), folder, dirs_exist_ok=True)
+    assert env.checkpoints({"history": (history := [])}, folder="chosen").restore() == 5 and history == [1]
+
+
+def test_restore_finds_a_checkpoint_that_a_killed_save_had_moved_aside(machine, tmp_path):
+    # setup() mends only what lies in the project.
+    start = (
+        f"checkpoints = nbenv.setup(show=False).checkpoints({{'seen': (seen := [])}}, folder={str(tmp_path / 'far')!r})"
+    )
+    machine.process(
+        machine.script(f"""
+        from nbenv._storage.saving import swap
+        {start}
+        seen.append("first")
+        checkpoints.save(1)
+        swap._exchange, rename = lambda *paths: False, os.rename
+        os.rename = lambda *paths: (rename(*paths), os._exit(9))
+        seen.append("second")
+        checkpoints.save(1)
+    """)
+    )
+    assert not (tmp_path / "far/checkpoint-1").exists()
+    assert machine.run(f"{start}; tell([checkpoints.restore(), seen])") == [1, ["first"]]
 
 
 def test_a_start_over_that_is_cut_short_leaves_the_newest(env, monkeypatch):

@@ -9,6 +9,7 @@ import json
 import math
 import os
 import re
+import shutil
 import stat
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -27,6 +28,7 @@ OWN = "nbenv-"  # how the names of our own files in a checkpoint begin
 MANIFEST = "nbenv-manifest.json"
 FORMAT = 1
 _NAME = re.compile(r"checkpoint-([0-9]+)")
+_STATE_FILE = re.compile(rf"{OWN}(state\.pt|state\.pkl|array-[0-9]+\.npy|shards|gradients|random\.json|run\.json)")
 # Only a checkpoint of ours or of Trainer's has one of these.
 _TRACES = (OWN, *other_tools.TRAINER_TRACES)
 _UNKNOWN = f"it has neither {MANIFEST} nor Trainer's {other_tools.TRAINER_STATE}"
@@ -80,6 +82,20 @@ def newest_first(folder: Path, names: Iterable[str] | None = None) -> list[tuple
 def own_paths(folder: Path) -> list[Path]:
     """Lists the files and folders that nbenv, and not the user, has written in a checkpoint."""
     return [path for top in folder.glob(f"{OWN}*") for path in (top, *top.rglob("*"))]
+
+
+def remove_state(folder: Path) -> None:
+    """Removes the files of a state that were copied or linked from an older checkpoint into an unfinished one.
+
+    Writing through a link would damage the older checkpoint, and a file that is not written anew would be restored.
+    """
+    for path in list(folder.glob(f"{OWN}*")):
+        if not _STATE_FILE.fullmatch(path.name):
+            continue
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
 
 
 def write_manifest(folder: Path, step: int, manifest: Manifest) -> None:
