@@ -109,6 +109,37 @@ def test_what_is_still_to_do_may_change_and_a_row_may_take_its_result(env):
     assert run(Fuse()) == ["A", "B", "Z"]
 
 
+def test_rows_that_hold_their_results_are_still_the_same_rows(env):
+    def run(fuse):
+        for row in env.checkpoints({"a": []}).loop(rows, every=0):
+            fuse()
+            row["result"] = row.get("result", "") + row["text"].upper()
+
+    rows = [{"text": text} for text in "abc"]
+    after_kills(run, 2)
+    assert [row["result"] for row in rows] == ["A", "B", "C"]
+
+
+def test_a_generator_that_is_read_again_does_not_change_the_state_twice(env):
+    def run(fuse):
+        def letters():
+            for letter in "abcd":
+                read.append(letter)
+                yield letter
+
+        for _ in env.checkpoints({"read": (read := [])}).loop(letters(), every=0):
+            fuse()
+        return read
+
+    assert after_kills(run, 2) == list("abcd")
+
+
+def test_enumerate_over_an_iterator_that_has_been_started(env):
+    rows = iter(["heading", "a", "b"])
+    next(rows)
+    assert collect(env, enumerate(rows))[0] == [(0, "a"), (1, "b")]
+
+
 def test_a_dataset_is_indexed_and_a_generator_is_read_up_to_its_place(env, said):
     class Dataset:
         def __len__(self):
@@ -163,6 +194,17 @@ def test_a_save_of_an_earlier_step_does_not_pass_for_the_loops_end(env):
     checkpoints.save(checkpoints.restore(2) + 1)
     with pytest.raises(nbenv.NbenvError, match=r"save\(\) wrote it"):
         list(env.checkpoints({"a": []}).loop(range(4)))
+
+
+def test_a_save_after_a_loop_that_raised_does_not_pass_for_the_end_of_the_loop_before(env):
+    checkpoints = env.checkpoints({"a": []})
+    list(checkpoints.loop(range(2), name="first"))
+    with contextlib.suppress(Killed):
+        for _ in checkpoints.loop(range(2), name="second"):
+            raise Killed
+    checkpoints.save(10)
+    with pytest.raises(nbenv.NbenvError, match=r"save\(\) wrote it"):
+        list(env.checkpoints({"a": []}).loop(range(2), name="first"))
 
 
 def test_a_range_of_whole_batches_may_grow(env):
@@ -314,6 +356,28 @@ def test_a_score_is_saved_as_its_pass_ends(env):
     assert (checkpoints.restore("best"), seen) == (4, [0, 1, "end", 0, 1])
 
 
+def test_a_score_that_is_given_before_an_inner_loop_outlasts_a_kill_inside_it(env):
+    def run(fuse):
+        checkpoints = env.checkpoints({"seen": (seen := [])}, keep=None)
+        for _ in checkpoints.loop(range(2), every=0):
+            checkpoints.score(len(seen))
+            for batch in checkpoints.loop(range(3)):
+                fuse()
+                seen.append(batch)
+        return [(step, metric) for step, metric in steps(checkpoints) if metric is not None]
+
+    assert after_kills(run, 2, 3) == [(3, 0), (6, 3)]
+
+
+def test_the_score_of_an_inner_pass_that_is_left_goes_with_the_pass_around_it(env):
+    checkpoints = env.checkpoints({"a": []})
+    for epoch in checkpoints.loop(range(2)):
+        for _ in checkpoints.loop(range(3)):
+            checkpoints.score(epoch + 0.5)
+            break
+    assert steps(checkpoints) == [(1, 0.5), (2, 1.5)]
+
+
 def test_nothing_is_saved_from_a_pass_that_is_left(env, said):
     checkpoints = env.checkpoints({"a": []})
     for number in checkpoints.loop(range(5), every=0):
@@ -379,6 +443,15 @@ def test_a_loop_goes_on_from_the_step_that_was_restored_and_from_a_later_save(en
     results.append("extra")
     checkpoints.save(10)
     assert collect(env, list("abXYZ")) == ([*"abXY", "extra", "Z"], ["Z"])
+
+
+def test_a_restore_right_after_a_loop_does_not_send_the_longer_loop_back(env):
+    checkpoints, worked = env.checkpoints({"a": []}), []
+    for length in (3, 4):
+        for number in checkpoints.loop(range(length), every=0):
+            worked.append(number)
+        checkpoints.restore(2)
+    assert worked == [0, 1, 2, 3]
 
 
 def test_a_list_that_a_failed_loop_has_filled_is_not_called_new(env, said):

@@ -67,6 +67,30 @@ def test_the_users_handler_is_called_after_the_save_and_the_run_goes_on(env):
     assert signal.getsignal(signal.SIGUSR1) is handler
 
 
+def test_stop_does_not_keep_another_signal_back(env):
+    seen = []
+    signal.signal(signal.SIGUSR1, lambda number, frame: seen.append(number))
+    with pytest.raises(KeyboardInterrupt):
+        run(env, lambda number: [signal.raise_signal(each) for each in (signal.SIGUSR1, signal.SIGINT)])
+    assert seen == [signal.SIGUSR1] and saved(env) == [0]
+
+
+def test_a_pass_is_saved_when_the_signal_has_also_ended_what_gives_the_items(env):
+    class Remote(list):
+        def __getitem__(self, index):
+            if index == 2:
+                raise ConnectionResetError
+            return index
+
+    signal.signal(signal.SIGUSR1, lambda number, frame: None)
+    with pytest.raises(ConnectionResetError):
+        for number in env.checkpoints({"done": (done := [])}).loop(Remote(range(5))):
+            done.append(number)
+            if number == 1:
+                signal.raise_signal(signal.SIGUSR1)
+    assert saved(env) == [0, 1]
+
+
 def test_a_signal_is_not_lost_when_its_pass_is_left_and_a_handler_set_meanwhile_stays(env):
     seen = []
     signal.signal(signal.SIGUSR1, lambda number, frame: seen.append("old"))
