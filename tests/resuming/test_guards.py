@@ -1,9 +1,11 @@
 """The small guards of saving, rotating and resuming, each in a case that needs it."""
 
+import gc
 import os
 import random
 import shutil
 import threading
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,7 @@ import nbenv
 from nbenv._storage.saving import checkpoints as stored
 from nbenv._storage.saving import swap
 from tests.files.test_checkpoints import save_steps
-from tests.resuming.test_loops import Fuse, after_kills
+from tests.resuming.test_loops import Fuse, after_kills, collect
 from tests.resuming.test_rotation import resumed
 from tests.rig import needs
 
@@ -202,6 +204,99 @@ def test_an_iterator_keeps_its_place_through_a_runtime_that_never_read_it(env):
         return seen
 
     assert after_kills(run, 1, 1) == [1, 2]
+
+
+def take_two(checkpoints, counter, seen, fuse):
+    for index, number in enumerate(checkpoints.loop(counter)):
+        fuse()
+        seen.append(number)
+        if index == 1:
+            break
+
+
+@pytest.mark.parametrize(
+    ("made", "expected"),
+    [("once", [1, 2, 3, 4, 5, 6, 7, 8]), ("for each round", [1, 2, 3, 4] * 2), ("for each epoch", [1, 2] * 4)],
+)
+def test_an_iterator_goes_on_only_until_it_is_made_anew(env, made, expected):
+    def run(fuse, folder):
+        counter, checkpoints = Counter(), env.checkpoints({"seen": (seen := [])}, folder=folder)
+        for _ in checkpoints.loop(range(2), every=0):
+            counter = Counter() if made == "for each round" else counter
+            for _ in checkpoints.loop(range(2)):
+                counter = Counter() if made == "for each epoch" else counter
+                fuse()
+                take_two(checkpoints, counter, seen, fuse)
+        return seen
+
+    for kill in range(10):
+        assert after_kills(partial(run, folder=f"killed at {kill}"), kill, 2) == expected, kill
+
+
+def test_an_iterator_that_is_made_anew_before_the_place_of_the_resume_is_new_too(env):
+    def run(fuse):
+        checkpoints = env.checkpoints({"seen": (seen := [])})
+        for _ in checkpoints.loop(range(2), every=0):
+            validation = Counter()
+            for _ in checkpoints.loop(range(3)):
+                fuse()
+            take_two(checkpoints, validation, seen, fuse)
+        return seen
+
+    assert after_kills(run, 7) == [1, 2, 1, 2]
+
+
+def test_an_iterator_that_gc_has_frozen_goes_on(env):
+    def run(fuse):
+        counter, checkpoints = Counter(), env.checkpoints({"seen": (seen := [])})
+        gc.freeze()
+        for _ in checkpoints.loop(range(2), every=0):
+            take_two(checkpoints, counter, seen, fuse)
+        return seen
+
+    try:
+        assert after_kills(run, 2) == [1, 2, 3, 4]
+    finally:
+        gc.unfreeze()
+
+
+@pytest.mark.parametrize(("kept", "is_told"), [("one", False), ("one from its first use", True), ("two in turn", True)])
+def test_an_iterator_that_a_resume_cannot_recognize_is_told_of(env, said, kept, is_told):
+    def run(fuse):
+        counters, checkpoints = [Counter(), Counter()], env.checkpoints({"seen": (seen := [])})
+        first_used = cache(Counter)
+        for epoch in checkpoints.loop(range(4), every=0):
+            counter = first_used() if "first use" in kept else counters[epoch % 2 if "turn" in kept else 0]
+            take_two(checkpoints, counter, seen, fuse)
+
+    after_kills(run, 2)
+    assert ("This loop's Counter" in said()) == is_told
+
+
+def test_an_iterable_that_winds_back_as_it_ends_has_nothing_left_to_do(env):
+    class Rewinding(Counter):
+        def __iter__(self):
+            while self.count < 3:
+                yield next(self)
+            self.count = 0
+
+    assert [collect(env, Rewinding())[1] for _ in range(2)] == [[1, 2, 3], []]
+
+
+def test_the_code_between_two_inner_loops_draws_what_it_drew(env):
+    def run(fuse, folder="killed"):
+        random.seed(0)
+        checkpoints = env.checkpoints({"seen": (seen := [])}, folder=folder)
+        for _ in checkpoints.loop(range(1), every=0):
+            for _ in checkpoints.loop(range(2)):
+                random.random()
+            offset = random.random()
+            for _ in checkpoints.loop(range(4)):
+                fuse()
+                seen.append(offset + random.random())
+        return seen
+
+    assert after_kills(run, 2, 1) == run(Fuse(), "unbroken")
 
 
 def test_the_code_after_a_loop_that_was_left_draws_what_it_drew(env):

@@ -179,6 +179,23 @@ def test_accelerates_loader(runner, torch, options):
     assert len({tuple(batch[:12] for batch, _ in seen[start : start + 4]) for start in (0, 4, 8)}) == 3
 
 
+def test_accelerates_order_goes_on_in_a_runtime_with_another_seed(env, torch):
+    needs.module("accelerate")
+    from accelerate import Accelerator, DataLoaderConfiguration
+
+    def run(fuse):
+        torch.manual_seed(seeds.pop())
+        accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(use_seedable_sampler=True))
+        loader = accelerator.prepare(torch.utils.data.DataLoader(range(12), 3, shuffle=True))
+        for batch in env.checkpoints({"seen": (seen := [])}).loop(loader, every=0):
+            fuse()
+            seen += batch.tolist()
+        return seen
+
+    seeds = [1, 2]
+    assert sorted(after_kills(run, 2)) == list(range(12))
+
+
 def streams(torch):
     import datasets
     import grain
@@ -234,6 +251,21 @@ def test_an_iterator_that_runs_through_all_epochs(runner, torch):
                 break
 
     require_exact(runner, lambda: iter(grain.MapDataset.range(99).shuffle(0).to_iter_dataset()), wrap=four_of)
+
+
+@pytest.mark.parametrize("kind", ["Grain", "torchdata", "accelerate"])
+def test_what_each_epoch_makes_anew_takes_nothing_from_the_last(runner, torch, kind):
+    for library in ("torchdata", "datasets", "grain", "accelerate"):
+        needs.module(library)
+    from accelerate import Accelerator, DataLoaderConfiguration
+
+    accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(use_seedable_sampler=True))
+    make = {
+        "Grain": lambda: iter(streams(torch)[1]["Grain"]()),
+        "torchdata": streams(torch)[1]["torchdata"],
+        "accelerate": lambda: accelerator.prepare(loaders(torch)["shuffled"]()),
+    }[kind]
+    require_exact(runner, lambda: None, wrap=lambda loop, _: loop(make()), kills=(4, 4))
 
 
 def test_a_shuffle_buffer_is_told_of(env, said):

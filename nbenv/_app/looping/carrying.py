@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Sequence
 from typing import Any
 
 from nbenv._app.looping.feeds import Feed, feed_for
 from nbenv._app.looping.keeper import Keeper
 from nbenv._app.looping.level import Level
+from nbenv._app.telling import say
+
+_NOTHING: tuple[Any, Any] = (None, None)  # in place of the name of an iterable's type, and what it carries
 
 
 class Feeds:
@@ -18,6 +22,12 @@ class Feeds:
         self._keeper = keeper
         self._feeds: dict[str, Feed] = {}
         self.carried, self._to_give_back = dict(carried), dict(carried)
+        self._existing: list[list[object]] = []  # as each loop on the way to the checkpoint's place began
+        self._has_told = False
+
+    def note_what_exists(self) -> None:
+        """Notes, as a loop resumes, the objects that may be owed what the checkpoint carries."""
+        self._existing.append(_objects_of({kind for kind, _ in self._to_give_back.values() if kind}))
 
     def choose(self, levels: Sequence[Level]) -> None:
         """Gives the innermost loop its feed, which is the same one for an iterable that has been read before."""
@@ -27,20 +37,53 @@ class Feeds:
         level.key = next(keys, "") or ".".join(str(each.number) for each in levels)
         earlier = self._feeds.get(level.key)
         level.feed = earlier if earlier and earlier.iterable is level.iterable else feed_for(level.iterable)
-        level.is_made_anew = earlier is not None and earlier is not level.feed
         level.feed.is_new = earlier is None or (earlier is level.feed and earlier.is_new)
         self._feeds[level.key] = level.feed
-        kind, carried = self._to_give_back.pop(level.key, (None, None))
-        if kind == type(level.iterable).__name__:
-            before = self._keeper.capture_generators()
-            level.feed.take(carried)
-            self._keeper.put_back_generators(before)
+        if earlier and earlier is not level.feed and (kind := self.carried.get(level.key, _NOTHING)[0]):
+            self._tell_what_is_exact(kind)
+        self._give_back(level, outers)
 
-    def note_end(self, level: Level) -> None:
-        """Notes what a loop's iterable keeps for its next run. One that each epoch makes anew keeps nothing."""
-        carried = None if level.is_made_anew else level.feed.carried(is_exhausted=level.is_exhausted)
-        self.carried[level.key] = (None, None) if carried is None else (type(level.iterable).__name__, carried)
+    def note_end(self, level: Level, outers: Sequence[Level]) -> None:
+        """Notes what a loop's iterable keeps for its next run, and in which passes it was read."""
+        state = level.feed.carried(is_exhausted=level.is_exhausted)
+        carried = {"state": state, "passes": [outer.index for outer in outers]}
+        self.carried[level.key] = _NOTHING if state is None else (type(level.iterable).__name__, carried)
 
     def release(self) -> None:
         """Lets go of the iterables, which ends persistent workers."""
         self._feeds.clear()
+        self._existing.clear()
+
+    def _give_back(self, level: Level, outers: Sequence[Level]) -> None:
+        """Gives an iterable what the checkpoint carries for its place, unless that was left by an older one."""
+        kind, carried = self._to_give_back.pop(level.key, _NOTHING)
+        if kind != type(level.iterable).__name__:
+            return
+        if self._is_made_after(carried["passes"], level.iterable, outers):
+            self._tell_what_is_exact(kind)
+            return
+        before = self._keeper.capture_generators()
+        level.feed.take(carried["state"])
+        self._keeper.put_back_generators(before)
+
+    def _is_made_after(self, passes: list[int], iterable: object, outers: Sequence[Level]) -> bool:
+        """Whether a pass that comes after these has made the iterable, which then cannot have been read in them."""
+        for index, outer, existing in zip(passes, outers, self._existing, strict=False):
+            if outer.index != index:
+                # What gc does not list, as after gc.freeze(), is in neither list and counts as old.
+                now = _objects_of({type(iterable).__name__})
+                return id(iterable) in map(id, now) and id(iterable) not in map(id, existing)
+        return False
+
+    def _tell_what_is_exact(self, kind: str) -> None:
+        if not self._has_told:
+            self._has_told = True
+            say(
+                f"This loop's {kind} remembers what it has given. A resume is exact only if each pass around the loop "
+                "makes a new one, or if they all read the same one, made before the first of them."
+            )
+
+
+def _objects_of(kinds: set[str]) -> list[object]:
+    """Lists the living objects whose types have these names."""
+    return [each for each in gc.get_objects() if type(each).__name__ in kinds] if kinds else []

@@ -24,7 +24,6 @@ class Level:
         self.frame: FrameType | None = None  # the user's, in which its passes run
         self.number = 0  # among the loops of the pass around it
         self.key = ""  # the place of the loop that first read its iterable
-        self.is_made_anew = False  # the last pass had another iterable in that place
         self.index = 0  # of the present pass
         self.may_have_inner_loops = False
         self.total: int | None = None

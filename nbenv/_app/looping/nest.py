@@ -149,6 +149,8 @@ class Nest:
         target, depth = self._target, len(self.levels)
         if target and depth > 1:  # the code that has run again may have changed it, and the iterable may be in it
             self.keeper.put_back_all(target.checkpoint, target.place)
+        if target:
+            self._feeds.note_what_exists()
         if target is None:
             item = self._fetch_first(level, None)
         elif depth < len(target.place["path"]):
@@ -333,7 +335,7 @@ class Nest:
         outer = self.levels[-1]
         if outer.metric is None and how != "raised":  # a score that could not be saved goes with that pass
             outer.metric = level.metric
-        self._feeds.note_end(level)
+        self._feeds.note_end(level, self.levels)
         outer.after_inner = self.keeper.capture_generators()
 
     def _close_outermost(self, level: Level, how: How) -> None:
