@@ -273,6 +273,22 @@ def test_an_iterator_that_a_resume_cannot_recognize_is_told_of(env, said, kept, 
     assert ("This loop's Counter" in said()) == is_told
 
 
+@pytest.mark.parametrize("extra_loop", ["first", "last", "last, over the same iterator"])
+def test_an_iterator_after_a_loop_that_only_some_epochs_have_is_told_of(env, said, extra_loop):
+    def run(fuse, folder="killed"):
+        counter, checkpoints = Counter(), env.checkpoints({"seen": (seen := [])}, folder=folder)
+        for epoch in checkpoints.loop(range(2), every=0):
+            if epoch == 0 and extra_loop == "first":
+                list(checkpoints.loop([0]))
+            take_two(checkpoints, counter, seen, fuse)
+            if epoch == 0 and extra_loop != "first":
+                take_two(checkpoints, counter if "same" in extra_loop else [0], [], Fuse())
+        return seen
+
+    is_exact = after_kills(run, 2) == run(Fuse(), "unbroken")
+    assert is_exact == (extra_loop != "first") != ("leave them unwrapped" in said())
+
+
 def test_an_iterable_that_winds_back_as_it_ends_has_nothing_left_to_do(env):
     class Rewinding(Counter):
         def __iter__(self):

@@ -12,6 +12,14 @@ from nbenv._app.looping.level import Level
 from nbenv._app.telling import say
 
 _NOTHING: tuple[Any, Any] = (None, None)  # in place of the name of an iterable's type, and what it carries
+_ONE_OR_NEW = (
+    "A resume is exact only if each pass around the loop makes a new one, or if they all read the same one, made "
+    "before the first of them."
+)
+_SAME_PLACE = (
+    "A resume finds it by counting the inner loops before it, and that count has changed, so it may not be exact. "
+    "Put the loops that only some passes have last, or leave them unwrapped."
+)
 
 
 class Feeds:
@@ -23,7 +31,7 @@ class Feeds:
         self._feeds: dict[str, Feed] = {}
         self.carried, self._to_give_back = dict(carried), dict(carried)
         self._existing: list[list[object]] = []  # as each loop on the way to the checkpoint's place began
-        self._has_told = False
+        self._told: set[str] = set()
 
     def note_what_exists(self) -> None:
         """Notes, as a loop resumes, the objects that may be owed what the checkpoint carries."""
@@ -34,13 +42,17 @@ class Feeds:
         *outers, level = levels
         is_in_use = any(outer.iterable is level.iterable for outer in outers)
         keys = (key for key, feed in self._feeds.items() if feed.iterable is level.iterable and not is_in_use)
-        level.key = next(keys, "") or ".".join(str(each.number) for each in levels)
+        place = ".".join(str(each.number) for each in levels)
+        level.key = next(keys, place)
         earlier = self._feeds.get(level.key)
         level.feed = earlier if earlier and earlier.iterable is level.iterable else feed_for(level.iterable)
         level.feed.is_new = earlier is None or (earlier is level.feed and earlier.is_new)
         self._feeds[level.key] = level.feed
-        if earlier and earlier is not level.feed and (kind := self.carried.get(level.key, _NOTHING)[0]):
-            self._tell_what_is_exact(kind)
+        kind, carried = self.carried.get(level.key, _NOTHING)
+        if kind and earlier and earlier is not level.feed:
+            self._tell(kind, _ONE_OR_NEW)
+        elif kind and level.key != place and carried["passes"] != [outer.index for outer in outers]:
+            self._tell(kind, _SAME_PLACE)
         self._give_back(level, outers)
 
     def note_end(self, level: Level, outers: Sequence[Level]) -> None:
@@ -60,7 +72,7 @@ class Feeds:
         if kind != type(level.iterable).__name__:
             return
         if self._is_made_after(carried["passes"], level.iterable, outers):
-            self._tell_what_is_exact(kind)
+            self._tell(kind, _ONE_OR_NEW)
             return
         before = self._keeper.capture_generators()
         level.feed.take(carried["state"])
@@ -75,13 +87,10 @@ class Feeds:
                 return id(iterable) in map(id, now) and id(iterable) not in map(id, existing)
         return False
 
-    def _tell_what_is_exact(self, kind: str) -> None:
-        if not self._has_told:
-            self._has_told = True
-            say(
-                f"This loop's {kind} remembers what it has given. A resume is exact only if each pass around the loop "
-                "makes a new one, or if they all read the same one, made before the first of them."
-            )
+    def _tell(self, kind: str, rule: str) -> None:
+        if rule not in self._told:
+            self._told.add(rule)
+            say(f"This loop's {kind} remembers what it has given. {rule}")
 
 
 def _objects_of(kinds: set[str]) -> list[object]:
