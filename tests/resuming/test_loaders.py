@@ -169,23 +169,24 @@ def test_a_datasets_own_generator_is_told_of(env, torch, said):
     assert "dataset.transforms[0].rng is a generator of its own" in said()
 
 
-@pytest.mark.parametrize("options", [{}, {"use_seedable_sampler": True}, {"use_stateful_dataloader": True}])
-def test_accelerates_loader(runner, torch, options):
+def accelerator_with(**options):
     needs.module("accelerate")
     from accelerate import Accelerator, DataLoaderConfiguration
 
-    accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(**options))
+    return Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(**options))
+
+
+@pytest.mark.parametrize("options", [{}, {"use_seedable_sampler": True}, {"use_stateful_dataloader": True}])
+def test_accelerates_loader(runner, torch, options):
+    accelerator = accelerator_with(**options)
     seen = require_exact(runner, lambda: accelerator.prepare(loaders(torch)["shuffled"]()))
     assert len({tuple(batch[:12] for batch, _ in seen[start : start + 4]) for start in (0, 4, 8)}) == 3
 
 
 def test_accelerates_order_goes_on_in_a_runtime_with_another_seed(env, torch):
-    needs.module("accelerate")
-    from accelerate import Accelerator, DataLoaderConfiguration
-
     def run(fuse):
+        accelerator = accelerator_with(use_seedable_sampler=True)
         torch.manual_seed(seeds.pop())
-        accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(use_seedable_sampler=True))
         loader = accelerator.prepare(torch.utils.data.DataLoader(range(12), 3, shuffle=True))
         for batch in env.checkpoints({"seen": (seen := [])}).loop(loader, every=0):
             fuse()
@@ -197,6 +198,8 @@ def test_accelerates_order_goes_on_in_a_runtime_with_another_seed(env, torch):
 
 
 def streams(torch):
+    for library in ("torchdata", "datasets", "grain"):
+        needs.module(library)
     import datasets
     import grain
     from torchdata.stateful_dataloader import StatefulDataLoader
@@ -233,8 +236,6 @@ def streams(torch):
 
 @pytest.mark.parametrize("kind", ["torchdata, map-style", "torchdata", "datasets", "Grain"])
 def test_an_iterable_with_its_own_state(runner, torch, kind, said):
-    for library in ("torchdata", "datasets", "grain"):
-        needs.module(library)
     read, make = streams(torch)
     require_exact(runner, make[kind])
     assert "cannot be asked" not in said() and len(read) <= 2 * 36 + 5 * 6
@@ -255,14 +256,11 @@ def test_an_iterator_that_runs_through_all_epochs(runner, torch):
 
 @pytest.mark.parametrize("kind", ["Grain", "torchdata", "accelerate"])
 def test_what_each_epoch_makes_anew_takes_nothing_from_the_last(runner, torch, kind):
-    for library in ("torchdata", "datasets", "grain", "accelerate"):
-        needs.module(library)
-    from accelerate import Accelerator, DataLoaderConfiguration
-
-    accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(use_seedable_sampler=True))
+    accelerator = accelerator_with(use_seedable_sampler=True)
+    _, makers = streams(torch)
     make = {
-        "Grain": lambda: iter(streams(torch)[1]["Grain"]()),
-        "torchdata": streams(torch)[1]["torchdata"],
+        "Grain": lambda: iter(makers["Grain"]()),
+        "torchdata": makers["torchdata"],
         "accelerate": lambda: accelerator.prepare(loaders(torch)["shuffled"]()),
     }[kind]
     require_exact(runner, lambda: None, wrap=lambda loop, _: loop(make()), kills=(4, 4))

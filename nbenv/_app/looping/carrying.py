@@ -51,14 +51,14 @@ class Feeds:
         kind, carried = self.carried.get(level.key, _NOTHING)
         if kind and earlier and earlier is not level.feed:
             self._tell(kind, _ONE_OR_NEW)
-        elif kind and level.key != place and carried["passes"] != [outer.index for outer in outers]:
+        elif kind and level.key != place and carried["passes"] != _passes_of(outers):
             self._tell(kind, _SAME_PLACE)
         self._give_back(level, outers)
 
     def note_end(self, level: Level, outers: Sequence[Level]) -> None:
         """Notes what a loop's iterable keeps for its next run, and in which passes it was read."""
         state = level.feed.carried(is_exhausted=level.is_exhausted)
-        carried = {"state": state, "passes": [outer.index for outer in outers]}
+        carried = {"state": state, "passes": _passes_of(outers)}
         self.carried[level.key] = _NOTHING if state is None else (type(level.iterable).__name__, carried)
 
     def release(self) -> None:
@@ -91,6 +91,11 @@ class Feeds:
         if rule not in self._told:
             self._told.add(rule)
             say(f"This loop's {kind} remembers what it has given. {rule}")
+
+
+def _passes_of(levels: Sequence[Level]) -> list[int]:
+    """Lists the pass that each loop is in, as a checkpoint stores it."""
+    return [level.index for level in levels]
 
 
 def _objects_of(kinds: set[str]) -> list[object]:
