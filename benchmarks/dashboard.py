@@ -7,7 +7,7 @@ import statistics
 import sys
 
 from benchmarks.common import new_machine, print_hardware, verdict
-from tests.dashboard.long_run import SIX_HOURS
+from tests.ui.long_run import SIX_HOURS
 
 SHARE = """
 import time
@@ -47,8 +47,8 @@ pairs = []
 """
 ONE_SAMPLE = """
     import statistics, time, gpustat, nvitop
-    from nbenv._app.session import current_session
-    from nbenv._monitor.series import LiveSeries
+    from nbenv._session import current_session
+    from nbenv._record.sampling.live_series import LiveSeries
 
     def ms(call):
         times = []
@@ -60,8 +60,8 @@ ONE_SAMPLE = """
 """
 MANY_SAMPLES = """
     import psutil
-    from nbenv._app.session import current_session
-    from nbenv._monitor.series import LiveSeries
+    from nbenv._session import current_session
+    from nbenv._record.sampling.live_series import LiveSeries
 
     sampler, sizes = LiveSeries(current_session().sampler()), []
     for count in (10_000, 90_000):

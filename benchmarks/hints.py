@@ -15,7 +15,7 @@ from tests.rig.machine import Machine
 
 FIRST_CELL = """
 import time, nbenv
-from nbenv._app.session import current_session
+from nbenv._session import current_session
 env = nbenv.setup("mnist", show=False)
 events = get_ipython().events.callbacks["post_run_cell"]
 events.insert(0, lambda result: clock.append(time.perf_counter()))

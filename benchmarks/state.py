@@ -55,7 +55,7 @@ LARGE_MODEL = """
 """
 
 STALL = """
-    from nbenv._frameworks.state import State
+    from nbenv._checkpoints.state.state import State
     def by_hand():
         torch.save(model.state_dict(), file)
         with open(file, "rb") as written:

@@ -13,9 +13,9 @@ import time
 from pathlib import Path
 
 from benchmarks.common import new_machine
-from tests.dashboard.long_run import SIX_HOURS
 from tests.rig import browser
 from tests.rig.parts import GIB
+from tests.ui.long_run import SIX_HOURS
 
 IMAGES = Path(__file__).with_name("images")
 HOME = Path("/home/student")

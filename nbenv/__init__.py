@@ -10,14 +10,11 @@ from nbenv._version import __version__ as __version__
 
 TYPE_CHECKING = False  # importing typing for this would cost more than the rest of the import
 if TYPE_CHECKING:
-    from nbenv._app.dashboard import dashboard
-    from nbenv._app.devices import pick_devices
-    from nbenv._app.environment import Environment
-    from nbenv._app.report import Report, report
-    from nbenv._app.runs import Run
-    from nbenv._app.saving import saving
-    from nbenv._app.setup import setup
-    from nbenv._core.records import (
+    from nbenv._checkpoints.folder.experiments import Experiment
+    from nbenv._checkpoints.folder.manifest import Checkpoint
+    from nbenv._doctor.device_start import pick_devices
+    from nbenv._environment import Environment
+    from nbenv._machine.report_records import (
         AccelerateConfig,
         Accelerator,
         Cpu,
@@ -32,10 +29,13 @@ if TYPE_CHECKING:
         Paths,
         Problem,
     )
-    from nbenv._runs.records import Cell, Change
-    from nbenv._software.availability import available
-    from nbenv._storage.saving.checkpoints import Checkpoint
-    from nbenv._storage.saving.experiments import Experiment
+    from nbenv._machine.software.availability import available
+    from nbenv._record.cells_and_runs import Cell, Change
+    from nbenv._saving import saving
+    from nbenv._setup import setup
+    from nbenv._ui.dashboard import dashboard
+    from nbenv._ui.report import Report, report
+    from nbenv._ui.run_tables import Run
 
 __all__ = [
     "AccelerateConfig",
@@ -68,19 +68,19 @@ __all__ = [
 
 # The rest are records.
 _HOMES = {
-    "Checkpoint": "_storage.saving.checkpoints",
-    "Experiment": "_storage.saving.experiments",
-    "Cell": "_runs.records",
-    "Change": "_runs.records",
-    "Run": "_app.runs",
-    "Environment": "_app.environment",
-    "Report": "_app.report",
-    "available": "_software.availability",
-    "dashboard": "_app.dashboard",
-    "pick_devices": "_app.devices",
-    "report": "_app.report",
-    "saving": "_app.saving",
-    "setup": "_app.setup",
+    "Checkpoint": "_checkpoints.folder.manifest",
+    "Experiment": "_checkpoints.folder.experiments",
+    "Cell": "_record.cells_and_runs",
+    "Change": "_record.cells_and_runs",
+    "Run": "_ui.run_tables",
+    "Environment": "_environment",
+    "Report": "_ui.report",
+    "available": "_machine.software.availability",
+    "dashboard": "_ui.dashboard",
+    "pick_devices": "_doctor.device_start",
+    "report": "_ui.report",
+    "saving": "_saving",
+    "setup": "_setup",
 }
 # What people type, and what they mean by it.
 _MEANT = {
@@ -102,7 +102,7 @@ if not TYPE_CHECKING:  # a type checker that saw this would accept any misspelt 
         if name not in __all__:
             meant = f". Use `{_MEANT[name]}`." if name in _MEANT else ""
             raise AttributeError(f"module 'nbenv' has no attribute {name!r}{meant}")
-        value = globals()[name] = getattr(import_module(f"nbenv.{_HOMES.get(name, '_core.records')}"), name)
+        value = globals()[name] = getattr(import_module(f"nbenv.{_HOMES.get(name, '_machine.report_records')}"), name)
         return value
 
 

@@ -1,4 +1,5 @@
 import functools
+import importlib.util
 import os
 import signal
 
@@ -6,8 +7,9 @@ import pytest
 from hypothesis import settings
 from hypothesis.internal.conjecture import engine
 
-from nbenv._app import session
-from tests.rig import needs, nvml
+import nbenv
+from nbenv import _session
+from tests.rig import envs, needs, nvml
 from tests.rig.machine import Machine
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
@@ -31,7 +33,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def fresh_session(monkeypatch):
-    monkeypatch.setattr(session, "_session", fresh := session.Session())
+    monkeypatch.setattr(_session, "_session", fresh := _session.Session())
     yield
     fresh.record().close()
 
@@ -86,6 +88,34 @@ def here(tmp_path, monkeypatch):
     yield (tmp_path / "cwd").resolve()
     os.environ.clear()
     os.environ.update(before)
+
+
+@pytest.fixture
+def env(here):
+    return nbenv.setup(show=False)
+
+
+@pytest.fixture
+def fresh(here):
+    """For starting patched frameworks in the test's own process."""
+    needs.no_accelerator()
+    for name in ("torch", "jax", "mlx"):
+        needs.module(name)
+    return here
+
+
+@pytest.fixture
+def original():
+    """Loads one file of a package that nbenv replaces, without the rest of that package."""
+    needs.interpreter("replaced")
+
+    def load(path):
+        spec = importlib.util.spec_from_file_location("original", envs.ENVS / "replaced" / path)
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return module
+
+    return load
 
 
 @pytest.fixture(autouse=True)

@@ -19,15 +19,15 @@ from IPython.core.magic import needs_local_scope, no_var_expand
 from IPython.display import display
 from IPython.utils.text import DollarFormatter
 
-from nbenv._app.environment import Environment, free_memory
-from nbenv._app.panel import show_panel
-from nbenv._app.report import build_page, build_report, look_for_report
-from nbenv._app.session import current_session
+from nbenv._base.system import explain
 from nbenv._commands import grammar
-from nbenv._core.records import NbenvError
-from nbenv._core.system import explain
-from nbenv._hosts.frontends import current_shell, is_called_from
-from nbenv._views import text
+from nbenv._environment import Environment, free_memory
+from nbenv._machine.hosts.frontends import current_shell, is_called_from
+from nbenv._machine.report_records import NbenvError
+from nbenv._session import current_session
+from nbenv._ui import text_page
+from nbenv._ui.panel import show_panel
+from nbenv._ui.report import build_page, build_report, look_for_report
 
 _HINT = "`%nbenv setup my-project` makes your folders and binds `env`. `%nbenv dashboard` shows live readings."
 _START_UP = ("init_extensions", "_run_startup_files", "_run_exec_lines", "_run_exec_files")
@@ -117,19 +117,22 @@ def _is_thrown_away() -> bool:
 
 
 def _report(options: argparse.Namespace) -> None:
-    from nbenv._views.html import page_html
+    from nbenv._ui.html_page import page_html
 
     facts = look_for_report(current_session().latest_project, **grammar.report_keywords(options))
     if words := grammar.formatted(build_report(facts), options):
-        text.write(words, sys.stdout)
+        text_page.write(words, sys.stdout)
         return
     page, details = build_page(facts), options.command != "doctor"
-    bundle = {"text/html": page_html(page, open_details=details), "text/plain": text.page_text(page, details=details)}
+    bundle = {
+        "text/html": page_html(page, open_details=details),
+        "text/plain": text_page.page_text(page, details=details),
+    }
     display(bundle, raw=True)
 
 
 def _dashboard(options: argparse.Namespace) -> object:
-    from nbenv._app.dashboard import dashboard, stop_dashboard
+    from nbenv._ui.dashboard import dashboard, stop_dashboard
 
     if options.action == "stop":
         return stop_dashboard()
@@ -155,7 +158,7 @@ def _table(
     is_own = options.project is None and current_session().latest_project is not None
     rows = own(_latest_environment()) if is_own else find(options)
     if options.json:
-        text.write(as_json(rows), sys.stdout)
+        text_page.write(as_json(rows), sys.stdout)
         return None
     return rows
 
@@ -168,7 +171,7 @@ def _latest_environment() -> Environment:
 
 
 def _set_up(options: argparse.Namespace) -> None:
-    from nbenv._app.setup import setup
+    from nbenv._setup import setup
 
     namespace, name = current_shell().user_ns, options.var
     if not name.isidentifier() or keyword.iskeyword(name):

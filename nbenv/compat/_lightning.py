@@ -1,6 +1,6 @@
 """The enums and constants of Lightning 1.1's utilities."""
 
-from nbenv._core.records import CaselessEnum
+from nbenv._machine.report_records import CaselessEnum
 
 # Two to the minus the number of fraction bits, as numpy.finfo(...).eps has it.
 FLOAT16_EPSILON = 2.0**-10

@@ -7,24 +7,24 @@ import os
 import sys
 from pathlib import Path, PurePosixPath
 
-from nbenv._app.devices import start
-from nbenv._app.session import current_session
-from nbenv._app.setup import ACCELERATORS, FRAMEWORK_NAMES, one_of
-from nbenv._checks.requests import too_late
-from nbenv._core.facts import Request
-from nbenv._core.frameworks import CHOICES, FRAMEWORKS
-from nbenv._core.mounts import read_mounts
-from nbenv._core.records import NbenvError
-from nbenv._core.system import System
-from nbenv._core.words import MIB
-from nbenv._frameworks import prepare
-from nbenv._frameworks.backend import Started
-from nbenv._hosts.frontends import current_shell
-from nbenv._storage.drive import mounting
-from nbenv._storage.folders import Blocked, make_folders
-from nbenv._storage.names import folder_name
-from nbenv._storage.placement import DRIVE_ROOT, UNNAMED
-from nbenv._storage.survey import judge
+from nbenv._base.system import System
+from nbenv._base.words import MIB
+from nbenv._doctor.device_requests import too_late
+from nbenv._doctor.device_start import start
+from nbenv._machine.devices import device_variables
+from nbenv._machine.devices.backend import Started
+from nbenv._machine.facts import Request
+from nbenv._machine.frameworks import CHOICES, FRAMEWORKS
+from nbenv._machine.hosts.frontends import current_shell
+from nbenv._machine.mounts import read_mounts
+from nbenv._machine.report_records import NbenvError
+from nbenv._project.drive import mounting
+from nbenv._project.folders import Blocked, make_folders
+from nbenv._project.placement import DRIVE_ROOT, UNNAMED
+from nbenv._project.request import folder_name
+from nbenv._project.survey import judge
+from nbenv._session import current_session
+from nbenv._setup import ACCELERATORS, FRAMEWORK_NAMES, one_of
 
 
 def _name(value: str | None, argument: str) -> PurePosixPath | None:
@@ -161,7 +161,7 @@ class MLEnv:
         try:
             if reason := too_late(self._facts):
                 raise NbenvError(reason)
-            prepare.apply(self._facts, current_session().framework_notes)
+            device_variables.apply(self._facts, current_session().framework_notes)
             return start(current_session(), self._facts.request)
         except NbenvError as error:
             self.log.error("%s", error)

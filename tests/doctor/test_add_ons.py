@@ -6,13 +6,13 @@ import sys
 
 import pytest
 
-from nbenv._core.facts import Build, Mismatch
-from nbenv._core.records import Framework
-from nbenv._core.system import System
-from nbenv._runs.hints import hint_for
-from nbenv._software import distributions
-from nbenv._software.addons import add_ons
-from nbenv._software.distributions import Installed
+from nbenv._base.system import System
+from nbenv._doctor.hints.error_hints import hint_for
+from nbenv._machine.facts import Build, Mismatch
+from nbenv._machine.report_records import Framework
+from nbenv._machine.software import distributions
+from nbenv._machine.software.addon_builds import add_ons
+from nbenv._machine.software.distributions import Installed
 from tests.rig.facts import RADEON, MadeFacts
 from tests.rig.tree import write_files
 

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from nbenv import _checks
-from nbenv._checks.finding import Check
-from nbenv._core.facts import Duplicate, Trial
-from nbenv._core.system import Failure
+from nbenv._base.system import Failure
+from nbenv._doctor import diagnosis
+from nbenv._doctor.finding import Check
+from nbenv._machine.facts import Duplicate, Trial
 from tests.rig.facts import MadeFacts
 
 LAPTOP = MadeFacts()
@@ -24,8 +24,8 @@ def test_a_healthy_machine_has_no_problems():
 
 @pytest.mark.parametrize("check", [Check(raises, ("made-up",)), Check(lambda facts: (), ("made-up",), raises)])
 def test_a_check_that_raises_takes_nothing_down(monkeypatch, check):
-    monkeypatch.setattr(_checks, "CHECKS", (check, *_checks.CHECKS))
-    monkeypatch.setattr(_checks, "CODES", _checks.CODES | {"made-up"})
+    monkeypatch.setattr(diagnosis, "CHECKS", (check, *diagnosis.CHECKS))
+    monkeypatch.setattr(diagnosis, "CODES", diagnosis.CODES | {"made-up"})
     made = WITH_GPU.with_torch("2.11.0+cpu")
     assert made.severities() == {"probe-failed": "warning", "cpu-only-build": "warning"}
     assert "made-up failed (KeyError: 'surprise')" in made.problem("probe-failed").message
@@ -35,7 +35,7 @@ def test_a_check_that_raises_takes_nothing_down(monkeypatch, check):
 def test_setup_survives_a_check_that_raises(monkeypatch, here):
     import nbenv
 
-    monkeypatch.setattr(_checks, "CHECKS", (Check(raises, ("made-up",)), *_checks.CHECKS))
+    monkeypatch.setattr(diagnosis, "CHECKS", (Check(raises, ("made-up",)), *diagnosis.CHECKS))
     env = nbenv.setup("mnist", show="text")
     assert env.paths.model.is_dir() and "probe-failed" in [problem.code for problem in env.problems]
 

@@ -11,11 +11,11 @@ from unittest import mock
 import psutil
 import pytest
 
-from nbenv._frameworks import exercises, trials
+from nbenv._doctor import exercises, trials
 from tests.rig import needs, parts
 from tests.rig.tree import write_files
 
-SHORT_DEADLINE = "import nbenv._frameworks.trials as trials; trials.SECONDS = 4\n"
+SHORT_DEADLINE = "import nbenv._doctor.trials as trials; trials.SECONDS = 4\n"
 HANGS = (
     "import os, subprocess, time\nopen('pids', 'w').write(f'{os.getpid()} {subprocess.Popen([\"sleep\", "
     '"99"]).pid}\')\ntime.sleep(99)'

@@ -7,11 +7,12 @@ import re
 
 import pytest
 
-from nbenv._checks.known_failures import KNOWN
-from nbenv._core.clues import Clues, Damage, Lack, Override
-from nbenv._core.words import GIB
-from nbenv._frameworks.evidence import failure, telling_lines
-from nbenv._software import clues, distributions
+from nbenv._base.words import GIB
+from nbenv._doctor import clues
+from nbenv._doctor.evidence import failure, telling_lines
+from nbenv._doctor.known_failures import KNOWN
+from nbenv._machine.clue_facts import Clues, Damage, Lack, Override
+from nbenv._machine.software import distributions
 from tests.rig import needs
 from tests.rig.facts import APPLE, MadeFacts
 from tests.rig.tree import write_files

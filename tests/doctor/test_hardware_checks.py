@@ -2,9 +2,9 @@
 
 import pytest
 
-from nbenv._checks.requests import why_refused
-from nbenv._core.facts import Trial
-from nbenv._core.words import GIB
+from nbenv._base.words import GIB
+from nbenv._doctor.device_requests import why_refused
+from nbenv._machine.facts import Trial
 from tests.rig.facts import APPLE, PYTHON, RADEON, MadeFacts
 
 LAPTOP = MadeFacts()

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from nbenv._core.system import System
-from nbenv._software import pins
-from nbenv._software.distributions import Installed
+from nbenv._base.system import System
+from nbenv._machine.software import pins
+from nbenv._machine.software.distributions import Installed
 from tests.rig.facts import MadeFacts
 from tests.rig.machine import COLAB_DATA
 

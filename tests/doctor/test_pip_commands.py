@@ -10,7 +10,7 @@ import subprocess
 import pytest
 from packaging.requirements import Requirement
 
-from nbenv._core.facts import Mismatch
+from nbenv._machine.facts import Mismatch
 from tests.rig import needs
 from tests.rig.envs import REPO
 from tests.rig.facts import MadeFacts

@@ -2,8 +2,8 @@
 
 import pytest
 
-from nbenv._core.facts import Activated
-from nbenv._core.records import AccelerateConfig
+from nbenv._machine.facts import Activated
+from nbenv._machine.report_records import AccelerateConfig
 from tests.rig.facts import MadeFacts
 
 LAPTOP = MadeFacts()

@@ -6,8 +6,8 @@ import pytest
 
 import nbenv
 from nbenv import compat
-from nbenv._app.checkpoints import Checkpoints
-from nbenv._app.dashboard import Dashboard
+from nbenv._checkpoints.checkpoints import Checkpoints
+from nbenv._ui.dashboard import Dashboard
 from tests.release.test_guard_rails import problem_codes
 from tests.release.test_notebooks import on_a_new_runtime
 from tests.rig import needs

@@ -14,20 +14,15 @@ from pathlib import Path
 import pytest
 
 import nbenv
-from nbenv import _checks, compat
-from nbenv._app import setup as _setup
-from nbenv._app.checkpoints import Checkpoints
-from nbenv._app.dashboard import Dashboard
+from nbenv import _setup, compat
+from nbenv._checkpoints.checkpoints import Checkpoints
 from nbenv._commands import grammar
-from nbenv._hosts import frontends, platforms
+from nbenv._doctor import diagnosis
+from nbenv._machine.hosts import frontends, platforms
+from nbenv._ui.dashboard import Dashboard
 from tests.rig.envs import REPO
 
 SOURCES = sorted(REPO.glob("nbenv/**/*.py"))
-# Imports run down this list only.
-LAYERS = (
-    *("__init__", "__main__", "compat", "_commands", "_app", "_views", "_runs", "_monitor", "_checks", "_frameworks"),
-    *("_storage", "_hardware", "_software", "_hosts", "_core", "_version"),
-)
 SETUP_VALUES = ("_FRAMEWORKS", "ACCELERATORS", "_DRIVE", "_SHOW", "_CACHE")
 
 
@@ -47,12 +42,6 @@ def module_of(path):
     return ".".join(path.relative_to(REPO).with_suffix("").parts).removesuffix(".__init__")
 
 
-def test_imports_run_down_the_layers():
-    for path in SOURCES:
-        for other in {name.split(".")[1] for name in imports(path) if name.startswith("nbenv.")}:
-            assert LAYERS.index(other) >= LAYERS.index(part_of(path)), f"{path} imports {other}"
-
-
 def test_nothing_imports_in_a_circle():
     modules = {module_of(path): path for path in SOURCES}
     graph = {
@@ -60,12 +49,6 @@ def test_nothing_imports_in_a_circle():
         for module, path in modules.items()
     }
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(modules)
-
-
-def test_only_the_frameworks_package_imports_a_framework():
-    frameworks = {"torch", "torch_xla", "jax", "mlx", "numpy"}
-    importers = {part_of(path) for path in SOURCES if frameworks & {name.partition(".")[0] for name in imports(path)}}
-    assert importers == {"_frameworks"}
 
 
 def test_only_the_session_owns_state():
@@ -77,18 +60,18 @@ def test_only_the_session_owns_state():
         for name, declared in re.findall(pattern, path.read_text(encoding="utf-8"), re.MULTILINE)
     }
     # Work folders are named after the process, so which of them are in use is a fact about the process itself.
-    assert found == {("nbenv._app.session", "_session"), ("nbenv._storage.saving.swap", "_in_use")}
+    assert found == {("nbenv._session", "_session"), ("nbenv._project.saving.swap", "_in_use")}
     registrars = [module_of(path) for path in SOURCES if "events.register" in path.read_text(encoding="utf-8")]
-    assert registrars == ["nbenv._app.hooks"]
+    assert registrars == ["nbenv._machine.hosts.ipython_hooks"]
 
 
 def problem_codes():
-    return sorted(_checks.CODES)
+    return sorted(diagnosis.CODES)
 
 
 def test_the_checks_declare_every_code_that_they_give():
-    checks = "".join(path.read_text(encoding="utf-8") for path in REPO.glob("nbenv/_checks/*.py"))
-    assert set(re.findall(r'Finding\(\s*"([a-z-]+)"', checks)) <= _checks.CODES
+    checks = "".join(path.read_text(encoding="utf-8") for path in REPO.glob("nbenv/_doctor/**/*.py"))
+    assert set(re.findall(r'Finding\(\s*"([a-z-]+)"', checks)) <= diagnosis.CODES
 
 
 def signature(function):

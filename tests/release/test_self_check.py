@@ -73,7 +73,10 @@ def test_a_resume_fails_if_a_generator_is_lost_or_the_run_starts_afresh(machine)
     needs.module("mlx")
     kernel = machine.kernel()
     for fault, words in (
-        ("import nbenv._frameworks.generators as module; module.put_back = lambda states: None", "weights differ"),
+        (
+            "import nbenv._checkpoints.state.global_rng as module; module.put_back = lambda states: None",
+            "weights differ",
+        ),
         (
             f"import glob, shutil; [*map(shutil.rmtree, glob.glob('{machine.tmp}/*/resume'))]",
             "did 12 steps after the break",
@@ -109,7 +112,7 @@ def test_each_check_of_drive_can_fail_and_none_passes_without_drive(colab):
     kernel = colab.kernel()
     assert len(named(run_all(kernel, only="Drive"), "skipped")) == 3
     colab.answer("granted")
-    kernel.run("from nbenv._app.checkpoints import Checkpoints; given = nbenv.Environment.checkpoints")
+    kernel.run("from nbenv._checkpoints.checkpoints import Checkpoints; given = nbenv.Environment.checkpoints")
     for fault, failed in (
         ("nbenv.Environment, 'checkpoints', lambda *a, keep=3, **k: given(*a, keep=None, **k)", "A rotation on Drive"),
         ("nbenv.Environment, 'flush', lambda env: env.sync()", "A flush of Drive"),

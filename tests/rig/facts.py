@@ -9,12 +9,13 @@ Each method returns a changed copy, and `facts` is the result.
 
 from dataclasses import replace
 
-from nbenv import _checks, _software
-from nbenv._core.facts import Build, Facts, Hardware, Mask, Trial
-from nbenv._core.records import Accelerator, Cpu, Framework, Host, Memory
-from nbenv._core.words import GIB
-from nbenv._hardware import amd, nvidia, tpu
-from nbenv._hosts import frontends, platforms
+from nbenv._base.words import GIB
+from nbenv._doctor import diagnosis
+from nbenv._machine.facts import Build, Facts, Hardware, Mask, Trial
+from nbenv._machine.hardware import amd, nvidia, tpu
+from nbenv._machine.hosts import frontends, platforms
+from nbenv._machine.report_records import Accelerator, Cpu, Framework, Host, Memory
+from nbenv._machine.software import inventory
 
 PYTHON = "/env/bin/python"
 T4 = Accelerator(
@@ -52,7 +53,7 @@ _LAPTOP = Facts(
         Memory(total=16 * GIB, usable=16 * GIB, used=GIB, shm=8 * GIB),
         tools=_TOOLS,
     ),
-    software=_software.unknown()._replace(imported=frozenset(), complete=True),
+    software=inventory.unknown()._replace(imported=frozenset(), complete=True),
     environ={},
     pid=100,
     read_at=1_790_000_000.0,
@@ -153,7 +154,7 @@ class MadeFacts:
     # What the checks make of it
 
     def problems(self):
-        return _checks.diagnose(self.facts).problems
+        return diagnosis.diagnose(self.facts).problems
 
     def severities(self):
         """{code: severity}, keeping the worst of each code."""
@@ -165,4 +166,4 @@ class MadeFacts:
         return problem
 
     def passed(self):
-        return _checks.diagnose(self.facts).passed
+        return diagnosis.diagnose(self.facts).passed

@@ -10,7 +10,7 @@ _SCRIPT = """
         assert os.system(f"mount -t tmpfs none {cloud}") == 0
         drive.start_daemon("/content/drive", "-o", "attr_timeout=60,entry_timeout=60")
         # Like the real Drive, presumably, it then cannot swap two folders in one step.
-        __import__("importlib").import_module("nbenv._storage.saving.swap")._exchange = lambda *paths: False
+        __import__("importlib").import_module("nbenv._project.saving.swap")._exchange = lambda *paths: False
     env = nbenv.setup("kills", show=False, record=False)
     assert env.paths.model.is_relative_to("/content/drive") == ON_DRIVE
     warnings.simplefilter("error")  # so passing over a checkpoint counts as damage

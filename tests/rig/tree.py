@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from nbenv._core.system import System
+from nbenv._base.system import System
 
 
 class Link(str):

@@ -1,1 +1,0 @@
-"""The public calls, and the Session that they are views of."""

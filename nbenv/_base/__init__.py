@@ -1,0 +1,1 @@
+"""What every other package uses: errors, threads, the log, words and redaction."""

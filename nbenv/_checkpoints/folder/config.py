@@ -1,0 +1,134 @@
+"""`config=`: a run's settings as plain data, and the name of the folder that they lead to."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import enum
+import hashlib
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence, Set
+from pathlib import Path, PurePath
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from nbenv._base.redaction import MASK, is_secret_name, mask_secrets
+from nbenv._base.words import listing
+
+_LONGEST_NAME = 54  # before the hash. Windows allows a whole path only 260 characters
+_LONGEST_VALUE = 24
+_DEEPEST = 20
+_MOST_DIFFERENCES = 4
+
+
+class Config(NamedTuple):
+    settings: dict[str, Any]  # as JSON can hold them, with secrets masked
+    folder_name: str
+
+
+def read_config(config: object, project: Path) -> Config:
+    """Checks what was given as `config=`. Raises TypeError for a value that could differ from one run to the next."""
+    if _fields(config) is None:
+        raise TypeError(f"config must be a dict, a dataclass or an argparse.Namespace, not {type(config).__name__}.")
+    settings = _plain(config, "config", project, _DEEPEST)
+    digest = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:8]
+    masked = _masked(settings, "")
+    name = ""
+    for key, value in flat(masked).items():
+        # No dot in the key: Windows reserves `aux.` and the like, whatever follows.
+        part = f"{_safe(key).replace('.', '_')}={_safe(spell(value))[:_LONGEST_VALUE]}"
+        if value != MASK and len(f"{name}{part}") <= _LONGEST_NAME:
+            name += f"{part},"
+    return Config(masked, f"{name.rstrip(',') or 'config'}-{digest}")
+
+
+def flat(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Gives nested settings dotted names, such as `optimizer.lr`."""
+
+    def walk(values: Mapping[str, Any], start: str) -> Iterator[tuple[str, Any]]:
+        for key, value in values.items():
+            yield from walk(value, f"{start}{key}.") if isinstance(value, dict) and value else [(start + key, value)]
+
+    return dict(walk(settings, ""))
+
+
+def spell(value: object) -> str:
+    return value if isinstance(value, str) else repr(value)
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    """Says in a clause how two configs differ, as in `lr is 0.001, and was 0.01`."""
+    old, new = ({key: repr(value) for key, value in flat(each).items()} for each in (before, now))
+    changes = [
+        f"{key} is {new.get(key, 'not set')} (was {old.get(key, 'not set')})"
+        for key in sorted(old.keys() | new.keys())
+        if old.get(key) != new.get(key)
+    ]
+    if len(changes) > _MOST_DIFFERENCES + 1:
+        changes[_MOST_DIFFERENCES:] = [f"{len(changes) - _MOST_DIFFERENCES} more settings differ"]
+    return listing(changes) if changes else "a hidden setting differs"
+
+
+def _fields(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, (argparse.Namespace, SimpleNamespace)):
+        return vars(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return dict(zip(value._fields, value, strict=True))
+    return value if isinstance(value, Mapping) else None
+
+
+def _plain(value: Any, where: str, project: Path, depth: int) -> Any:
+    """Writes a value in the one form that it has on every machine."""
+    if not depth:
+        raise TypeError("config is nested too deeply, or holds itself.")
+    library = type(value).__module__.partition(".")[0]
+    if isinstance(value, enum.Enum):
+        return f"{type(value).__name__}.{value.name}"
+    if library == "numpy" and getattr(value, "shape", None) == () and hasattr(value, "item"):
+        value = float(str(value)) if value.dtype.kind == "f" else value.item()  # float32's 0.1 stays 0.1
+    if value is None or isinstance(value, (bool, int)):
+        return value
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, float):  # 1e3 is the same setting as 1000
+        return (
+            int(value) if value.is_integer() and abs(value) < 2**53 else value if math.isfinite(value) else str(value)
+        )
+    if isinstance(value, PurePath):  # the project lies elsewhere on each host
+        return (value.relative_to(project) if value.is_relative_to(project) else value).as_posix()
+    if library == "torch" and type(value).__name__ == "dtype":
+        return str(value)
+    if (fields := _fields(value)) is not None:
+        plain = {
+            str(key): _plain(item, f"{where}[{key!r}]", project, depth - 1)
+            for key, item in fields.items()
+            if isinstance(key, (str, int))
+        }
+        if len(plain) < len(fields):
+            raise TypeError(f"The keys of {where} must be strings or whole numbers, and no two may read alike.")
+        return dict(sorted(plain.items()))
+    if isinstance(value, (Sequence, Set)) and not isinstance(value, (bytes, bytearray)):
+        items = [_plain(item, f"an item of {where}", project, depth - 1) for item in value]
+        return sorted(items, key=json.dumps) if isinstance(value, Set) else items
+    raise TypeError(
+        f"{where} is a {type(value).__name__}, which has no form that stays the same from one run to the next. "
+        "Give a number or a name in its place, or leave it out."
+    )
+
+
+def _masked(value: Any, key: str) -> Any:
+    if isinstance(value, dict):
+        return {name: _masked(item, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_masked(item, key) for item in value]
+    is_secret = isinstance(value, str) and (is_secret_name(key) or mask_secrets(value) != value)
+    return MASK if is_secret else value
+
+
+def _safe(text: str) -> str:
+    """Leaves only what every file system takes, and no shell minds."""
+    return re.sub(r"[^A-Za-z0-9.+-]+", "_", text).strip("_.-")

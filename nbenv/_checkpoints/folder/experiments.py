@@ -1,0 +1,87 @@
+"""Finds the folders of checkpoints in a model folder, and sums each up."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from nbenv._base.frozen import Frozen
+from nbenv._checkpoints.folder import manifest as stored
+from nbenv._checkpoints.folder.rotation import best_of
+
+_DEPTH = 4  # a `model=`, a `folder=`, a `config=`, and what `start_over()` set aside
+
+
+class Experiment(Frozen):
+    """One folder of checkpoints, from `env.experiments()`.
+
+    `step` and `saved` are those of its newest whole checkpoint, `metric` is the best, and `size` is in bytes.
+
+    >>> saved = env.checkpoints({"losses": [0.5]}, config={"lr": 0.1}).save(1)
+    >>> env.experiments()[-1].config
+    {'lr': 0.1}
+    """
+
+    folder: Path
+    config: Mapping[str, Any] | None = None
+    step: int | None = None
+    metric: float | None = None
+    saved: datetime | None = None
+    size: int = 0
+
+
+def checkpoint_folders(top: Path, *, depth: int = _DEPTH) -> Iterator[tuple[Path, list[str]] | None]:
+    """Yields each folder that has checkpoints, with the names in it, the nearest first.
+
+    It yields None for every other folder, so that the caller can stop at any time.
+    """
+    waiting = deque([(top, 0)])
+    while waiting:
+        folder, level = waiting.popleft()
+        try:
+            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            continue
+        names = [entry.name for entry in entries]
+        checkpoints = {path.name for _, path in stored.newest_first(folder, names)}
+        yield (folder, names) if checkpoints else None
+        for entry in entries if level < depth else ():
+            if entry.name not in checkpoints and not entry.name.startswith((".", "checkpoint-")) and entry.is_dir():
+                waiting.append((Path(entry.path), level + 1))
+
+
+def last_saved(folder: Path, names: list[str]) -> float:
+    """The time of a folder's highest checkpoint, whole or not."""
+    try:
+        return stored.saved_at(stored.newest_first(folder, names)[0][1])
+    except FileNotFoundError:
+        return 0.0
+
+
+def sum_up(folder: Path, names: list[str]) -> Experiment:
+    found = [stored.examine(step, path) for step, path in stored.newest_first(folder, names)]
+    manifests = {saved.path: stored.read_manifest(saved.path) for saved in found}
+    newest_manifest = next(filter(None, manifests.values()), None)
+    config = newest_manifest.config if newest_manifest else None
+    size = sum(sum(manifest.files.values()) if manifest else _weigh(path) for path, manifest in manifests.items())
+    whole = [saved for saved in found if not saved.flaw]
+    if not whole:
+        return Experiment(folder=folder, config=config, size=size)
+    best = best_of(whole, newest_manifest)
+    saved = datetime.fromtimestamp(stored.saved_at(whole[0].path)).astimezone()
+    metric = best.metric if best else None
+    return Experiment(folder=folder, config=config, step=whole[0].step, metric=metric, saved=saved, size=size)
+
+
+def _weigh(folder: Path) -> int:
+    size = 0
+    for parent, _, files in os.walk(folder):
+        for file in files:
+            with suppress(FileNotFoundError):
+                size += os.lstat(os.path.join(parent, file)).st_size
+    return size

@@ -1,0 +1,218 @@
+"""Checkpoints on disk: their manifest, and whether one is whole. docs/checkpoint-reference.md describes the format.
+
+An OSError other than a missing file passes through: a disk that cannot be read says nothing of the checkpoint.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+import shutil
+import stat
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import datetime
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from nbenv._base.frozen import Frozen
+from nbenv._checkpoints.folder.cut_files import Flaw, is_cut_short, read_json
+from nbenv._checkpoints.trainers import trainer_files
+from nbenv._machine.facts import WEIGHTS_SUFFIXES, Saved
+from nbenv._project.saving.refusals import plain_content
+
+OWN = "nbenv-"  # how the names of our own files in a checkpoint begin
+MANIFEST = "nbenv-manifest.json"
+FORMAT = 1
+_NAME = re.compile(r"checkpoint-([0-9]+)")
+_STATE_FILE = re.compile(rf"{OWN}(state\.pt|state\.pkl|array-[0-9]+\.npy|shards|gradients|random\.json|run\.json)")
+# Only a checkpoint of ours or of Trainer's has one of these.
+_TRACES = (OWN, *trainer_files.TRAINER_TRACES)
+_UNKNOWN = f"it has neither {MANIFEST} nor Trainer's {trainer_files.TRAINER_STATE}"
+
+
+class Checkpoint(Frozen):
+    """One whole checkpoint. It is also the path of its folder, wherever a path is taken.
+
+    >>> checkpoint = env.checkpoints({"losses": [0.5]}).save(1, metric=0.5)
+    >>> checkpoint.step, checkpoint.metric, checkpoint.path.name
+    (1, 0.5, 'checkpoint-1')
+    """
+
+    path: Path
+    step: int
+    metric: float | None = None
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+
+class Manifest(NamedTuple):
+    """What a checkpoint says of itself. One that nbenv 0.2 wrote has no checksums, run or config."""
+
+    metric: float | None
+    best: str | None  # "min" or "max"
+    files: Mapping[str, int] = MappingProxyType({})  # the sizes
+    checksums: Mapping[str, str] = MappingProxyType({})  # of nbenv's own files
+    time: float = 0.0
+    run: str = ""
+    earlier_runs: Mapping[str, int] = MappingProxyType({})  # those that `run` went on from, each with the step
+    config: Mapping[str, Any] | None = None
+
+
+def name_of(step: int) -> str:
+    return f"checkpoint-{step}"
+
+
+def newest_first(folder: Path, names: Iterable[str] | None = None) -> list[tuple[int, Path]]:
+    """Lists the step and the path of all that is named like a checkpoint."""
+    try:
+        matches = map(_NAME.fullmatch, os.listdir(folder) if names is None else names)
+    except FileNotFoundError:
+        return []
+    return sorted(((int(match[1]), folder / match[0]) for match in matches if match), reverse=True)
+
+
+def own_paths(folder: Path) -> list[Path]:
+    """Lists the files and folders that nbenv, and not the user, has written in a checkpoint."""
+    return [path for top in folder.glob(f"{OWN}*") for path in (top, *top.rglob("*"))]
+
+
+def remove_state(folder: Path) -> None:
+    """Removes the files of a state that were copied or linked from an older checkpoint into an unfinished one.
+
+    Writing through a link would damage the older checkpoint, and a file that is not written anew would be restored.
+    """
+    for path in list(folder.glob(f"{OWN}*")):
+        if not _STATE_FILE.fullmatch(path.name):
+            continue
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+def write_manifest(folder: Path, step: int, manifest: Manifest) -> None:
+    """Writes a manifest, with the present time and the sizes of the folder's files."""
+    sizes = {
+        path.relative_to(folder).as_posix(): status.st_size
+        for path, status in plain_content(folder)
+        if stat.S_ISREG(status.st_mode) and path != folder / MANIFEST
+    }
+    metric, now = manifest.metric, time.time()
+    fields = {
+        "format": FORMAT,
+        "step": step,
+        "metric": metric if metric is None or math.isfinite(metric) else str(metric),  # JSON has no NaN
+        "best": manifest.best,
+        "saved": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(now)),
+        "time": now,
+        "run": manifest.run,
+        "earlier_runs": dict(manifest.earlier_runs),
+        "config": manifest.config,
+        "files": sizes,
+        "checksums": dict(manifest.checksums),
+    }
+    (folder / MANIFEST).unlink(missing_ok=True)  # the block may have copied or linked an older checkpoint's
+    (folder / MANIFEST).write_text(json.dumps(fields, indent=1) + "\n")
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    """Reads a checkpoint's manifest. Returns None unless it is ours, in a format that this release knows."""
+    try:
+        return _read_manifest(folder)
+    except (Flaw, FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def examine(step: int, folder: Path) -> Saved:
+    """Finds a checkpoint's metric, or its flaw. It goes by sizes, and reads no large file."""
+    try:
+        names = os.listdir(folder)
+        if MANIFEST in names:
+            return Saved(folder, step, _examine_ours(folder))
+        if trainer_files.TRAINER_STATE in names:
+            return Saved(folder, step, trainer_files.examine_trainers(folder, step, names))
+        return Saved(folder, step, flaw=_UNKNOWN if names else "it is empty")
+    except Flaw as flaw:
+        return Saved(folder, step, flaw=str(flaw))
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
+        missing = Path(error.filename)
+        flaw_ = "it is not a folder" if missing == folder else f"{os.path.relpath(missing, folder)} is missing"
+        return Saved(folder, step, flaw=flaw_)
+
+
+def saved_at(checkpoint: Path) -> float:
+    """The time of a save, from the manifest if there is one, since a copy has a new time on disk."""
+    manifest = read_manifest(checkpoint)
+    return manifest.time if manifest and manifest.time else checkpoint.lstat().st_mtime
+
+
+def worth_reporting(folder: Path, names: list[str]) -> Iterator[Saved | None]:
+    """Yields the newest whole checkpoint, and torn ones that are newer.
+
+    It yields None for whatever else it has looked at, so that the caller can stop at any time.
+    """
+    strangers = []  # which may be whole checkpoints of some other program, unless they lie among known ones
+    for step, path in newest_first(folder, names):
+        saved = examine(step, path)
+        if saved.flaw and not _has_traces(path):
+            strangers.append(saved)
+            yield None
+            continue
+        yield from strangers
+        strangers.clear()
+        yield saved
+        if not saved.flaw:
+            break
+
+
+def files_cut_short(folder: Path, names: list[str]) -> Iterator[Saved | None]:
+    """Yields the files of weights that are cut short, and None for each that is not."""
+    for name in sorted(names, key=lambda name: (len(name), name), reverse=True):
+        if name.endswith(WEIGHTS_SUFFIXES) and not name.startswith(".") and os.path.isfile(folder / name):
+            yield Saved(folder / name, flaw="it is cut short") if is_cut_short(folder / name) else None
+
+
+def _has_traces(folder: Path) -> bool:
+    names = os.listdir(folder) if folder.is_dir() else ["a file"]
+    return not names or any(name.startswith(_TRACES) for name in names)
+
+
+def _read_manifest(folder: Path) -> Manifest:
+    fields = read_json(folder / MANIFEST)
+    try:
+        if fields["format"] > FORMAT:
+            raise Flaw(f"its format, {fields['format']}, needs a newer nbenv")
+        return Manifest(
+            metric=None if fields.get("metric") is None else float(fields["metric"]),
+            best=fields["best"] if fields.get("best") in ("min", "max") else None,
+            files={name: int(size) for name, size in fields["files"].items()},
+            checksums={name: str(checksum) for name, checksum in fields.get("checksums", {}).items()},
+            time=_time_in(fields),
+            run=str(fields.get("run", "")),
+            earlier_runs={run: int(step) for run, step in fields.get("earlier_runs", {}).items()},
+            config=None if fields.get("config") is None else dict(fields["config"]),
+        )
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
+        raise Flaw(f"{MANIFEST} is damaged") from None
+
+
+def _time_in(fields: Mapping[str, Any]) -> float:
+    if "time" in fields or "saved" not in fields:
+        return float(fields.get("time", 0))
+    return datetime.fromisoformat(fields["saved"].replace("Z", "+00:00")).timestamp()
+
+
+def _examine_ours(folder: Path) -> float | None:
+    manifest = _read_manifest(folder)
+    for name, size in manifest.files.items():
+        if (found := (folder / name).stat().st_size) != size:
+            raise Flaw(f"{name} has {found:,} bytes instead of {size:,}")
+    return manifest.metric

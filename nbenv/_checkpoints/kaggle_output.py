@@ -1,0 +1,173 @@
+"""A project's earlier output, which Kaggle attaches as a read-only input: finds it, and copies what resuming needs."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from nbenv._base.system import System
+from nbenv._machine.facts import Platform
+from nbenv._machine.report_records import Paths
+
+_PLACES = ("*", "notebooks/*/*", "kernels/*/*", "datasets/*", "datasets/*/*")  # of an input, below the input folder
+_PACKED = "_output_.zip"  # Kaggle packs an output that has many files
+_RECORD = ".nbenv"
+_JOURNALS = f"{_RECORD}/runs"
+_BROUGHT = f"{_RECORD}/brought-in"  # names the outputs that have been brought in, one on each line
+
+
+class Output(NamedTuple):
+    place: Path  # the project's folder there, or the zip that holds it
+    inside: str | None = None  # how the names of the project's files begin in that zip
+
+    @property
+    def journals(self) -> list[Path]:
+        return [self.place / _JOURNALS] if self.inside is None else []
+
+
+class Brought(NamedTuple):
+    """What came in, relative to the project, and what stayed behind since the project has its name already."""
+
+    checkpoints: list[Path]
+    files: list[Path]
+    left: list[Path]
+
+
+def find_outputs(paths: Paths, platform: Platform) -> list[Output]:
+    """Finds the inputs that hold this project, at the place where it lies in an output."""
+    if not (platform.input_folder and platform.default_root and paths.project.is_relative_to(platform.default_root)):
+        return []
+    name = paths.project.relative_to(platform.default_root)
+    found = []
+    for top in sorted({top for place in _PLACES for top in Path(platform.input_folder).glob(place)}):
+        # Any dataset may have a folder of checkpoints, but hardly below a project's name.
+        if (top / name / _JOURNALS).is_dir() or (name.parts and _has_model_and_more(top / name)):
+            found.append(Output(top / name))
+        elif (top / _PACKED).is_file() and (packed := _find_in_zip(top / _PACKED, name)):
+            found.append(packed)
+    return list(dict.fromkeys(found))
+
+
+def was_brought_in(output: Output, paths: Paths) -> bool:
+    return _fingerprint(output, paths) in (System().read(str(paths.project / _BROUGHT)) or "").splitlines()
+
+
+def bring_in(output: Output, paths: Paths) -> Brought:
+    """Copies each folder's newest and best checkpoint, the model folder's other files, the logs and the journals.
+
+    It overwrites nothing, and each file or checkpoint appears whole or not at all. Raises OSError.
+    """
+    brought = Brought([], [], [])
+    with _opened(output, paths) as source:
+        for folder in (paths.model, paths.logs, paths.project / _JOURNALS):
+            name = folder.relative_to(paths.project)
+            for path in _needed(source / name, folder, has_checkpoints=folder == paths.model):
+                name = path.relative_to(source)
+                if not _copy(path, paths.project / name):
+                    brought.left.append(name)
+                else:
+                    (brought.checkpoints if path.is_dir() else brought.files).append(name)
+    (paths.project / _RECORD).mkdir(exist_ok=True)
+    with (paths.project / _BROUGHT).open("a", encoding="utf-8") as file:
+        print(_fingerprint(output, paths), file=file)
+    return brought
+
+
+def _has_model_and_more(project: Path) -> bool:
+    model = project / "model"
+    return model.is_dir() and ((project / "logs").is_dir() or any(model.rglob("checkpoint-*")))
+
+
+def _find_in_zip(packed: Path, name: Path) -> Output | None:
+    import zipfile
+
+    inside = "".join(f"{part}/" for part in name.parts)
+    marks = (f"{inside}{_JOURNALS}/", *([f"{inside}model/"] if inside else []))
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(packed) as archive:
+        if any(member.startswith(marks) for member in archive.namelist()):
+            return Output(packed, inside)
+    return None
+
+
+def _fingerprint(output: Output, paths: Paths) -> str:
+    """Tells an output from a later version of it, which is attached at the same place."""
+    model = paths.model.relative_to(paths.project)
+    if output.inside is None:
+        content: object = [System().listdir(str(output.place / folder))[-1:] for folder in (_JOURNALS, model)]
+    else:
+        content = output.place.stat().st_size
+    return ascii((str(output.place), str(model), content))
+
+
+@contextmanager
+def _opened(output: Output, paths: Paths) -> Iterator[Path]:
+    """Yields the project's folder in an output. From a zip, its part is first unpacked to the scratch folder."""
+    if output.inside is None:
+        yield output.place
+        return
+    import zipfile
+
+    folders = (paths.model, paths.logs, paths.project / _JOURNALS)
+    wanted = tuple(f"{output.inside}{folder.relative_to(paths.project).as_posix()}/" for folder in folders)
+    with tempfile.TemporaryDirectory(dir=paths.scratch) as unpacked:
+        try:
+            with zipfile.ZipFile(output.place) as archive:
+                archive.extractall(unpacked, [name for name in archive.namelist() if name.startswith(wanted)])
+        except zipfile.BadZipFile as error:
+            raise OSError(f"it is damaged ({error})") from error
+        yield Path(unpacked, output.inside)
+
+
+def _needed(source: Path, target: Path, *, has_checkpoints: bool) -> Iterator[Path]:
+    """Yields the files and the checkpoints below `source` that resuming may need. What was set aside stays behind."""
+    from nbenv._checkpoints.folder.manifest import newest_first
+
+    if not source.is_dir():
+        return
+    checkpoints = {path for _, path in newest_first(source)} if has_checkpoints else set()
+    if checkpoints:
+        yield from _checkpoints_needed(source, target)
+    for path in sorted(set(source.iterdir()) - checkpoints):
+        if path.name.startswith(".") or ".earlier-" in path.name:
+            continue
+        if path.is_dir() and not path.is_symlink():
+            yield from _needed(path, target / path.name, has_checkpoints=has_checkpoints)
+        elif path.is_file():
+            yield path
+
+
+def _checkpoints_needed(source: Path, target: Path) -> list[Path]:
+    """Chooses the best checkpoint and then the newest, unless the project has got further already."""
+    from nbenv._checkpoints.folder.manifest import examine, newest_first, read_manifest
+    from nbenv._checkpoints.folder.rotation import best_of
+
+    found = [examine(step, path) for step, path in newest_first(source)]
+    whole = [saved for saved in found if not saved.flaw]
+    newest = (whole or found)[0]  # with none that is whole, restore() gets to say so, and does not start afresh
+    best = best_of(whole, read_manifest(newest.path))
+    reached = max((step for step, _ in newest_first(target)), default=-1)
+    chosen = dict.fromkeys(saved for saved in (best, newest) if saved)
+    return [saved.path for saved in chosen if (saved.step or 0) >= reached]
+
+
+def _copy(source: Path, target: Path) -> bool:
+    """Copies a file or a folder, but not its being read-only. Returns False if something has its name."""
+    if os.path.lexists(target) or any(parent.is_file() for parent in target.parents):
+        return False
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".nbenv-copy-", dir=target.parent) as work:
+        copy = Path(work, target.name)
+        for path in (source, *sorted(source.rglob("*"))) if source.is_dir() else (source,):
+            if path.is_dir():
+                (copy / path.relative_to(source)).mkdir()
+            else:
+                shutil.copyfile(path, copy / path.relative_to(source))
+        if os.path.lexists(target):  # another rank, or a logger, has been quicker
+            return False
+        os.rename(copy, target)
+    return True

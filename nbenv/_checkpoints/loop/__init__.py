@@ -1,0 +1,1 @@
+"""A wrapped loop: its position, what it reads, and when it is saved."""

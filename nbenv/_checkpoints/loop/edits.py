@@ -1,0 +1,160 @@
+"""Notices that a cell has been edited since its checkpoint: it compares the objects, as they looked when new."""
+
+from __future__ import annotations
+
+import json
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nbenv._base.log import failing_alone
+from nbenv._checkpoints.loop.object_settings import KIND, Settings, describe, has_scheduler, rates
+
+_MOST_TOLD = 6
+_ABSENT = "absent"
+
+
+class KnownObject:
+    """What is remembered of one object of a state, for as long as it lives."""
+
+    def __init__(self, name: str, settings: Settings) -> None:
+        self.name, self._settings = name, settings
+        self.is_surely_new = True
+        self.is_used = False  # it has been saved, restored or trained in a loop
+        self.rates: dict[str, float] = {}  # an optimizer's, by part, as nbenv last saw them
+        self.are_rates_final = False  # nothing has trained since
+
+    def note_rates(self, value: object, *, is_final: bool) -> None:
+        self.rates, self.are_rates_final = rates(self.name, value), is_final
+
+    def settings(self, name: str) -> Settings:
+        """How it looked when it was first seen, under the name that it has in this state."""
+        return {name + part.removeprefix(self.name): values for part, values in self._settings.items()}
+
+
+class KnownObjects:
+    """The objects that this process has given to `env.checkpoints()`. It keeps none of them alive."""
+
+    def __init__(self) -> None:
+        self._by_id: weakref.WeakValueDictionary[int, KnownObject] = weakref.WeakValueDictionary()
+        self._container_ids: set[int] = set()
+
+    def meet(self, name: str, value: object) -> KnownObject:
+        """Returns the record of an object, and describes the object if it is new.
+
+        The caller must hold the record for no longer than it holds the object, since an id is used again.
+        """
+        if known := self._by_id.get(id(value)):
+            return known
+        known = self._by_id[id(value)] = KnownObject(name, _described(name, value))
+        known.note_rates(value, is_final=False)
+        try:
+            weakref.finalize(value, lambda record: None, known)  # which keeps the record while the object lives
+        except TypeError:  # a list or a dict cannot be followed, so one with a familiar id may be an old one
+            known.is_surely_new = id(value) not in self._container_ids
+            known.is_used = not known.is_surely_new and isinstance(value, list) and bool(value)
+            self._container_ids.add(id(value))
+        return known
+
+
+class Edit(NamedTuple):
+    part: str
+    setting: str
+    before: str
+    now: str
+    is_in_force: bool  # restoring has left it as the cell has it
+
+
+def find_edits(began: Settings, known: Mapping[str, KnownObject], restored: Mapping[str, Any]) -> list[Edit]:
+    """Compares the settings that a run began with to those of the objects, into which it has just been restored."""
+    edits = []
+    for name, value in restored.items():
+        after = _described(name, value, as_built=False)
+        for part, setting, before, now in _differences(_parts_of(name, began), known[name].settings(name)):
+            in_force = after.get(part, {}).get(setting, _ABSENT)
+            # What the run itself changes may only be further on, in a list or a dict that has been used before.
+            if known[name].is_surely_new or in_force == before:
+                edits.append(Edit(part, setting, before, now, is_in_force=in_force == now))
+    return edits
+
+
+def rates_set_by_hand(known: Mapping[str, KnownObject], objects: Mapping[str, Any]) -> dict[str, float]:
+    """Finds the learning rates that have changed since nbenv saw them, where no scheduler can have done it."""
+    return {
+        part: rate
+        for name, value in objects.items()
+        for part, rate in rates(known[name].name, value).items()
+        if rate != known[name].rates.get(part, rate) and (known[name].are_rates_final or not has_scheduler(objects))
+    }
+
+
+def overridden_rates(set_by_hand: Mapping[str, float], known: Mapping[str, KnownObject]) -> list[Edit]:
+    """Lists those of the rates that a restore has just changed back."""
+    restored = {part: rate for each in known.values() for part, rate in each.rates.items()}
+    return [
+        Edit(part, "lr", f"{restored[part]:.7g}", f"{rate:.7g}", is_in_force=False)
+        for part, rate in set_by_hand.items()
+        if restored.get(part, rate) != rate
+    ]
+
+
+def settings_in_force(began: Settings, mine: Settings, edits: list[Edit]) -> Settings:
+    """Returns the settings of the run from here on: the cell's, but for those that the checkpoint has overridden."""
+    settings = {part: dict(values) for part, values in mine.items()}
+    in_force = {(edit.part, edit.setting) for edit in edits if edit.is_in_force}
+    for part, values in settings.items():
+        kept = {key: text for key, text in began.get(part, {}).items() if (part, key) not in in_force}
+        values.update({key: text for key, text in kept.items() if key in values})
+    return settings
+
+
+def edits_warning(edits: list[Edit], checkpoint: Path, *, has_config: bool) -> str:
+    lines = [f"this cell differs from the run that saved {checkpoint}."]
+    for edit in edits[:_MOST_TOLD]:
+        what = edit.part if edit.setting in (KIND, "value") else f"{edit.part}: {edit.setting}"
+        force = "Yours is in force from here on" if edit.is_in_force else "The checkpoint's is in force, not yours"
+        lines.append(f"  {what} was {edit.before}, and is now {edit.now}. {force}.")
+    if len(edits) > _MOST_TOLD:
+        lines.append(f"  {len(edits) - _MOST_TOLD} more settings differ.")
+    if any(edit.setting == "lr" for edit in edits):
+        lines.append("To change the rate of this same run, set it inside the loop.")
+    entry = _config_entry(edits[0])
+    how = f"add `{entry}` to its config" if has_config else f"give env.checkpoints() `config={{{entry}}}`"
+    lines.append(
+        f"For a new experiment, {how}, or call `checkpoints.start_over()` first. Then build the objects again. "
+        "Neither deletes anything."
+    )
+    return "\n".join(lines)
+
+
+def _config_entry(edit: Edit) -> str:
+    key, value = edit.part if edit.setting in (KIND, "value") else edit.setting.strip("'"), edit.now.strip("'")
+    with suppress(ValueError):
+        return f"{json.dumps(key)}: {json.loads(value)!r}"
+    return f"{json.dumps(key)}: {json.dumps(value)}"
+
+
+def _described(name: str, value: object, *, as_built: bool = True) -> Settings:
+    with failing_alone(f"Describing {name}"):
+        return describe(name, value, as_built=as_built)
+    return {}
+
+
+def _parts_of(name: str, settings: Settings) -> Settings:
+    return {part: each for part, each in settings.items() if part == name or part.startswith((f"{name}.", f"{name}["))}
+
+
+def _differences(before: Settings, now: Settings) -> Iterator[tuple[str, str, str, str]]:
+    """Yields the part, the setting, and its two values, for each that differs.
+
+    Only what both have is compared, since a library's next release adds settings. A layer may come or go.
+    """
+    for part in {**before, **now} if before and now else ():
+        old, new = before.get(part, {}), now.get(part, {})
+        kinds = old.get(KIND, _ABSENT), new.get(KIND, _ABSENT)
+        if kinds[0] == kinds[1]:
+            yield from ((part, key, old[key], new[key]) for key in old if new.get(key, old[key]) != old[key])
+        elif _ABSENT not in kinds or not part.endswith("]"):  # a list of objects may grow as the run goes
+            yield part, KIND, *kinds

@@ -1,0 +1,190 @@
+"""Saves and restores a run in the middle of its loops: in the background, on every rank, and with its gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from nbenv._base.system import System
+from nbenv._base.words import GIB, MIB, size
+from nbenv._checkpoints.folder import manifest as stored
+from nbenv._checkpoints.folder.manifest import Checkpoint
+from nbenv._checkpoints.loop import mid_step, object_settings, random_sources
+from nbenv._checkpoints.loop.mid_step import MidStep
+from nbenv._checkpoints.messages import say, tell, warn
+from nbenv._checkpoints.ranks import current_ranks, own_rank
+from nbenv._checkpoints.resumer import Loaded, Resumer, does_not_fit
+from nbenv._checkpoints.state.packing import Packed, pack_snapshot, unpack_into
+from nbenv._checkpoints.state.snapshot import Snapshot
+from nbenv._checkpoints.state.state import State
+from nbenv._checkpoints.state.state_errors import Damaged, Misfit
+from nbenv._checkpoints.state.walk import is_stateful
+from nbenv._machine.hardware import ram
+from nbenv._machine.report_records import NbenvError
+from nbenv._session import current_session
+
+_RAM_KEPT_FREE = GIB
+_LARGEST_OWN_VALUE = MIB  # it passes through the ranks' key-value store
+_LONGEST_WAIT_FOR_A_STEP = 256  # passes
+
+
+class Keeper:
+    """Saves and restores for one outermost loop. `on_written` is called on the thread of a background save."""
+
+    def __init__(self, resumer: Resumer, on_written: Callable[[], None]) -> None:
+        self._resumer, self._on_written = resumer, on_written
+        self._objects = resumer.state.objects
+        self._mid_step = MidStep(self._objects)
+        self.ranks = current_ranks()
+        self.saved_step: int | None = None  # of the last checkpoint that is on disk
+        self._last_places: dict[str, Any] | None = None
+        self._buffered = self._passes_waited = 0
+
+    # Generators
+
+    def capture_generators(self) -> dict[str, Any]:
+        started = current_session().framework_notes.started.values()
+        return random_sources.capture(self._objects, {trial.backend or "" for trial in started})
+
+    def put_back_generators(self, captured: dict[str, Any]) -> None:
+        random_sources.put_back(self._objects, captured)
+
+    # Restoring
+
+    def place_in(self, loaded: Loaded) -> dict[str, Any] | None:
+        """Returns this rank's place in a checkpoint, or None if no loop saved it."""
+        places: dict[str, Any] | None = loaded.run.get("loop")
+        if not places:
+            return None
+        self._last_places, count = places, self.ranks.count if self.ranks else 1
+        if len(places) != count and not own_rank() and self._resumer.is_new_topic("ranks"):
+            warn(
+                f"The checkpoint is from {len(places)} ranks, and this run has {count}, so it will not be the same run."
+            )
+        place: dict[str, Any] = places.get(str(own_rank()), places["0"])
+        return place
+
+    def put_back_the_rest(self, checkpoint: Path, place: dict[str, Any]) -> None:
+        """Restores what only a loop saves."""
+        try:
+            object_settings.change_again(self._objects, place["changed"])
+            self._mid_step.put_back(checkpoint, place["mid_step"])
+            for name, packed in place["own_values"].items():
+                if name in self._objects:
+                    unpack_into({name: self._objects[name]}, packed)
+        except (Misfit, Damaged) as misfit:
+            raise does_not_fit(checkpoint, misfit) from misfit.__cause__
+
+    def put_back_all(self, checkpoint: Path, place: dict[str, Any]) -> None:
+        """Reads a checkpoint once more, and restores it. Keeping it from the first time would double the RAM."""
+
+        def load() -> Loaded:
+            try:
+                return self._resumer.load(checkpoint)
+            except Damaged as damage:
+                raise NbenvError(f"{checkpoint} has changed while the loop was resuming: {damage}.") from damage
+
+        self._resumer.put_back(checkpoint, self._resumer.folder.watched(load), place)
+        self.put_back_the_rest(checkpoint, place)
+
+    # Saving
+
+    def gather(self, place: str, value: object = None) -> list[Any]:
+        return self.ranks.gather(place, value) if self.ranks else [value]
+
+    def is_good_moment(self, step: int, *, can_wait: bool) -> bool:
+        """Whether to save now. It is better to wait while gradients are being accumulated out of our sight."""
+        prints = self.gather(f"about to save step {step}", repr(self._mid_step.fingerprint()) if self.ranks else "")
+        is_exact = len(set(prints)) == 1 and not mid_step.accelerate_is_accumulating()
+        self._passes_waited += 1
+        if not is_exact and can_wait and self._passes_waited < _LONGEST_WAIT_FOR_A_STEP:
+            return False
+        if not is_exact and not own_rank() and self._resumer.is_new_topic("accumulating"):
+            warn(
+                f"Step {step} is saved while accelerate or DDP's no_sync() is accumulating gradients, so the first "
+                "update after a resume from it will differ from an unbroken run's."
+            )
+        self._passes_waited = 0
+        return True
+
+    def save(self, step: int, metric: float | None, place: dict[str, Any], *, wait: bool) -> None:
+        """Saves the run. Unless it must `wait`, it returns once the state has been copied, if there is room.
+
+        The last save must have ended, since its buffers are used again.
+        """
+        resumer, store = self._resumer, current_session().store
+        snapshots = {"": resumer.state.snapshot()}
+        if gradients := self._mid_step.snapshot():
+            snapshots[mid_step.FOLDER] = gradients
+        place = {**place, "mid_step": self._mid_step.describe(), "own_values": self._own_values()}
+        place["changed"] = object_settings.changed_by_the_run(self._objects, resumer.settings)
+        gathered = self.gather(f"saving step {step}", [place, snapshots[""].capture_generators()])
+        places, random = ({str(rank): each[part] for rank, each in enumerate(gathered)} for part in (0, 1))
+        self._last_places, content = places, resumer.content(snapshots, random, places)
+        checkpoint = Checkpoint(path=resumer.folder.path / stored.name_of(step), step=step, metric=metric)
+
+        def write() -> Callable[[], None]:
+            notes = resumer.write(checkpoint, content)
+            self.saved_step = step
+            return partial(tell, notes)
+
+        if own_rank():
+            for snapshot in snapshots.values():
+                resumer.write_own_part(snapshot, step)
+        elif not wait and self._detach(snapshots.values()):
+            store.save_in_background(partial(self._write_in_background, write))
+        else:
+            write()()
+        if wait:  # so that no rank exits, or looks for this checkpoint, before it is there
+            self.gather(f"waiting for step {step} to be saved")
+
+    def places_for_a_later_save(self) -> dict[str, Any] | None:
+        """Returns the last places without what only a loop writes, so that `save()` can keep them."""
+        return self._last_places and {
+            rank: {**place, "mid_step": {**place["mid_step"], "gradients": []}, "own_values": {}}
+            for rank, place in self._last_places.items()
+        }
+
+    def release_buffers(self) -> None:
+        self._resumer.state.release_buffers()
+        self._mid_step.state.release_buffers()
+        self._buffered = 0
+
+    def _write_in_background(self, write: Callable[[], Callable[[], None]]) -> Callable[[], None]:
+        try:
+            return write()
+        finally:
+            if self._buffered > ram.free_ram(System()) / 4:  # the run may need it before the next save does
+                self.release_buffers()
+            self._on_written()
+
+    def _detach(self, snapshots: Iterable[Snapshot]) -> bool:
+        """Copies the snapshots to RAM, if that leaves plenty. Workers that were forked may keep the old copy too."""
+        snapshots = list(snapshots)
+        if any(snapshot.is_sharded for snapshot in snapshots):
+            return False
+        needed = sum(snapshot.nbytes for snapshot in snapshots)
+        if needed + self._buffered > MIB and 2 * needed + self._buffered + _RAM_KEPT_FREE > ram.free_ram(System()):
+            self.release_buffers()
+            if self._resumer.is_new_topic("room"):
+                say("There is too little free RAM for a copy of the state, so the loop waits while it is saved.")
+            return False
+        for snapshot in snapshots:
+            snapshot.detach()
+        self._buffered += needed
+        return True
+
+    def _own_values(self) -> dict[str, Packed]:
+        """Packs the lists, dicts and arrays of the state, in which one rank may have other values than the next."""
+        values = {}
+        for name, value in self._objects.items() if self.ranks else ():
+            if is_stateful(value) or (snapshot := State({name: value}).snapshot()).is_sharded:
+                continue
+            packed = pack_snapshot(snapshot) if snapshot.nbytes <= _LARGEST_OWN_VALUE else None
+            if packed and sum(map(len, packed.values())) <= 2 * _LARGEST_OWN_VALUE:
+                values[name] = packed
+            elif self._resumer.is_new_topic(f"rank 0's {name}"):
+                say(f"{name!r} is over {size(_LARGEST_OWN_VALUE)}, so a resume will give every rank that of rank 0.")
+        return values if own_rank() else {}

@@ -1,0 +1,303 @@
+"""Describes how a run's objects are set up, so that an edit can be noticed. It reads no weights, and calls nothing."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from itertools import islice, repeat
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
+
+from nbenv._base.modules import is_a
+from nbenv._base.redaction import is_secret_name, mask_secrets
+from nbenv._checkpoints.state.class_handlers import attributes_of, is_record
+from nbenv._checkpoints.state.walk import PLAIN
+
+Settings = dict[str, dict[str, str]]  # by part, such as "optimizer" or "model.fc1", and then by the setting's name
+Part = tuple[str, dict[str, str]]
+
+KIND = "class"  # the setting that says what a layer, an optimizer or a scheduler is
+_DEPTH = 4  # of containers
+_MOST_ITEMS = 200
+_LONGEST_LIST = 16
+_LONGEST_TEXT = 80
+# These differ from one run to the next though nothing has been edited.
+_NOT_SETTINGS = r"training|built|name|(.*_)?(id|uuid|pid|time|timestamp|date|start|started|host|device|path|dir)"
+_DEVICES = r"(cpu|cuda|mps|xla|xpu|gpu|tpu)(:\d+)?"
+_SCHEDULERS_COUNTERS = ("last_epoch", "best", "num_bad_epochs", "cooldown_counter", "T_cur", "T_i", "verbose")
+# These choose how torch computes a step, and are often picked by the device.
+_OPTIMIZERS_SWITCHES = ("params", "param_names", "foreach", "fused", "capturable", "differentiable", "initial_lr")
+
+
+def describe(name: str, value: object, *, as_built: bool = True) -> Settings:
+    """Lists the settings of one object of a state.
+
+    `as_built` asks for the rate that an optimizer was made with, even if training has moved it since.
+    """
+    return {part: settings for part, settings in _parts(name, value, as_built, _DEPTH) if settings}
+
+
+def lacking_a_scheduler(objects: Mapping[str, Any]) -> list[str]:
+    """Names the torch optimizers that have had a scheduler which is not in the state."""
+    found = contents(objects)
+    held = [value for _, each in found for value in (each, *_attributes(each).values())]
+    scheduled = [unwrapped(value).optimizer.param_groups for value in held if _is_scheduler(unwrapped(value))]
+    return [
+        name
+        for name, value in found
+        if is_a(value, "torch.optim", "Optimizer")
+        and any("initial_lr" in group for group in value.param_groups)
+        and not any(groups is value.param_groups for groups in scheduled)
+    ]
+
+
+def changed_by_the_run(objects: Mapping[str, Any], as_new: Settings) -> dict[str, dict[str, Any]]:
+    """Finds the numbers and switches of torch's layers that are no longer as they were built, such as a dropout's."""
+    changed: dict[str, dict[str, Any]] = {}
+    for part, layer in _all_torch_layers(objects):
+        for key, value in _layers_values(layer).items():
+            can_be_set = key == "requires_grad" or type(value) in (bool, int, float)
+            if can_be_set and as_new.get(part, {}).get(key) not in (None, _spell(value)):
+                changed.setdefault(part, {})[key] = value
+    return changed
+
+
+def change_again(objects: Mapping[str, Any], changed: Mapping[str, Mapping[str, Any]]) -> None:
+    """Gives the layers what `changed_by_the_run` found."""
+    for part, layer in _all_torch_layers(objects) if changed else ():
+        for key, value in changed.get(part, {}).items():
+            if key != "requires_grad":
+                setattr(layer, key, value)
+                continue
+            flags = value if isinstance(value, list) else repeat(value)
+            for parameter, flag in zip(layer.parameters(recurse=False), flags, strict=False):
+                parameter.requires_grad = flag
+
+
+def _all_torch_layers(objects: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in contents(objects):
+        yield from _torch_layers(name, value, set()) if is_a(value, "torch.nn", "Module") else ()
+
+
+def has_scheduler(objects: Mapping[str, Any]) -> bool:
+    """Whether anything may be moving the rate of one of the state's torch optimizers."""
+    found = [unwrapped(value) for _, value in contents(objects)]
+    return any(map(_is_scheduler, found)) or bool(lacking_a_scheduler(objects))
+
+
+def rates(name: str, value: Any) -> dict[str, float]:
+    """Reads the present learning rate of each group of a torch optimizer. Anything else has none."""
+    groups = value.param_groups if is_a(value, "torch.optim", "Optimizer") else ()
+    found = {_group_name(name, number): _number(group.get("lr")) for number, group in enumerate(groups)}
+    return {part: rate for part, rate in found.items() if isinstance(rate, (int, float))}
+
+
+def _group_name(name: str, number: int) -> str:
+    return f"{name}.param_groups[{number}]" if number else name
+
+
+def contents(objects: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """Lists the objects of a state by name, with those that they hold."""
+    return [each for name, value in objects.items() for each in _contents(name, value, _DEPTH)]
+
+
+def _contents(name: str, value: object, depth: int) -> Iterator[tuple[str, Any]]:
+    yield name, value
+    for step, item in _held_by(value) if depth else ():
+        yield from _contents(name + step, item, depth - 1)
+
+
+def _held_by(value: object) -> list[tuple[str, Any]]:
+    """Lists what a container, a dataclass or a namespace holds, and the models of an object with a `state_dict()`.
+
+    Each comes with the way to it, such as `[0]` or `.model`.
+    """
+    if type(value) in PLAIN or is_model(value):
+        return []
+    if hasattr(type(value), "state_dict"):
+        return [(f".{key}", item) for key, item in _attributes(value).items() if is_model(item)]
+    if is_record(type(value)) and not callable(value):
+        return [(f".{key}", item) for key, item in attributes_of(value).items()]
+    return [(f"[{key!r}]", item) for key, item in _items(value)]
+
+
+def is_model(value: object) -> bool:
+    """Whether it is a module of torch's or of MLX's."""
+    return is_a(value, "torch.nn", "Module") or is_a(value, "mlx.nn", "Module")
+
+
+def _items(value: object) -> Iterator[tuple[Any, Any]]:
+    if isinstance(value, dict) and type(value).__module__ in ("builtins", "collections"):
+        return islice(value.items(), _MOST_ITEMS)
+    return islice(enumerate(value) if type(value) in (list, tuple) else (), _MOST_ITEMS)  # type: ignore[arg-type]
+
+
+def _parts(name: str, value: Any, as_built: bool, depth: int) -> Iterator[Part]:
+    value = unwrapped(value)
+    if is_a(value, "keras", "Layer"):  # on torch it is a Module too
+        yield from _keras_model(name, value)
+    elif is_a(value, "keras", "Optimizer"):
+        yield name, _object(value, {"learning_rate": _number(value._learning_rate), **vars(value)})
+    elif is_a(value, "torch.nn", "Module"):
+        yield from _torch_module(name, value)
+    elif is_a(value, "torch.optim", "Optimizer"):
+        yield from _torch_optimizer(name, value, as_built)
+    elif _is_scheduler(value):
+        yield from _torch_scheduler(name, value)
+    elif is_a(value, "mlx.nn", "Module"):
+        for path, layer in value.named_modules():
+            yield f"{name}.{path}".rstrip("."), _object(layer, {**vars(layer), "settings": layer._extra_repr()})
+    elif is_a(value, "mlx.optimizers", "Optimizer"):
+        schedules = getattr(value, "_schedulers", {})
+        yield name, _object(value, {"learning_rate": _number(value.state.get("learning_rate")), **vars(value)})
+        yield from ((f"{name}.{key}", _function(schedule)) for key, schedule in schedules.items())
+    elif is_a(value, "flax.nnx", "Module"):
+        for path, layer in sys.modules["flax.nnx"].iter_graph(value):
+            if is_a(layer, "flax.nnx", "Module"):
+                yield ".".join(map(str, (name, *path))), _object(layer)
+    elif is_a(transformation := _attributes(value).get("tx"), "optax", "GradientTransformation"):
+        yield name, _function(transformation.update)  # type: ignore[union-attr]  # NNX's optimizer, or a TrainState
+    elif isinstance(value, dict):
+        yield name, _plain_values({repr(key): item for key, item in _items(value) if _is_setting(str(key))})
+    elif isinstance(value, list) and depth == _DEPTH:
+        yield name, _plain_values({"value": value})
+    elif hasattr(type(value), "state_dict") or dataclasses.is_dataclass(value):
+        yield name, {key: text for key, text in _object(value).items() if key != KIND}
+    for step, item in _held_by(value) if depth else ():
+        yield from _parts(name + step, item, as_built, depth - 1)
+
+
+def _torch_module(name: str, module: Any) -> Iterator[Part]:
+    for part, layer in _torch_layers(name, module, set()):
+        settings = _object(layer, _layers_values(layer))
+        yield part, {**settings, KIND: settings[KIND].removeprefix("FSDP")}
+
+
+def _torch_layers(name: str, module: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    if id(module := unwrapped(module)) not in seen:
+        seen.add(id(module))
+        yield name, module
+        for key, child in module.named_children():
+            yield from _torch_layers(f"{name}.{key}", child, seen)
+
+
+def _layers_values(layer: Any) -> dict[str, Any]:
+    own = [parameter.requires_grad for parameter in layer.parameters(recurse=False)]
+    if len(set(own)) > 1:  # as where only the biases are trained
+        return {**vars(layer), "requires_grad": own}
+    return {**vars(layer), **({"requires_grad": own[0]} if own else {})}
+
+
+def _torch_optimizer(name: str, optimizer: Any, as_built: bool) -> Iterator[Part]:
+    groups = optimizer.param_groups
+    for number, group in enumerate(groups):
+        values = {key: _number(value) for key, value in group.items() if key not in _OPTIMIZERS_SWITCHES}
+        if "initial_lr" in group:
+            values["lr"] = _number(group["initial_lr"])
+        elif as_built and optimizer.state:  # it has stepped, so its rate may have been moved by hand
+            values["lr"] = _number(optimizer.defaults.get("lr")) if len(groups) == 1 else ...
+        if "max_momentum" in group:  # a cyclic schedule moves these too
+            values.update(momentum=..., betas=...)
+        yield _group_name(name, number), _object(optimizer, values)
+
+
+def _torch_scheduler(name: str, scheduler: Any) -> Iterator[Part]:
+    values = {key: value for key, value in vars(scheduler).items() if key not in (*_SCHEDULERS_COUNTERS, "base_lrs")}
+    if "milestones" in values:
+        values["milestones"] = sorted(values["milestones"])
+    yield name, _object(scheduler, values)
+    for number, function in enumerate(values.get("lr_lambdas", ())):
+        yield f"{name}.lr_lambdas[{number}]", _function(function)
+    for number, inner in enumerate(vars(scheduler).get("_schedulers", ())):
+        yield from _torch_scheduler(f"{name}[{number}]", inner)
+
+
+def _keras_model(name: str, layer: Any) -> Iterator[Part]:
+    """Describes a model's layers by their place, since Keras numbers their names anew in each run of a cell."""
+    yield name, _object(layer)
+    for number, inner in enumerate(getattr(layer, "layers", ())):
+        yield from _keras_model(f"{name}.layers[{number}]", inner)
+    if optimizer := getattr(layer, "optimizer", None):
+        yield from _parts(f"{name}.optimizer", optimizer, True, 0)
+
+
+def _function(function: object, depth: int = 2 * _DEPTH) -> dict[str, str]:
+    """Finds the numbers in a schedule or an optax transformation: its arguments, and those that it closes over."""
+    values: list[tuple[str, Any]] = []
+    if isinstance(function, functools.partial):
+        values += function.keywords.items()
+    elif isinstance(function, FunctionType):
+        for key, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            try:
+                values.append((key, cell.cell_contents))
+            except ValueError:  # not set yet
+                continue
+        if function.__name__ == "<lambda>":  # each Python compiles in its own way, so only the same one compares
+            numbers = [each for each in function.__code__.co_consts if type(each) in (int, float)]
+            values.append((f"numbers (Python 3.{sys.version_info.minor})", numbers))
+    settings = _plain_values({key: value for key, value in values if not callable(value)})
+    for _, value in values if depth else ():
+        for inner in islice(value, _LONGEST_LIST) if isinstance(value, (tuple, list)) else [value]:
+            for key, text in _function(inner, depth - 1).items():
+                settings[key] = f"{settings[key]}, {text}" if key in settings else text
+    return settings
+
+
+def _object(value: object, values: Mapping[str, Any] | None = None) -> dict[str, str]:
+    values = _attributes(value) if values is None else values
+    settings = {key: each for key, each in values.items() if isinstance(key, str) and _is_setting(key)}
+    return {KIND: type(value).__name__, **_plain_values(settings)}
+
+
+def _plain_values(values: Mapping[str, Any]) -> dict[str, str]:
+    return {key: text for key, value in values.items() if (text := _spell(value)) is not None}
+
+
+def _spell(value: object) -> str | None:
+    """Writes a number, a word, a function's name or a short list of those. Anything else gives None."""
+    if isinstance(value, (FunctionType, BuiltinFunctionType)):
+        return value.__name__
+    if isinstance(value, (list, tuple)):
+        items = [None if isinstance(each, (list, tuple)) else _spell(each) for each in value[: _LONGEST_LIST + 1]]
+        is_plain = 0 < len(items) <= _LONGEST_LIST and None not in items
+        return f"({', '.join(map(str, items))})" if is_plain else None
+    if type(value) is str:
+        is_word = len(value) <= _LONGEST_TEXT and not re.fullmatch(_DEVICES, value) and mask_secrets(value) == value
+        return repr(value) if is_word else None
+    if isinstance(value, float):
+        return f"{value:.7g}"  # as much as a float32 holds
+    return repr(value) if value is None or type(value) in (bool, int) else None
+
+
+def _number(value: Any) -> Any:
+    """Reads a rate that is held in an array or a variable."""
+    return float(value) if getattr(value, "shape", None) == () else value
+
+
+def _is_setting(key: str) -> bool:
+    return not key.startswith("_") and not re.fullmatch(_NOT_SETTINGS, key) and not is_secret_name(key)
+
+
+def _attributes(value: object) -> Mapping[str, Any]:
+    return getattr(value, "__dict__", {})
+
+
+def unwrapped(value: Any) -> Any:
+    """Takes off what torch.compile, DataParallel, DDP and accelerate wrap around an object."""
+    inner = {
+        "OptimizedModule": "_orig_mod",
+        "DataParallel": "module",
+        "DistributedDataParallel": "module",
+        "FullyShardedDataParallel": "module",
+        "AcceleratedOptimizer": "optimizer",
+        "AcceleratedScheduler": "scheduler",
+    }.get(type(value).__name__)
+    return unwrapped(getattr(value, inner)) if inner else value
+
+
+def _is_scheduler(value: object) -> bool:
+    """Whether it steers a torch optimizer. timm's schedulers, and many a user's, have no base class of torch's."""
+    return is_a(_attributes(value).get("optimizer"), "torch.optim", "Optimizer") and hasattr(value, "step")

@@ -1,0 +1,128 @@
+"""Holds back Stop, SIGTERM and SIGUSR1 until the run is saved, and then lets them do what they would have done."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from nbenv._base.log import failing_alone
+from nbenv._checkpoints.messages import say
+from nbenv._session import current_session
+
+_NUMBERS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+_SHORT_PASS = 10.0  # seconds for which Stop will wait
+_FIRST_PASS = 2.0  # the same, while it is not known how long a pass takes
+_MOMENT = 0.01
+
+
+class Signals:
+    """Handles the signals while a loop or a Trainer runs.
+
+    `pause` says how long a pass is expected to take. `is_running` says whether anyone is still going to save.
+    """
+
+    def __init__(
+        self, on_signal: Callable[[], None], pause: Callable[[], float | None], is_running: Callable[[], bool]
+    ) -> None:
+        self.held: list[int] = []
+        self._on_signal, self._pause, self._is_running = on_signal, pause, is_running
+        self._earlier: dict[int, Any] = {}
+        self._patience: threading.Timer | None = None
+
+    def install(self) -> None:
+        """Sets the handlers.
+
+        Only the main thread can have signals. A handler that C code has set could not be put back, so it stays.
+        """
+        for number in _NUMBERS if threading.current_thread() is threading.main_thread() else ():
+            earlier = signal.getsignal(number)
+            if earlier not in (None, self._handle) and not (number == signal.SIGINT and earlier == signal.SIG_IGN):
+                self._earlier[number] = signal.signal(number, self._handle)
+
+    def remove(self) -> None:
+        """Puts the earlier handlers back, but for those that the user has replaced meanwhile."""
+        self.stop_waiting()
+        for number, earlier in self._earlier.items() if threading.current_thread() is threading.main_thread() else ():
+            if signal.getsignal(number) == self._handle:
+                signal.signal(number, earlier)
+                if number == signal.SIGTERM:  # our handler had displaced the run record's
+                    current_session().record().listen_for_sigterm()
+
+    def stop_waiting(self) -> None:
+        """Calls off the time limit on Stop, since the save that it waited for has begun."""
+        if self._patience:
+            self._patience.cancel()
+
+    def deliver(self, *, may_raise: bool = True) -> None:
+        """Removes the handlers, and passes on the signals that were held.
+
+        A finalizer would swallow what a handler raises, so without `may_raise` such a signal comes a moment later.
+        """
+        self.remove()
+        self.held.sort()
+        while self.held:
+            number = self.held.pop()  # Stop is the last, so that its error does not keep SIGTERM back
+            if may_raise or not callable(signal.getsignal(number)):
+                signal.raise_signal(number)
+            else:
+                _send_later(number, _MOMENT)
+
+    def deliver_after_a_save(self, step: int) -> None:
+        """Passes on the signals that were waiting for this save, if any."""
+        if self.held:
+            say(f"Saved step {step}. Run the same code again to go on from there.")
+            self.deliver()
+            self.install()  # the user's handler has let the run go on
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if not self._is_running():
+            self.remove()
+            self._pass_on(number, frame)
+        elif number != signal.SIGINT:
+            self._hold(number)
+        elif number in self.held or ((pause := self._pause()) or 0) > _SHORT_PASS:
+            self.stop_waiting()
+            self.held = [each for each in self.held if each != number]
+            self._pass_on(number, frame)
+        else:
+            self._hold(number)
+            self._patience = _send_later(number, _FIRST_PASS if pause is None else _SHORT_PASS)
+            with failing_alone("Answering Stop"):  # the signal may have come in the middle of a print()
+                say("Stopping once this pass is saved. Press Stop again to stop at once.")
+
+    def _hold(self, number: int) -> None:
+        if number not in self.held:
+            self.held.append(number)
+        if self._earlier[number] == signal.SIG_DFL:  # it will end the process, unless SIGKILL comes first
+            current_session().record().note_signal(signal.Signals(number).name)
+        self._on_signal()
+
+    def _pass_on(self, number: int, frame: FrameType | None) -> None:
+        if callable(earlier := self._earlier[number]):
+            earlier(number, frame)
+        elif earlier == signal.SIG_DFL:
+            signal.signal(number, earlier)
+            signal.raise_signal(number)
+
+
+def was_held_back(stop: KeyboardInterrupt) -> bool:
+    """Whether this is a press of Stop that waited for a save."""
+    return any(frame.f_code is Signals.deliver.__code__ for frame, _ in traceback.walk_tb(stop.__traceback__))
+
+
+def _send_later(number: int, seconds: float) -> threading.Timer:
+    def send() -> None:
+        if os.name == "nt":
+            signal.raise_signal(number)
+        else:  # to the main thread, which this wakes from a sleep
+            signal.pthread_kill(threading.main_thread().ident or 0, number)
+
+    timer = threading.Timer(seconds, send)
+    timer.daemon = True
+    timer.start()
+    return timer

@@ -1,0 +1,108 @@
+"""The ranks of a torch.distributed run. They talk through its key-value store, which needs no device."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from nbenv._machine.devices.launchers import current_rank, is_first
+from nbenv._machine.report_records import NbenvError
+
+_WAIT_SECONDS = 1800.0  # as long as torch's own collective calls wait
+_OFFER_SECONDS, _SHORT_OFFER_SECONDS = 10.0, 0.2  # the second, once a rank has failed to offer
+_LONGEST_NAP = 0.005
+
+
+def own_rank() -> int:
+    """Returns this process's rank, also in a process group that was made by hand, without a launcher's variables."""
+    if group := process_group():
+        return int(group.get_rank())
+    if is_first():
+        return 0
+    return max(1, launched.world if (launched := current_rank()) else 1)
+
+
+def process_group() -> Any:
+    """Returns the module `torch.distributed` if a process group has been started, and else None."""
+    distributed = sys.modules.get("torch.distributed")
+    return distributed if distributed and distributed.is_available() and distributed.is_initialized() else None
+
+
+def shared_store() -> Any:
+    """Returns the key-value store that the ranks of the process group share."""
+    return process_group().distributed_c10d._get_default_store()
+
+
+class Ranks:
+    """The ranks of one outermost loop. Each must make the same calls, in the same order."""
+
+    def __init__(self, group: Any) -> None:
+        self.rank, self.count = int(group.get_rank()), int(group.get_world_size())
+        self._store = shared_store()
+        prefix = f"nbenv/loop/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"  # the store outlives a restart
+        self._prefix = f"{prefix}/{self._store.add(f'{prefix}/count/{self.rank}', 1)}"
+        self._round = 0
+
+    def gather(self, place: str, value: object = None) -> list[Any]:
+        """Waits for every rank, and returns what each gave. `place` says where this rank is, which must be alike."""
+        self._round += 1
+        keys = [f"{self._prefix}/{self._round}/{rank}" for rank in range(self.count)]
+        self._store.set(keys[self.rank], json.dumps([place, value]))
+        nap, deadline = 0.00005, time.monotonic() + _WAIT_SECONDS
+        while not self._store.check(keys):
+            if time.monotonic() > deadline:
+                raise _out_of_step(f"rank {self.rank} has waited {_WAIT_SECONDS / 60:.0f} minutes {place}")
+            time.sleep(nap := min(nap * 1.2, _LONGEST_NAP))
+        places, values = zip(*(json.loads(self._store.get(key)) for key in keys), strict=True)
+        self._store.delete_key(f"{self._prefix}/{self._round - 1}/{self.rank}")  # all have read that one by now
+        for rank, other in enumerate(places):
+            if other != places[0]:
+                raise _out_of_step(f"rank 0 is {places[0]}, and rank {rank} is {other}")
+        return list(values)
+
+
+def current_ranks() -> Ranks | None:
+    """Joins the other ranks for one loop. Returns None unless a process group has several ranks."""
+    group = process_group()
+    return Ranks(group) if group and group.get_world_size() > 1 else None
+
+
+class Exchange:
+    """Brings a value from every rank that saves to rank 0, which waits only a little for each.
+
+    A collective call would hang the run of anyone who saves only `if rank == 0`.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._prefix = f"nbenv/{folder}"
+        self._wait = _OFFER_SECONDS
+
+    def offer(self, step: int, value: object) -> None:
+        if process_group():
+            shared_store().set(f"{self._prefix}/{step}/{own_rank()}", json.dumps(value))
+
+    def collect(self, step: int, value: object) -> dict[str, Any]:
+        """Returns, by rank, this one's value and those that the others have offered in time."""
+        values = {"0": value}
+        if group := process_group():
+            store, deadline = shared_store(), time.monotonic() + self._wait
+            keys = {other: f"{self._prefix}/{step}/{other}" for other in range(1, group.get_world_size())}
+            while keys and not store.check(list(keys.values())) and time.monotonic() < deadline:
+                time.sleep(_LONGEST_NAP)
+            for other, key in keys.items():
+                if store.check([key]):
+                    values[str(other)] = json.loads(store.get(key))
+                    store.delete_key(key)
+            self._wait = _OFFER_SECONDS if len(values) > len(keys) else _SHORT_OFFER_SECONDS
+        return values
+
+
+def _out_of_step(how: str) -> NbenvError:
+    return NbenvError(
+        f"The ranks are out of step: {how}. Every rank must run each wrapped loop, for the same number of passes. "
+        "Leave a loop that only one rank runs unwrapped."
+    )

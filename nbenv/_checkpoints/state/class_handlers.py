@@ -1,0 +1,166 @@
+"""Handlers for values of the user's own classes: named tuples, enums, dataclasses and namespaces.
+
+A file only names the class. It is looked for among those that are defined, and is neither imported nor called.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import sys
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+from nbenv._base.modules import namespace_of
+from nbenv._checkpoints.state.container_handlers import may_fill
+from nbenv._checkpoints.state.key_paths import Place
+from nbenv._checkpoints.state.state_errors import Misfit, require_same_names
+from nbenv._checkpoints.state.walk import Handler, Restorer, Saver
+
+
+def _name_of(value: object) -> list[str]:
+    return [type(value).__module__, type(value).__qualname__]
+
+
+def _class_for(live: Any, name: list[str], fits: Callable[[type], bool], place: Place, restorer: Restorer) -> Any:
+    """Returns the live value's class if it has the saved one's name, and else the class of that name."""
+    module, qualified = name
+    if type(live).__name__ == qualified.rpartition(".")[2] and fits(type(live)):
+        return type(live)
+    if (module, qualified) not in restorer.classes:
+        found = next((kind for kind in _classes_named(module, qualified) if fits(kind)), None)
+        if found is None:
+            raise Misfit(f"its {place.short} is a {module}.{qualified}, so define or import that class first")
+        restorer.classes[module, qualified] = found
+    kind = restorer.classes[module, qualified]
+    if not fits(kind):
+        raise Misfit(f"its {place.short} is another kind of {module}.{qualified}")
+    return kind
+
+
+def _classes_named(module: str, qualified: str) -> Iterator[type]:
+    found: Any = sys.modules.get(module)
+    for part in qualified.split("."):
+        found = namespace_of(found).get(part)
+    if isinstance(found, type):
+        yield found
+    # One that a function defines, or that is kept under another name, is still known to its base class.
+    unseen, seen = [object], set()
+    while unseen:
+        kind = unseen.pop()  # the newest first, since a cell may have been run twice
+        if id(kind) not in seen:
+            seen.add(id(kind))
+            unseen += type.__subclasses__(kind)
+            if kind.__qualname__ == qualified and getattr(kind, "__module__", None) == module:
+                yield kind
+
+
+def _is_named_tuple(kind: type) -> bool:
+    return issubclass(kind, tuple) and hasattr(kind, "_fields") and hasattr(kind, "_asdict")
+
+
+class NamedTuples(Handler):
+    name = "namedtuple"
+
+    def takes(self, value: Any) -> bool:
+        return _is_named_tuple(type(value)) and not getattr(value, "__dict__", None)
+
+    def save(self, value: Any, place: Place, saver: Saver) -> Any:
+        fields = zip(value._fields, value, strict=True)
+        return self.tagged([_name_of(value), {name: saver.save(item, place.then(f".{name}")) for name, item in fields}])
+
+    def restore(self, live: Any, saved: Any, place: Place, restorer: Restorer) -> Any:
+        class_name, fields = saved
+        kind = _class_for(live, class_name, _is_named_tuple, place, restorer)
+        require_same_names(
+            set(kind._fields) - set(kind._field_defaults), set(fields) - set(kind._field_defaults), place
+        )
+        before = live._asdict() if type(live) is kind else {}
+        restored = kind._field_defaults | before | _restore_fields(before, fields, place, restorer)
+        return tuple.__new__(kind, [restored[name] for name in kind._fields])
+
+
+def _restore_fields(live: dict[str, Any], saved: dict[str, Any], place: Place, restorer: Restorer) -> dict[str, Any]:
+    return {name: restorer.restore(live.get(name), item, place.then(f".{name}")) for name, item in saved.items()}
+
+
+class Enums(Handler):
+    name = "enum"
+
+    def takes(self, value: Any) -> bool:
+        return isinstance(value, enum.Enum) and value.name in type(value).__members__
+
+    def save(self, value: Any, place: Place, saver: Saver) -> Any:
+        return self.tagged([_name_of(value), value.name])
+
+    def restore(self, live: Any, saved: Any, place: Place, restorer: Restorer) -> Any:
+        class_name, member = saved
+        kind = _class_for(live, class_name, lambda kind: issubclass(kind, enum.Enum), place, restorer)
+        if member not in kind.__members__:
+            raise Misfit(f"its {place.short} is {kind.__name__}.{member}, which there no longer is")
+        return kind.__members__[member]
+
+
+def is_record(kind: type) -> bool:
+    """Whether its attributes are all that there is to an instance, and making or dropping one need run no code."""
+    if kind is SimpleNamespace or (kind.__module__, kind.__name__) == ("argparse", "Namespace"):
+        return True
+    return dataclasses.is_dataclass(kind) and kind.__new__ is object.__new__ and not hasattr(kind, "__del__")
+
+
+def attributes_of(record: Any) -> dict[str, Any]:
+    fields = dataclasses.fields(record) if dataclasses.is_dataclass(record) else ()
+    attributes = {field.name: getattr(record, field.name) for field in fields if hasattr(record, field.name)}
+    attributes |= getattr(record, "__dict__", {})
+    attributes.pop("__orig_class__", None)  # the type arguments of a generic one
+    return attributes
+
+
+def _set_attributes(record: Any, attributes: dict[str, Any]) -> None:
+    for name, item in attributes.items():
+        object.__setattr__(record, name, item)
+
+
+class Records(Handler):
+    """Dataclasses and namespaces."""
+
+    name = "record"
+
+    def takes(self, value: Any) -> bool:
+        return is_record(type(value))
+
+    def can_fill(self, value: Any) -> bool:
+        return not (dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen)  # type: ignore[union-attr]
+
+    def save(self, value: Any, place: Place, saver: Saver) -> Any:
+        attributes = {name: saver.save(item, place.then(f".{name}")) for name, item in attributes_of(value).items()}
+        return self.tagged([_name_of(value), attributes])
+
+    def restore(self, live: Any, saved: Any, place: Place, restorer: Restorer) -> Any:
+        class_name, attributes = saved
+        kind = _class_for(live, class_name, is_record, place, restorer)
+        fills = type(live) is kind and self.can_fill(live) and may_fill(live, saved, place, restorer)
+        before = attributes_of(live) if type(live) is kind else {}
+        restored = _restore_fields(before, attributes, place, restorer)
+        fields = {field.name: field for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else {}
+        if fields and not hasattr(kind.__new__(kind), "__dict__"):
+            require_same_names(set(), set(restored) - set(fields), place)
+        if fills:
+            restorer.kept += [f"{place}.{name}" for name in before if name not in restored]
+            restorer.change_later(_set_attributes, live, restored)
+            return live
+        for name in fields.keys() - restored.keys():  # a field that the class has gained since
+            if name in before or fields[name].init:
+                restored[name] = before[name] if name in before else _default_of(fields[name], place)
+        record = kind.__new__(kind)
+        _set_attributes(record, restored)
+        return record
+
+
+def _default_of(field: dataclasses.Field[Any], place: Place) -> Any:
+    if field.default is not dataclasses.MISSING:
+        return field.default
+    if field.default_factory is dataclasses.MISSING:
+        raise Misfit(f"its {place.short} has no {field.name}")
+    return field.default_factory()

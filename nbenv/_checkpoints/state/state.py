@@ -1,0 +1,142 @@
+"""The objects of a run, into files and back. Reading runs no code from a file, so only plain data is written.
+
+Each kind of object has a handler, in the table below. docs/state.md describes the files.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from nbenv._checkpoints.state import (
+    class_handlers,
+    container_handlers,
+    jax_handlers,
+    keras_handlers,
+    mlx_handlers,
+    numpy_handlers,
+    plain_handlers,
+    state_file,
+    stateful_handler,
+    torch_handlers,
+    torch_model_handlers,
+)
+from nbenv._checkpoints.state.buffers import Buffers
+from nbenv._checkpoints.state.key_paths import Place, SavedState, Start
+from nbenv._checkpoints.state.snapshot import Snapshot
+from nbenv._checkpoints.state.state_errors import Damaged, Misfit, a_kind
+from nbenv._checkpoints.state.walk import Handlers, Restorer, Saver, is_stateful
+
+__all__ = ["Damaged", "Misfit", "Snapshot", "State", "is_stateful"]
+
+# The first that takes a value handles it. None imports a framework to find that out.
+HANDLERS = Handlers(
+    container_handlers.Lists(),
+    container_handlers.Tuples(),
+    *container_handlers.DICTS,
+    numpy_handlers.Arrays(),
+    torch_handlers.Tensors(),
+    torch_handlers.Shards(),
+    jax_handlers.Arrays(),
+    mlx_handlers.Arrays(),
+    numpy_handlers.Scalars(),
+    container_handlers.Deques(),
+    *container_handlers.SETS,
+    *plain_handlers.VALUES,
+    plain_handlers.RandomGenerators(),
+    numpy_handlers.Generators(),
+    numpy_handlers.Dtypes(),
+    torch_handlers.Generators(),
+    torch_handlers.Descriptions(),
+    keras_handlers.Layers(),  # which are torch modules too, on that back end
+    keras_handlers.Optimizers(),
+    keras_handlers.Variables(),
+    torch_model_handlers.Modules(),
+    torch_model_handlers.FlatOptimizers(),
+    torch_model_handlers.Optimizers(),
+    jax_handlers.FlaxObjects(),  # of which Rngs has an attribute of any name, state_dict included
+    stateful_handler.Stateful(),
+    mlx_handlers.Modules(),
+    mlx_handlers.Optimizers(),
+    class_handlers.NamedTuples(),
+    class_handlers.Enums(),
+    jax_handlers.Trees(),  # of which many are dataclasses too
+    class_handlers.Records(),
+    earlier=[numpy_handlers.ArraysInOwnFiles()],
+)
+
+
+class State:
+    """The objects that a run saves and restores, by name."""
+
+    def __init__(self, objects: object, *, trainable_only: bool = False) -> None:
+        """Tries a save. Raises TypeError for what can be seen not to come back exactly."""
+        if not isinstance(trainable_only, bool):
+            raise TypeError(f"trainable_only must be True or False, not {trainable_only!r}.")
+        self.objects = _by_name(objects)
+        self._start, self._buffers = Start(trainable_only), Buffers()
+        Saver(HANDLERS, self.objects, self._start, is_trial=True).save_all()
+        for name, value in self.objects.items():
+            _require_in_place(value, Place.of(name))
+
+    def snapshot(self) -> Snapshot:
+        """Takes the objects' present state. Under a launcher, every rank that saves calls this."""
+        return Snapshot(Saver(HANDLERS, self.objects, self._start), self._buffers)
+
+    def release_buffers(self) -> None:
+        """Gives up the RAM that is kept for the next `Snapshot.detach()`."""
+        self._buffers.release()
+
+    def read(self, folder: Path) -> SavedState | None:
+        """Reads what a Snapshot wrote, by name, and changes no object. Returns None if no Snapshot wrote there.
+
+        Raises Damaged, Misfit, MemoryError or OSError. The caller checks the files' checksums meanwhile.
+        """
+        reader = state_file.Reader(HANDLERS, folder)
+        saved = reader.read()
+        if saved is not None and reader.shards:
+            self._plan(saved)  # which finds out the part of each tensor that this rank needs
+            reader.read_shards()
+        return saved
+
+    def put_back(self, saved: Mapping[str, Any], *, leaving: Collection[str] = (), undoing: bool = False) -> list[str]:
+        """Restores what `read` returned into the objects, which may keep parts of it. Raises Misfit.
+
+        What can be seen not to fit is refused before anything has changed. Returns the places, such as
+        `state['history']['accuracy']`, that the checkpoint lacks, and that have therefore kept their values.
+        The objects whose names are in `leaving` are left as they are. With `undoing`, a key that has come since the
+        state was given is taken for the work of passes that are being undone, and is deleted.
+        """
+        restorer = self._plan(saved, leaving, undoing)
+        restorer.apply()
+        return restorer.kept
+
+    def _plan(self, saved: Mapping[str, Any], leaving: Collection[str] = (), undoing: bool = False) -> Restorer:
+        wanted = {name: value for name, value in self.objects.items() if name not in leaving}
+        restorer = Restorer(HANDLERS, wanted, self._start, saved, is_undoing=undoing)
+        restorer.plan()
+        return restorer
+
+
+def _by_name(state: object) -> Mapping[str, Any]:
+    if state is None:
+        return {}
+    if not isinstance(state, Mapping) or mlx_handlers.Modules().takes(state):  # an MLX module is a dict
+        raise TypeError(f'state must be a dict, such as {{"model": model}}, not {type(state).__name__}.')
+    for name, value in state.items():
+        if not isinstance(name, str):
+            raise TypeError(f"The names in state must be strings, not {name!r}.")
+        if isinstance(value, OrderedDict) and hasattr(value, "_metadata"):
+            raise TypeError(f"state[{name!r}] is what a model's state_dict() returned. Give the model itself.")
+    return dict(state)
+
+
+def _require_in_place(value: Any, place: Place) -> None:
+    handler = HANDLERS.of(value)
+    if not (handler and handler.can_fill(value)):
+        raise TypeError(
+            f"{place} is {a_kind(value)}, which cannot be restored in place. Put it in a dict, as in "
+            '`run = {"value": value}`, give that dict, and have your loop read and assign `run["value"]`.'
+        )

@@ -1,0 +1,65 @@
+"""What can go wrong with a state, and how the libraries' own errors are told apart."""
+
+from __future__ import annotations
+
+import errno
+import re
+
+from nbenv._checkpoints.state.key_paths import Place
+
+# torch, XLA and the loader of shared libraries have no exception of their own for this.
+_OUT_OF_MEMORY = (
+    r"(?i)can(no|')t allocate memory|not enough memory|out of memory|bad.alloc|allocation failed|could not allocate"
+    r"|RESOURCE_EXHAUSTED|failed to map segment"
+)
+
+
+class Damaged(Exception):
+    """A state's files cannot be read. The message is a clause that says why."""
+
+
+class Misfit(Exception):
+    """What was saved does not fit the objects. The message is a clause that says how."""
+
+
+def a_kind(value: object) -> str:
+    """Names the type of a value, as in `a list` or `an ndarray of float32 with the shape (2, 3)`."""
+    name = type(value).__name__
+    words = f"{'an' if name[0] in 'aeiouAEIOU' or name == 'ndarray' else 'a'} {name}"
+    shape, dtype = getattr(value, "shape", None), getattr(value, "dtype", None)
+    return f"{words} of {dtype} with the shape {tuple(shape)}" if shape and isinstance(shape, tuple) else words
+
+
+def not_data(value: object, place: Place) -> TypeError:
+    kind = type(value)
+    return TypeError(
+        f"{place} is a {kind.__module__}.{kind.__qualname__}, which restore() could not rebuild without running code "
+        "from the file. Use numbers, strings, Python's containers, dataclasses, tensors and arrays, or an object with "
+        "state_dict() and load_state_dict() that turns it into those. Or leave it out, and write it yourself inside "
+        "`with checkpoints.saving(step) as folder:`."
+    )
+
+
+def no_object(place: Place, name: str) -> Misfit:
+    return Misfit(f"its {place.short} is the state of an object ({name}), and there is none of that kind to take it")
+
+
+def require_same_names(live: set[str], saved: set[str], place: Place) -> None:
+    """Raises Misfit unless an object has the very parts that were saved."""
+    if lacking := sorted(live - saved):
+        raise Misfit(f"its {place.short} has no {lacking[0]}")
+    if extra := sorted(saved - live):
+        raise Misfit(f"its {place.short} also has {extra[0]}")
+
+
+def require_same_shape(live: tuple[int, ...], saved: tuple[int, ...], what: str) -> None:
+    if tuple(live) != tuple(saved):
+        raise Misfit(f"its {what} has the shape {tuple(saved)}, not {tuple(live)}")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    if isinstance(error, (RuntimeError, ImportError)):
+        return bool(re.search(_OUT_OF_MEMORY, str(error))) or isinstance(error.__context__, MemoryError)
+    return isinstance(error, MemoryError)

@@ -1,0 +1,300 @@
+"""The two walks through a state, which save it and restore it, and what they ask of a handler at each value."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from nbenv._checkpoints.state.array_file import ArrayWriter, Stored
+from nbenv._checkpoints.state.key_paths import Notes, Place, Start
+from nbenv._checkpoints.state.state_errors import Misfit, a_kind, is_out_of_memory, no_object, not_data
+
+# What torch.load(weights_only=True) cannot build is stored as {KIND: a handler's name, "value": something that it can}.
+KIND = "__nbenv__"
+PLAIN = frozenset({type(None), bool, int, float, str})
+
+
+def is_stateful(value: object) -> bool:
+    return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
+
+
+def are_plain(values: Iterable[object]) -> bool:
+    return PLAIN.issuperset(map(type, values))
+
+
+class Pending:
+    """A value that has been read, but that only its handler's `restore` can finish."""
+
+    def __init__(self, kind: str, content: Any) -> None:
+        self.kind, self.content = kind, content
+
+
+class Handler:
+    """Saves and restores one kind of value."""
+
+    name = ""  # its tag in the files, for good. Those without one store their values as they are
+    is_object = False  # it can only be restored into a live one, which must therefore never be replaced or dropped
+    is_generator = False  # it is stored as JSON data, and each rank gets its own back
+
+    def takes(self, value: Any) -> bool:
+        return False
+
+    def can_fill(self, value: Any) -> bool:
+        """Whether this value can be restored in place, and so may stand at the top of a state."""
+        return self.is_object or self.is_generator
+
+    def save(self, value: Any, place: Place, saver: Saver) -> Any:
+        """Returns plain data that shares no container with the value. Raises TypeError."""
+        raise NotImplementedError
+
+    def load(self, content: Any, stored: Stored) -> Any:
+        """Turns what `save` gave to `tagged` into a value again, as far as that needs no live one."""
+        return Pending(self.name, content)
+
+    def restore(self, live: Any, saved: Any, place: Place, restorer: Restorer) -> Any:
+        """Returns what belongs in this place: `live` if it will be filled. Changes are left with the restorer."""
+        return saved
+
+    def tagged(self, content: object) -> dict[str, object]:
+        return {KIND: self.name, "value": content}
+
+
+class Handlers:
+    """A table of handlers. The `earlier` ones only read what earlier releases wrote."""
+
+    def __init__(self, *handlers: Handler, earlier: Iterable[Handler] = ()) -> None:
+        self._handlers = handlers
+        self.named = {handler.name: handler for handler in (*handlers, *earlier) if handler.name}
+
+    def of(self, value: Any, *, untagged: bool = False) -> Handler | None:
+        if type(value) not in PLAIN:
+            for handler in self._handlers:
+                if handler.takes(value) and not (untagged and handler.name):
+                    return handler
+        return None
+
+    def is_object(self, value: Any) -> bool:
+        return bool((handler := self.of(value)) and handler.is_object)
+
+
+class _Walk:
+    def __init__(self, handlers: Handlers, objects: Mapping[str, Any], start: Start) -> None:
+        self.handlers, self.objects, self.start = handlers, objects, start
+
+    def live_values(self, values: Iterable[Any] | None = None) -> Iterator[Any]:
+        """Yields all that the state holds, directly or in its lists and dicts."""
+        for value in (self.objects[name] for name in sorted(self.objects)) if values is None else values:
+            if type(value) in (list, tuple, deque, dict):
+                yield from self.live_values(value.values() if type(value) is dict else value)
+            elif type(value) not in PLAIN:
+                yield value
+
+
+class Saver(_Walk):
+    """Turns a state into plain data, and gathers its tensors and arrays without copying them.
+
+    A trial is made when the state is given. It raises what a save would, and fills in `start`.
+    """
+
+    def __init__(self, handlers: Handlers, objects: Mapping[str, Any], start: Start, *, is_trial: bool = False) -> None:
+        super().__init__(handlers, objects, start)
+        self.is_trial = is_trial
+        self.notes = Notes(removed=sorted(start.removed))
+        self.arrays = ArrayWriter()
+        self.tensors: list[Any] = []  # torch's, which stay in the data, and share the live ones' memory
+        self.shards: dict[str, Any] = {}
+        self.needs_torch = False
+        self.checked_types: set[type] = set()  # the subclasses of Tensor that torch is known to load
+        self.device_types: set[str] = set()  # those that the tensors are on
+        self.generators: dict[str, Any] = {}  # the state's own, as JSON data, by place
+        self.frozen_bytes: dict[int, int] = {}  # by the id of each weight, since some are tied
+        self.other_bytes = 0  # of the shards, and of the tensors that have been copied already
+        self.latecomers: list[Place] = []  # objects that were not in the state when it was given
+        # By id: the value, which is kept so that the id stays its own, and its data.
+        self._saved: dict[int, tuple[Any, Any]] = {}
+        self._open: set[int] = set()
+        self._unmoved_slices: set[str] = set()
+
+    def save_all(self) -> dict[str, Any]:
+        try:
+            data = {name: self.save(value, Place.of(name)) for name, value in self.objects.items()}
+        except RecursionError:
+            raise TypeError("The state is nested too deeply to be saved.") from None
+        self.notes.replaced = sorted(self.start.slices.keys() - self._unmoved_slices)
+        return data
+
+    def save(self, value: Any, place: Place) -> Any:
+        """Returns a value as plain data. One that is in the state twice is stored once."""
+        if type(value) in PLAIN:
+            return value
+        handler = self.handlers.of(value)
+        if handler is None:
+            raise not_data(value, place)
+        if handler.is_object:
+            self.notes.objects[place.text] = type(value).__name__
+            self.needs_a_live_one(place.text, place)
+        if id(value) in self._open:
+            raise TypeError(f"{place} is a container that it is itself inside of. Leave that reference out.")
+        if id(value) not in self._saved:
+            self._open.add(id(value))
+            self._saved[id(value)] = value, handler.save(value, place, self)
+            self._open.remove(id(value))
+        data = self._saved[id(value)][1]
+        if handler.is_generator:
+            self.generators[place.text] = data["value"]
+        return data
+
+    def first_shape(self, shape: tuple[int, ...], place: Place) -> tuple[int, ...] | None:
+        """Returns the shape that the value in this place had when the state was given."""
+        if self.is_trial:
+            self.start.shapes[place.text] = shape
+        return self.start.shapes.get(place.text)
+
+    def note_slice(self, value: Any, place: Place) -> None:
+        """Notes an array or a tensor that is part of a larger one."""
+        if self.is_trial:
+            self.start.slices[place.text] = value
+        if self.start.slices.get(place.text) is value:
+            self._unmoved_slices.add(place.text)
+
+    def needs_a_live_one(self, known_by: str, place: Place) -> None:
+        """Notes a value that cannot be rebuilt from the files alone, in case the next run will begin without it."""
+        if self.is_trial:
+            self.start.objects.add(known_by)
+        elif known_by not in self.start.objects and not place.in_object:
+            self.latecomers.append(place)
+
+
+class Restorer(_Walk):
+    """Puts a saved state back in two steps: `plan` checks all that it can and changes nothing, and `apply` changes."""
+
+    def __init__(
+        self,
+        handlers: Handlers,
+        objects: Mapping[str, Any],
+        start: Start,
+        saved: Mapping[str, Any],
+        *,
+        is_undoing: bool,
+    ) -> None:
+        super().__init__(handlers, objects, start)
+        self.is_undoing = is_undoing  # a key that has come since the state was given is deleted
+        notes: Notes | None = getattr(saved, "notes", None)
+        self._saved, self.has_notes, self.notes = saved, notes is not None, notes or Notes()
+        self._held: Mapping[str, Any] = getattr(saved, "held", {})
+        self.removed, self.shrunk = set(self.notes.removed), set(self.notes.shrunk)
+        self.classes: dict[tuple[str, str], type] = {}  # those that have been looked up, by module and name
+        self._reserved: dict[Hashable, object] = {}
+        unmoved = start.slices.keys() - set(self.notes.replaced) if self.has_notes else ()
+        self._own_slices = {*map(id, objects.values()), *(id(start.slices[place]) for place in unmoved)}
+        self._begin()
+
+    def _begin(self) -> None:
+        self.kept: list[str] = []
+        self._claimed = dict(self._reserved)
+        self._restored: dict[tuple[int, bool], tuple[Any, Any, Any]] = {}  # the saved value, the live one, the result
+        self._loads: list[tuple[Place, Callable[[], object]]] = []
+        self._changes: list[Callable[[], object]] = []
+
+    def plan(self) -> None:
+        if missing := [name for name in self.objects if name not in self._saved]:
+            raise Misfit(f"it has no {missing[0]!r}, only {', '.join(map(repr, self._saved))}")
+        self._plan_each()
+        if any(self._claimed[memory] != source for memory, source in self._reserved.items()):
+            self._begin()  # something was to be filled whose memory turned out to be a model's
+            self._plan_each()
+
+    def _plan_each(self) -> None:
+        # Where two places share a value that was saved as two, the first is filled. A name's own value must be.
+        for name, live in self.objects.items():
+            if self.has_notes and type(live) in (dict, list):
+                self._claimed.setdefault(id(live), id(self._saved[name]))
+
+        def objects_first(name: str) -> tuple[bool, bool]:
+            return not self.handlers.is_object(self.objects[name]), isinstance(self.objects[name], (dict, list))
+
+        for name in sorted(self.objects, key=objects_first):
+            live, place = self.objects[name], Place.of(name)
+            result = self.restore(live, self._saved[name], place)
+            if result is not live and a_kind(result) == a_kind(live):
+                raise Misfit(f"its {place.short} was saved apart from another name, whose object it now is")
+            if result is not live:
+                raise Misfit(f"its {place.short} is {a_kind(result)}, not {a_kind(live)}")
+
+    def restore(self, live: Any, saved: Any, place: Place) -> Any:
+        """Returns what belongs in a place. That is `live`, if it can be filled with what was saved."""
+        # What was saved once comes back once. But an object gets a copy, since it cannot wait for a filling.
+        key = id(saved), place.in_object
+        earlier = self._restored.get(key)
+        if earlier and (live is None or live is earlier[1]):
+            return earlier[2]
+        handler, content = self._handler_for(live, saved, place)
+        if handler is None:
+            return saved
+        if handler.is_generator and place.text in self._held:
+            if self._held[place.text] is None and handler.takes(live):
+                self.kept.append(place.text)
+                return live
+            content = self._held[place.text] or content
+        result = handler.restore(live, content, place, self)
+        if type(saved) not in PLAIN:
+            self._restored[key] = saved, live, result
+        return result
+
+    def _handler_for(self, live: Any, saved: Any, place: Place) -> tuple[Handler | None, Any]:
+        """Returns the handler that restores this place, and what it restores from. An object is never replaced."""
+        own = self.handlers.of(live)
+        tagged = self.handlers.named[saved.kind] if isinstance(saved, Pending) else None
+        if tagged and tagged is own:
+            return own, saved.content
+        if tagged and tagged.is_object:
+            raise no_object(place, tagged.name)
+        if is_stateful(live):
+            return self.handlers.of(live, untagged=True), saved
+        if own and own.is_object:
+            raise Misfit(f"its {place.short} is not the state of {a_kind(live)}")
+        if place.text in self.notes.objects and not isinstance(live, dict):  # a dict takes it, for a look at it
+            raise no_object(place, self.notes.objects[place.text])
+        return (tagged, saved.content) if tagged else (self.handlers.of(saved), saved)
+
+    def may_fill(self, place: Place, memory: Hashable, source: object) -> bool:
+        """Whether the live value here is to be filled. Two values that were saved apart never go into one memory."""
+        return place.fills and self._claimed.setdefault(memory, source) == source
+
+    def may_fill_slice(self, live: Any) -> bool:
+        """Whether the run changed this part of a larger array in place.
+
+        If it assigned something else instead, as in `run["best"] = data[7]`, filling would write over the data.
+        """
+        return id(live) in self._own_slices
+
+    def reserve(self, memory: Hashable, source: object) -> None:
+        """Says that an object will fill this memory itself."""
+        self._reserved[memory] = source
+        self._claimed.setdefault(memory, source)
+
+    def load_later(self, place: Place, load: Callable[..., object], *arguments: Any) -> None:
+        """Plans a call that hands an object its state, which the object may refuse."""
+        self._loads.append((place, partial(load, *arguments)))
+
+    def change_later(self, change: Callable[..., object], *arguments: Any) -> None:
+        """Plans a change that has been checked."""
+        self._changes.append(partial(change, *arguments))
+
+    def apply(self) -> None:
+        # Objects go first: if one refuses its state, the lists and dicts are still as they were.
+        for place, load in self._loads:
+            try:
+                load()
+            except Misfit:
+                raise
+            except Exception as error:
+                words = " ".join(str(error).split())[:500]
+                if is_out_of_memory(error):
+                    raise MemoryError(words) from error
+                raise Misfit(f"{place.short} refused its state ({type(error).__name__}: {words})") from error
+        for change in self._changes:
+            change()
+        self.start.removed |= self.removed

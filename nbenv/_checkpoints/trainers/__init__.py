@@ -1,0 +1,1 @@
+"""The checkpoints and callbacks of Trainer, Lightning and Keras."""

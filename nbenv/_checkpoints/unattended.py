@@ -1,0 +1,195 @@
+"""`env.unattended()`: when a block ends, makes its work safe and gives a Colab runtime back."""
+
+from __future__ import annotations
+
+import importlib
+import math
+import numbers
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from itertools import islice
+from pathlib import Path
+from types import FrameType, TracebackType
+from typing import Any
+
+from nbenv._base.log import failing_alone
+from nbenv._base.system import System, causes, explain
+from nbenv._checkpoints.messages import say
+from nbenv._machine.devices.launchers import is_first
+from nbenv._machine.facts import ProjectStorage
+from nbenv._machine.hosts.frontends import COLAB, VSCODE, current_shell, detect_frontend, is_colab_shell
+from nbenv._machine.report_records import NbenvError
+from nbenv._record.harmless_text import harmless_code, harmless_error
+from nbenv._session import Session, current_session
+
+_MOST_CAUSES = 5
+_STOPPED = "You pressed Stop, so the runtime stays. Call env.flush() before you give it up."
+
+
+class Unattended(AbstractContextManager[None]):
+    """What `env.unattended()` returns. Of nested blocks, only the outermost acts."""
+
+    def __init__(self, storage: ProjectStorage, wait: Any) -> None:
+        if isinstance(wait, bool) or not isinstance(wait, numbers.Real):
+            raise TypeError(f"wait must be a number of seconds, not {type(wait).__name__}.")
+        if not 0 <= float(wait) < math.inf:
+            raise ValueError(f"wait must be 0 or more seconds, not {wait!r}.")
+        self._storage, self._wait = storage, float(wait)
+
+    def __enter__(self) -> None:
+        self._session = session = current_session()
+        session.unattended_blocks += 1
+        if session.unattended_blocks > 1:
+            return
+        self._entered, self._stop = time.time(), _StopWatcher()
+        self._reason_to_stay = self._why_the_runtime_stays()
+        if session.platform.is_colab and self._reason_to_stay:
+            say(f"The runtime will not be given back when this block ends, since {self._reason_to_stay}.")
+        elif session.platform.is_colab:
+            say(f"When this block ends, the runtime will be given back after {self._wait:g} s.")
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        session = self._session
+        if session is not current_session():  # a forked process, which leaves all this to its parent
+            return
+        session.unattended_blocks -= 1
+        if session.unattended_blocks:  # there is more to do in the block around this one
+            return
+        is_interrupt = any(isinstance(each, KeyboardInterrupt) for each in islice(causes(error), _MOST_CAUSES))
+        if self._stop.close() or is_interrupt:
+            if session.platform.is_colab and not self._reason_to_stay:
+                say(_STOPPED)
+            return
+        is_clean_exit = isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code)
+        failure = None if is_clean_exit else error
+        self._record(failure)
+        try:
+            self._finish(failure)
+        except NbenvError as trouble:
+            stays = " The runtime was not given back." if session.platform.is_colab else ""
+            if failure is None:
+                self._record(trouble)
+                raise NbenvError(f"{trouble}{stays}") from trouble.__cause__
+            say(f"{trouble}{stays}")  # the block's own error goes on to the caller
+
+    def __repr__(self) -> str:
+        return "<env.unattended() does nothing by itself. Use it as `with env.unattended():`.>"
+
+    def _record(self, failure: BaseException | None) -> None:
+        with failing_alone("Recording how the block ended"):
+            self._session.record().note_failed_block(failure)
+        if failure is not None and is_first():
+            with failing_alone("Logging the traceback"):
+                file = self._storage.paths.logs / time.strftime("error-%Y%m%d-%H%M%S.log", time.gmtime())
+                file.write_text(_harmless_traceback(failure), encoding="utf-8", errors="backslashreplace")
+
+    def _finish(self, failure: BaseException | None) -> None:
+        session, storage = self._session, self._storage
+        session.store.wait_for_saves()
+        if reason := self._reason_to_stay or self._why_the_runtime_stays():
+            if not self._reason_to_stay:
+                say(f"The runtime stays, since {reason}.")
+            if storage.drive and not _can_flush(session):
+                session.store.sync(storage)
+            else:
+                session.store.flush(storage, session.platform)
+            return
+        if failure is not None:  # the runtime may be gone before the cell can show it
+            current_shell().showtraceback((type(failure), failure, failure.__traceback__))
+        session.store.copy_soon()
+        if not _count_down(self._wait):
+            say(_STOPPED)
+            return
+        with session.record().flushing(release=True):
+            session.store.flush(storage, session.platform, leave=_release)
+
+    def _why_the_runtime_stays(self) -> str | None:
+        """Gives a clause, unless it is known that giving the runtime back would lose none of the project's files."""
+        session = self._session
+        storage = session.store.current(self._storage)
+        if not session.platform.is_colab:
+            return "this is not Colab"
+        if storage.drive is None or storage.drive_fault or not storage.paths.persistent:
+            return "the project is not on Google Drive"
+        if not _can_flush(session):
+            return "Google Drive cannot be flushed from here"
+        if not System().env("TBE_RUNTIME_ADDR"):
+            return "Colab does not manage it"
+        for save in list(session.record().cell_watcher.saves):
+            if save["time"] >= self._entered - 0.001 and not session.store.drive.locate(Path(save["folder"])):
+                return f"the checkpoints in {save['folder']} are not on Google Drive"
+        return None
+
+
+class _StopWatcher:
+    """Notices the Stop button even if its KeyboardInterrupt is caught, as `!python train.py` and some trainers do."""
+
+    def __init__(self) -> None:
+        self._was_pressed = False
+        self._earlier: Callable[[int, FrameType | None], Any] | None = None
+        earlier = signal.getsignal(signal.SIGINT)
+        if callable(earlier) and current_shell() and threading.current_thread() is threading.main_thread():
+            self._earlier = earlier
+            signal.signal(signal.SIGINT, self._on_signal)
+
+    def close(self) -> bool:
+        """Puts the earlier handler back, and returns whether Stop was pressed."""
+        if self._earlier and signal.getsignal(signal.SIGINT) == self._on_signal:
+            signal.signal(signal.SIGINT, self._earlier)
+        return self._was_pressed
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        self._was_pressed = True
+        if self._earlier:
+            self._earlier(number, frame)
+
+
+def _can_flush(session: Session) -> bool:
+    """Whether this is the main thread of a cell that someone runs on a runtime that can flush Drive."""
+    system, shell = System(), current_shell()
+    is_in_a_cell = is_colab_shell(shell) and detect_frontend(system, shell, session.platform) in (COLAB, VSCODE)
+    is_main = threading.current_thread() is threading.main_thread()
+    return is_in_a_cell and is_main and not system.exists("/var/colab/mp")
+
+
+def _count_down(seconds: float) -> bool:
+    """Shows the seconds that are left, on one line. Returns False if Stop was pressed."""
+    end = time.monotonic() + seconds
+    try:
+        while (left := end - time.monotonic()) > 0:
+            line = f"nbenv: Giving the runtime back in {math.ceil(left)} s. Press Stop to keep it. "
+            print(f"\r{line}", end="", flush=True)
+            time.sleep(min(left, 1.0))
+    except KeyboardInterrupt:
+        return False
+    finally:
+        if seconds:
+            print(flush=True)
+    return True
+
+
+def _release() -> None:
+    say("Everything is on Google Drive. Giving the runtime back.")
+    try:
+        importlib.import_module("google.colab.runtime").unassign()
+    except Exception as error:
+        raise NbenvError(
+            f"Google Drive was flushed, but Colab did not take the runtime ({explain(error)}). "
+            "Choose Runtime > Disconnect and delete runtime."
+        ) from error
+
+
+def _harmless_traceback(error: BaseException) -> str:
+    """Writes a traceback as Python does, less what may be a secret, since logs are kept and shared."""
+    parts = []
+    for each in reversed([*islice(causes(error), _MOST_CAUSES)]):
+        lines = ["Traceback (most recent call last):"]
+        for frame in traceback.extract_tb(each.__traceback__):
+            lines += [f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}']
+            lines += [f"    {harmless_code(frame.line)}"] if frame.line else []
+        parts.append("\n".join([*lines, harmless_error(each, whole=True), ""]))
+    return "\nThat led to this error:\n\n".join(parts)

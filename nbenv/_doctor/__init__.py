@@ -1,0 +1,1 @@
+"""Finds what is wrong with the machine, and words the fix."""

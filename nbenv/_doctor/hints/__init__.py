@@ -1,0 +1,1 @@
+"""A line under a traceback, for the errors whose cause there is evidence for."""

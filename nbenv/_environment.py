@@ -1,0 +1,342 @@
+"""What `setup()` returns."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from nbenv._machine.devices.launchers import current_rank, is_first
+from nbenv._machine.hosts.frontends import current_execution, current_shell, is_called_from
+from nbenv._machine.report_records import NbenvError, Paths, Problem
+from nbenv._session import Project, current_session
+from nbenv._ui import text_page
+from nbenv._ui.panel import show_panel
+from nbenv._ui.report import Report, build_page, build_report
+
+if TYPE_CHECKING:
+    from nbenv._checkpoints.checkpoints import Checkpoints
+    from nbenv._checkpoints.folder.experiments import Experiment
+    from nbenv._checkpoints.folder.manifest import Checkpoint
+    from nbenv._machine.devices.backend import Started
+    from nbenv._record.cells_and_runs import Cell, Change
+    from nbenv._ui.run_tables import Run
+
+
+T = TypeVar("T")
+
+# What people type, and what they mean by it.
+_MEANT = {
+    **{
+        name: f"env.paths.{folder}"
+        for folder in ("root", "project", "data", "model", "logs", "scratch")
+        for name in (folder, f"{folder}_dir", f"{folder}_path")
+    },
+    **{f"is_{name}": f'env.platform == "{name}"' for name in ("colab", "kaggle", "slurm", "local")},
+    **{name: f"nbenv.{name}()" for name in ("saving", "dashboard", "available", "pick_devices", "setup")},
+    "persistent": "env.paths.persistent",
+    "doctor": "nbenv.report(probe=True)",
+    "secrets": "env.secret(name)",
+    "checkpoint": "env.checkpoints()",
+}
+
+
+class Environment:
+    """A project's folders and devices, and the report on the machine. Get one from `setup()`.
+
+    >>> env = nbenv.setup("mnist", show=False)
+    """
+
+    def __init__(self, _project: Project, _show: str | None) -> None:
+        self._project, self._show = _project, _show
+        self._made_in = current_execution()
+        self._started_in: dict[object, Started] = {}
+
+    @property
+    def paths(self) -> Paths:
+        """The folders `root`, `project`, `data`, `model`, `logs` and `scratch`, and whether they are `persistent`.
+
+        >>> file = env.paths.data / "train.csv"
+        """
+        return current_session().store.current(self._project.storage).paths
+
+    @property
+    def report(self) -> Report:
+        """The machine as it was last seen, by `setup()`, `report()` or the panel's buttons.
+
+        >>> cores = env.report.cpu.usable_cores
+        """
+        return build_report(current_session().facts(self._project))
+
+    @property
+    def platform(self) -> str:
+        """Where this runs: "colab", "kaggle", "slurm", "local" and so on.
+
+        >>> epochs = 10 if env.platform == "colab" else 1
+        """
+        return current_session().platform.name
+
+    @property
+    def problems(self) -> tuple[Problem, ...]:
+        """What is about to go wrong, the worst first.
+
+        >>> errors = [problem.message for problem in env.problems if problem.severity == "error"]
+        """
+        return self.report.problems
+
+    @property
+    def device(self) -> Any:
+        """The framework's own device object. Asking for it starts the framework.
+
+        >>> model = torch.nn.Linear(4, 1).to(env.device)
+        """
+        return self._started().device()
+
+    @property
+    def devices(self) -> list[Any]:
+        """All the devices of that kind that this process should use.
+
+        >>> batch_size = 32 * len(env.devices)
+        """
+        return list(self._started().devices)
+
+    @property
+    def amp_dtype(self) -> Any:
+        """The type for mixed precision on this device. It is not meant for casting weights.
+
+        >>> scaler = torch.amp.GradScaler(enabled=env.amp_dtype == torch.float16)
+        """
+        return self._started().amp_dtype
+
+    def cells(self) -> Sequence[Cell]:
+        """What each of this kernel's cells has cost, oldest first. In a notebook it shows as a table.
+
+        >>> sources = [cell.source for cell in env.cells()]
+        """
+        from nbenv._record.cells_and_runs import cell_of
+        from nbenv._ui.run_tables import Cells
+
+        return Cells(map(cell_of, list(current_session().record().cell_watcher.cells)))
+
+    def runs(self) -> Sequence[Run]:
+        """The project's runs, oldest first and this one last. Each shows its timeline in a notebook.
+
+        >>> endings = [run.ending for run in env.runs()]
+        """
+        from nbenv._ui.run_tables import read_runs
+
+        session = current_session()
+        run, vanish = session.record().run, session.platform.lost_when is not None
+        this_id = run.id if run else None
+        return self._read_journals(lambda folders: read_runs(folders, machines_vanish=vanish, this_id=this_id))
+
+    def changes(self, since: Run | str | None = None) -> Sequence[Change]:
+        """What differs from the last run, or from the run or id in `since`: Python, hardware and imported packages.
+
+        >>> changes = env.changes(since=env.runs()[0])
+        """
+        from nbenv._ui.run_tables import read_changes
+
+        facts, last = current_session().look(with_folders=False), self._project.last_run
+        return self._read_journals(lambda folders: read_changes(folders, since, facts, last_id=last and last.id))
+
+    def free_memory(self) -> None:
+        """Releases what the last error still holds and what the framework has cached, and names the largest variables.
+
+        It deletes no variable. Call it after an out-of-memory error.
+
+        >>> env.free_memory()
+        Freed ...
+        """
+        free_memory()
+
+    def checkpoints(
+        self,
+        state: Mapping[str, Any] | None = None,
+        *,
+        folder: str | os.PathLike[str] | None = None,
+        keep: int | None = 3,
+        best: str | None = None,
+        config: Any = None,
+        trainable_only: bool = False,
+    ) -> Checkpoints:
+        """Saves and restores a run, in `paths.model` or in `folder`. It keeps the newest `keep`, and the best.
+
+        `state` names what to save: models, optimizers, arrays, and lists and dicts. `best` is "min" or "max".
+        `config` gives each set of settings a folder of its own. `trainable_only` leaves frozen weights out.
+
+        >>> model = torch.nn.Linear(4, 1)
+        >>> checkpoints = env.checkpoints({"model": model})
+        >>> for epoch in range(checkpoints.restore(), 3):
+        ...     saved = checkpoints.save(epoch + 1)
+        """
+        from nbenv._checkpoints.checkpoints import Checkpoints
+
+        storage = current_session().store.current(self._project.storage)
+        return Checkpoints(
+            storage,
+            state,
+            folder,
+            keep,
+            best,
+            config=config,
+            trainable_only=trainable_only,
+            is_quiet=self._show is None,
+            on_saved=_note_save,
+        )
+
+    def experiments(self) -> Sequence[Experiment]:
+        """The project's checkpoint folders, with each one's settings, step and best metric. It shows as a table.
+
+        >>> steps = [experiment.step for experiment in env.experiments()]
+        """
+        from nbenv._ui.experiment_table import list_experiments
+
+        return list_experiments(self.paths.project / "model")
+
+    def stage(
+        self,
+        source: str | os.PathLike[str],
+        *,
+        sha256: str | None = None,
+        to: str | os.PathLike[str] | None = None,
+        encoding: str | None = None,
+    ) -> Path:
+        """Brings a file, a folder, an archive or a URL to fast local disk, unpacked, and returns where it is.
+
+        A relative name is under `paths.data`, where downloads are kept too. `sha256` is what the file must hash to.
+        `to` is where to put a writable copy instead. `encoding` is that of an archive's file names, such as "gbk".
+
+        >>> folder = env.stage("images.zip")
+        """
+        from nbenv._staging.stage import stage
+
+        session = current_session()
+        stream = sys.stdout if current_shell() else sys.stderr if is_first() else None
+        drive = session.store.drive
+        return stage(source, self.paths, session.platform, drive, stream, sha256=sha256, to=to, encoding=encoding)
+
+    def secret(self, name: str, default: Any = ...) -> Any:
+        """A key from the environment, the host's secrets or a `.env` file, as a `str` that a cell does not show.
+
+        It is exported, so that libraries and scripts find it. If there is none, this returns `default` or raises.
+
+        >>> token = env.secret("HF_TOKEN", default=None)
+        """
+        from nbenv._project.secrets import find_secret
+
+        session = current_session()
+        folders = [self.paths.project, *session.working_directory.users_own()]
+        return find_secret(name, default, folders, session.platform, session.silent_vaults)
+
+    def sync(self) -> None:
+        """Copies changed logs to the project on Drive, now. Elsewhere there is nothing to copy.
+
+        >>> env.sync()
+        """
+        current_session().store.sync(self._project.storage)
+
+    def restore_logs(self) -> None:
+        """Brings the last runtime's logs back from Drive, overwriting nothing. Elsewhere it does nothing.
+
+        >>> env.restore_logs()
+        """
+        current_session().store.restore_logs(self._project.storage)
+
+    def flush(self) -> None:
+        """Syncs, and waits until Drive has uploaded everything. Elsewhere it does nothing.
+
+        >>> env.flush()
+        """
+        session, storage = current_session(), self._project.storage
+        with session.record().flushing() if storage.drive else nullcontext():
+            session.store.flush(storage, session.platform)
+
+    def unattended(self, wait: float = 60) -> AbstractContextManager[None]:
+        """Wraps work that you leave running. When the block ends, it flushes and gives Colab's runtime back.
+
+        It first counts down `wait` seconds, which Stop cancels. It keeps the runtime if the project is not safe on
+        Drive. An error is logged, and told by the next panel. Off Colab it only waits for the saves.
+
+        >>> with env.unattended():
+        ...     saved = env.checkpoints({"losses": [0.5]}).save(1)
+        """
+        from nbenv._checkpoints.unattended import Unattended
+
+        return Unattended(self._project.storage, wait)
+
+    def restore_output(self) -> None:
+        """On Kaggle, brings in the checkpoints, logs and runs of the earlier version whose output you have attached.
+
+        It overwrites nothing. With no such output, or on another host, it does nothing.
+
+        >>> env.restore_output()
+        """
+        from nbenv._checkpoints.restoring_output import restore_output
+
+        restore_output(current_session(), self._project)
+
+    def _read_journals(self, read: Callable[[list[Path]], T]) -> T:
+        from nbenv._project.drive import watchdog
+        from nbenv._record.run_record import journal_folders
+
+        storage, attached = self._project.storage, self._project.attached_journals
+        try:
+            return watchdog.run(lambda job: read([*attached, *journal_folders(storage)]), storage.drive)
+        except OSError as error:
+            raise NbenvError(f"The run record cannot be read. {watchdog.failure_of(error)}") from error
+
+    def _started(self) -> Started:
+        """Starts the framework on first use, and again in each rank that a launcher forks."""
+        from nbenv._doctor.device_start import start
+
+        process = current_session(), current_rank()
+        if process not in self._started_in:
+            self._started_in[process] = start(current_session(), self._project.request)
+        return self._started_in[process]
+
+    if not TYPE_CHECKING:  # a type checker that saw this would accept any misspelt name
+
+        def __getattr__(self, name: str) -> object:
+            meant = _MEANT.get(name)
+            raise AttributeError(f"The environment has no {name!r}." + (f" Use `{meant}`." if meant else ""), name=name)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Environment, (self._project, self._show)
+
+    def __repr__(self) -> str:
+        return f"<nbenv.Environment {str(self.paths.project)!r}, persistent={self.paths.persistent}>"
+
+    def __str__(self) -> str:
+        return text_page.page_text(build_page(current_session().facts(self._project)))
+
+    def _ipython_display_(self) -> None:
+        if self._made_in is not None and self._made_in == current_execution():
+            # `setup(show=False)` as a cell's last line asks for silence. `env` as its last line does not.
+            is_named = any(value is self for value in current_shell().user_ns.values())
+            if self._show or (not is_named and is_called_from("IPython.core.displayhook", "__call__")):
+                return
+        show_panel(current_session(), self._project, self._show or "auto")
+
+    def _mime_(self) -> tuple[str, str]:
+        """Gives marimo the panel, since there a cell's last expression replaces what the cell has shown."""
+        from nbenv._ui.html_page import page_html
+
+        return "text/html", page_html(build_page(current_session().facts(self._project)))
+
+
+def free_memory() -> None:
+    """Does what `env.free_memory()` does, which needs no project."""
+    from nbenv._record import freeing
+
+    shell = current_shell()
+    variables = shell.user_ns if shell else vars(sys.modules["__main__"])
+    text_page.write(freeing.free_memory(variables, current_session().framework_notes), sys.stdout)
+
+
+def _note_save(checkpoint: Checkpoint) -> None:
+    """Marks a save on the timeline. It is not a method, so that `Checkpoints` can be pickled."""
+    current_session().record().cell_watcher.note_save(checkpoint.step, str(checkpoint.path.parent))

@@ -1,0 +1,1 @@
+"""The processors, memory and meters, with one file for each vendor."""

@@ -1,0 +1,1 @@
+"""What is installed, from metadata and files alone. Nothing here imports a package that it reports on."""

@@ -1,1 +1,0 @@
-"""Live readings: sensors, the one thread that reads them, and their history."""

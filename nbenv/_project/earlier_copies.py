@@ -1,0 +1,35 @@
+"""What is in the way of new content is kept beside it, as `<name>.earlier-<n>`."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from nbenv._base.system import whole_number
+
+
+def set_aside(path: Path) -> Path | None:
+    """Renames what is at `path`, if anything, to `<name>.earlier-<n>`."""
+    return path.rename(free_name(path)) if os.path.lexists(path) else None
+
+
+def is_set_aside(path: Path) -> bool:
+    return ".earlier-" in path.name
+
+
+def free_name(path: Path) -> Path:
+    """Returns the next `<name>.earlier-<n>` beside `path`."""
+    taken = earlier_copies(path)
+    number = int(taken[-1].name.rpartition("-")[2]) + 1 if taken else 1
+    return path.with_name(f"{path.name}.earlier-{number}")
+
+
+def earlier_copies(path: Path) -> list[Path]:
+    """What has been set aside under this name, the oldest first."""
+    start = f"{path.name}.earlier-"
+    try:
+        names = [name for name in os.listdir(path.parent) if name.startswith(start)]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    numbered = {whole_number(name.removeprefix(start)): name for name in names}
+    return [path.with_name(numbered[number]) for number in sorted(filter(None, numbered))]

@@ -1,0 +1,1 @@
+"""Replaces a file or a folder so that it is always either the old one or the new one."""

@@ -1,0 +1,1 @@
+"""Brings downloads, archives and folders to fast local disk."""

@@ -1,0 +1,148 @@
+"""Puts a result in place whole or not at all, and only once: in the scratch folder, or where `to=` says.
+
+<scratch>/staged/<key>/data/<name>    the copy
+<scratch>/staged/<key>/fingerprint    what it was made from; written last, so a copy without it does not count
+<to>                                  the user's copy
+.nbenv-staged-<key>, beside <to>      what that was made from, and what it looked like then
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from nbenv._base.system import System
+from nbenv._project.drive.watchdog import Job
+from nbenv._staging.limits import NoSpace, Unusable
+from nbenv._staging.locking import locked
+from nbenv._staging.verify import fingerprint
+
+_NAMES_RECORDED = 20
+
+
+class Plan(NamedTuple):
+    name: str
+    made_from: str  # a fingerprint of the source
+    fill: Callable[[Path], None]  # makes the file or the folder at a path that does not exist yet
+
+
+def fill_scratch(area: Path, source: Path, plan: Plan, job: Job) -> Path:
+    name, made_from, fill = plan
+    slot = area / _key(source)
+    data, record = slot / "data", slot / "fingerprint"
+
+    def drop_old_copy() -> None:
+        record.unlink(missing_ok=True)
+        with suppress(FileNotFoundError):
+            shutil.rmtree(data)
+
+    with locked(slot, job):
+        if System().read(str(record)) == made_from and (data / name).exists():
+            return data / name
+        new = _work_path(slot, "partial-")
+        try:
+            try:
+                fill(new)
+            except NoSpace:
+                if not data.exists():
+                    raise
+                drop_old_copy()
+                _remove(new)
+                fill(new)
+            drop_old_copy()
+            data.mkdir()
+            new.rename(data / name)
+            record.write_text(made_from)
+        except NoSpace as error:
+            raise NoSpace(f"{error}. Free some room, or set TMPDIR to a larger disk before setup()") from None
+        finally:
+            _remove(new)
+    return data / name
+
+
+def fill_chosen(target: Path, area: Path, source: Path, plan: Plan, job: Job, notes: list[str]) -> Path:
+    """Stages the source in the folder that the user chose.
+
+    What is at `target` is replaced only if it is an empty folder, or our own copy with nothing changed.
+    """
+    if target.exists() and (os.path.ismount(target) or target.samefile(os.curdir)):
+        raise Unusable(f"{target} is the working directory or a mount. Give a `to=` inside it, such as 'data'")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    record = target.with_name(f".nbenv-staged-{_key(target.name)}")
+    with locked(area / f"to-{_key(target)}", job, record.with_suffix(".lock")):
+        try:
+            old_source, old_version, old_content, old_names = json.loads(record.read_text())
+        except (FileNotFoundError, ValueError):
+            old_source, old_version, old_content, old_names = None, None, None, []
+        # The record outlives a copy that the user deletes, and something else may have taken its place.
+        is_ours = old_source and any(os.path.lexists(target / name) for name in old_names)
+        if is_ours and (old_source, old_version) == (str(source), plan.made_from):
+            return target
+
+        def require_replaceable() -> None:
+            if not os.path.lexists(target) or _is_empty_folder(target) or _content_of(target) == old_content:
+                return
+            why = "has changed since it was staged" if is_ours else "is there already, and nbenv did not make it"
+            raise Unusable(f"{target} {why}. Move or delete it, or give another `to=`")
+
+        require_replaceable()
+        new = _work_path(target.parent, f"{record.name}-partial-")
+        old = new.with_name(f"{new.name}-old")
+        try:
+            plan.fill(new)
+            require_replaceable()
+            names = os.listdir(new)[:_NAMES_RECORDED] if new.is_dir() else []
+            description = json.dumps([str(source), plan.made_from, _content_of(new), names or [""]])
+            # In this order, a kill at any point leaves the right copy or none.
+            with suppress(FileNotFoundError):
+                target.rename(old)
+            record.write_text(description)
+            new.rename(target)
+        except NoSpace as error:
+            raise NoSpace(f"{error}. Free some room, or give a `to=` on a larger disk") from None
+        finally:
+            _remove(new)
+            _remove(old)
+    if is_ours and old_source != str(source):
+        notes.append(f"it has replaced the copy of {old_source} at {target}. Give each source its own `to=`")
+    return target
+
+
+def _key(path: Path | str) -> str:
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:12]
+
+
+def _work_path(folder: Path, prefix: str) -> Path:
+    """Chooses a hidden path to work in.
+
+    Clears what killed calls left. The name is random, so that no link in an archive can lead out and back by it.
+    """
+    for leftover in folder.glob(f"{prefix}*"):
+        _remove(leftover)
+    return folder / f"{prefix}{os.urandom(6).hex()}"
+
+
+def _content_of(top: Path) -> str:
+    """A fingerprint of the names, sizes and times."""
+    below = (Path(folder, name) for folder, folders, files in os.walk(top) for name in (*folders, *files))
+    facts = []
+    for path in below if top.is_dir() else [top]:
+        status = path.lstat()
+        facts.append((str(path.relative_to(top)), () if path.is_dir() else (status.st_size, status.st_mtime_ns)))
+    return fingerprint(sorted(facts))
+
+
+def _is_empty_folder(path: Path) -> bool:
+    return path.is_dir() and not os.listdir(path)
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()

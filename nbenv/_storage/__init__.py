@@ -1,1 +1,0 @@
-"""Where files go, and whether they survive."""

@@ -1,0 +1,168 @@
+"""For notebooks. Styles are inline and literal, since an untrusted notebook loses <style> and var().
+
+Text takes the page's own colour, and greys are translucent, so one design reads in light and dark themes.
+"""
+
+from __future__ import annotations
+
+import os
+
+from nbenv._machine.report_records import Problem
+from nbenv._ui import escape, sections
+from nbenv._ui.sections import SECTIONS, Page, Row
+
+# A mark always goes with a word, so colour never carries a meaning alone.
+TONES = {
+    "ok": ("46,160,87", "✓"),
+    "info": ("66,135,235", "i"),
+    "warning": ("214,143,0", "!"),
+    "error": ("229,72,77", "✕"),
+    "quiet": ("128,128,128", "–"),
+    "unknown": ("128,128,128", "?"),
+}
+FONT = "font-family:system-ui,'Segoe UI',Roboto,sans-serif;font-size:13px;line-height:20px"
+RULE = "1px solid rgba(128,128,128,0.25)"
+WIDTH = "920px"
+MONO = "font-family:Menlo,Consolas,'DejaVu Sans Mono',monospace;font-size:12px"
+DIM = "opacity:0.72"
+METERS = "nbenv-meters"  # the class of the rows that live readings cover
+_WRAP = "min-width:0;overflow-wrap:anywhere"
+_LABEL = f"flex:0 0 84px;{DIM}"
+_NEARLY_FULL = 0.9
+# With a dead kernel, JupyterLab draws an error box where a widget was. This goes in the output before the widget.
+HIDE_DEAD_WIDGET = (
+    "<style>.jp-OutputArea-child:has(.nbenv-head)+.jp-OutputArea-child"
+    ":not(:has(.nbenv-live)):not(:has(.nbenv)):has([data-mime-type*=widget-view],.jupyter-widgets)"
+    "{display:none}</style>"
+)
+
+
+def page_html(page: Page, *, open_details: bool = False) -> str:
+    return frame(main_html(page) + fold(details_html(page), is_open=open_details))
+
+
+def main_html(page: Page) -> str:
+    """Draws all of the panel but the details."""
+    parts = [_title(page), *map(_problem, page.report.problems)]
+    for each in SECTIONS:
+        if not each.is_detail and (rows := "".join(_row(row, page) for row in each.rows(page))):
+            parts.append(f'<div class="{METERS}">{section(rows)}</div>' if each.has_meters else section(rows))
+    return "".join(parts)
+
+
+def details_html(page: Page) -> str:
+    return "".join(_row(row, page) for row in sections.detail_rows(page))
+
+
+def fold(body: str, *, is_open: bool = False) -> str:
+    style = f"display:list-item;cursor:pointer;{DIM}"  # the classic Notebook's own style takes the triangle away
+    return f'<details{" open" if is_open else ""}><summary style="{style}">Details</summary>{body}</details>'
+
+
+def hint_html(hint: str) -> str:
+    colour = TONES["info"][0]
+    return frame(
+        f'<div style="background-color:rgba({colour},0.1);border-left:3px solid rgb({colour});border-radius:4px;'
+        f'padding:5px 8px;margin:4px 0;{_WRAP}"><b style="color:rgb({colour})">nbenv</b> {message_html(hint)}</div>'
+    )
+
+
+def frame(body: str, css_class: str = "") -> str:
+    # These classes keep MathJax from typesetting whatever lies between two dollar signs.
+    classes = f"nbenv tex2jax_ignore mathjax_ignore {css_class}".strip()
+    return f'<div class="{classes}" style="{FONT};max-width:{WIDTH};padding-left:4px;text-align:left">{body}</div>'
+
+
+def badge(tone: str, words: str) -> str:
+    colour, mark = TONES[tone]
+    return (
+        f'<span style="background-color:rgba({colour},0.16);border-radius:10px;padding:1px 8px;white-space:nowrap;'
+        f'font-size:12px"><b style="color:rgb({colour})">{mark}</b> {escape.html(words)}</span>'
+    )
+
+
+def message_html(message: str) -> str:
+    style = (
+        f"{MONO};background-color:rgba(128,128,128,0.16);color:inherit;border-radius:4px;padding:1px 4px;"
+        # A block of its own, so that a click or a triple click takes the command and nothing else.
+        "white-space:pre-wrap;display:inline-block;line-height:16px;user-select:all"
+    )
+    return escape.with_code(message, escape.html, lambda code: f'<code style="{style}">{escape.html(code)}</code>')
+
+
+def _title(page: Page) -> str:
+    first, *rest = sections.summary(page)
+    parts = [f"<b>{escape.html(first)}</b>", *map(escape.html, rest)]
+    line = f' <span style="{DIM}">·</span> '.join(f'<span style="display:inline-block">{part}</span>' for part in parts)
+    return (
+        '<div style="display:flex;align-items:baseline;padding-bottom:6px;font-size:14px">'
+        f'<b style="flex:0 0 84px;color:rgb({TONES["info"][0]})">nbenv</b>'
+        f'<span style="flex:1 1 0;padding-right:12px;{_WRAP}">{line}</span>{badge(*sections.status(page))}</div>'
+    )
+
+
+def section(body: str) -> str:
+    return f'<div style="border-top:{RULE};padding:6px 0">{body}</div>'
+
+
+def _line(label: str, body: str) -> str:
+    return (
+        f'<div style="display:flex;align-items:baseline;padding:1px 0"><span style="{_LABEL}">'
+        f"{escape.html(label)}</span>{body}</div>"
+    )
+
+
+def _row(row: Row, page: Page) -> str:
+    if row.path:
+        verdict = f'<span style="padding-right:6px">{badge(*row.verdict)}</span>' if row.verdict else ""
+        return _line(row.label, _columns(_path(row.path, page), verdict and verdict + _aside(row.text)))
+    if row.amount:
+        meter = "" if row.share is None else _meter(row.share)
+        amount = f'{meter}<span style="white-space:nowrap">{escape.html(row.amount)}</span>'
+        return _line(row.label, _columns(amount, _aside(row.text)))
+    text = message_html(row.text) if row.has_commands else escape.html(row.text)
+    return _line(row.label, f'<span style="{_WRAP}">{text}</span>')
+
+
+def _path(path: str, page: Page) -> str:
+    project = str(page.project.paths.project) if page.project else ""
+    shown = "…" + path[len(project) :] if project and path.startswith(project + os.sep) else path
+    return f'<span title="{escape.html(path)}" style="{MONO};{_WRAP}">{escape.html(shown)}</span>'
+
+
+def _columns(left: str, right: str) -> str:
+    """Lays two parts out side by side or, where there is no room for that, one above the other."""
+    column = "display:flex;align-items:baseline;min-width:0"
+    return (
+        '<span style="flex:1 1 0;min-width:0;display:flex;flex-wrap:wrap;align-items:baseline">'
+        f'<span style="{column};flex:1 1 250px;padding-right:16px">{left}</span>'
+        f'<span style="{column};flex:1 1 210px">{right}</span></span>'
+    )
+
+
+def _aside(words: str) -> str:
+    return f'<span style="font-size:12px;{DIM};{_WRAP}">{escape.html(words)}</span>'
+
+
+def _problem(problem: Problem) -> str:
+    colour, mark = TONES[problem.severity]
+    label = (
+        f'<b style="flex:0 0 84px;white-space:nowrap"><span style="color:rgb({colour})">{mark}</span> '
+        f"{sections.problem_label(problem)}</b>"
+    )
+    code = f'<span style="{MONO};{DIM};white-space:nowrap">[{escape.html(problem.code)}]</span>'
+    return (
+        f'<div style="display:flex;background-color:rgba({colour},0.1);border-left:3px solid rgb({colour});'
+        f'border-radius:4px;padding:5px 8px;margin-bottom:6px">{label}<div style="{_WRAP}">'
+        f"<div>{message_html(problem.message)} {code}</div><div><b>Fix:</b> "
+        f"{message_html(problem.fix)}</div></div></div>"
+    )
+
+
+def _meter(share: float) -> str:
+    colour = TONES["warning" if share >= _NEARLY_FULL else "info"][0]
+    bar = "display:block;height:8px;border-radius:4px"
+    return (
+        f'<span style="flex:0 1 36%;margin-right:10px;{bar};background-color:rgba(128,128,128,0.22)">'
+        f'<span style="{bar};width:{share * 100:.1f}%;background-color:rgb({colour})"></span></span>'
+    )

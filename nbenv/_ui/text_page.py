@@ -1,0 +1,55 @@
+"""For terminals, scripts and logs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TextIO
+
+from nbenv._machine.report_records import Problem
+from nbenv._ui import sections
+from nbenv._ui.escape import printable
+from nbenv._ui.sections import SECTIONS, Page, Row
+
+_ASCII = str.maketrans({"·": "|", "×": "x", "–": "-", "…": "...", "≥": ">="})
+_LABEL_WIDTH = 10
+
+
+def page_text(page: Page, *, details: bool = False) -> str:
+    blocks = [
+        printable(f"nbenv: {sections.join(*sections.summary(page))}  [{sections.status(page)[1]}]"),
+        problems_text(page.report.problems),
+        *(_rows_text(section.rows(page)) for section in SECTIONS if not section.is_detail),
+    ]
+    if details:
+        blocks.append(_rows_text(sections.detail_rows(page)))
+    return "\n\n".join(filter(None, blocks))
+
+
+def problems_text(problems: Iterable[Problem]) -> str:
+    rows = []
+    for problem in problems:
+        rows.append(Row(sections.problem_label(problem), [f"{problem.message} [{problem.code}]"]))
+        rows.append(Row("  Fix", [problem.fix]))
+    return _rows_text(rows)
+
+
+def _rows_text(rows: Iterable[Row]) -> str:
+    return "\n".join(printable(f"{row.label:<{_LABEL_WIDTH}} {_row_text(row)}").rstrip() for row in rows)
+
+
+def _row_text(row: Row) -> str:
+    if row.verdict:
+        return f"{row.path}  [{': '.join(filter(None, (row.verdict[1], row.text)))}]"
+    return sections.join(row.path, row.text, row.amount)
+
+
+def write(text: str, stream: TextIO | None) -> None:
+    """Prints whatever the stream's encoding is. Under pythonw there is no stream."""
+    if stream is None:
+        return
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    try:
+        text.encode(encoding)
+    except UnicodeEncodeError:
+        text = text.translate(_ASCII).encode(encoding, "backslashreplace").decode(encoding)
+    print(text, file=stream, flush=True)

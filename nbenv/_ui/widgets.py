@@ -1,0 +1,109 @@
+"""Stock ipywidgets, styled alike in versions 7 and 8. Each widget costs a millisecond, so parts are shared."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import ipywidgets
+
+from nbenv._ui import html_page
+
+_COLOUR = "color:var(--jp-content-font-color1,var(--colab-primary-text-color,inherit))"
+# A style sheet holds for the whole page, which may have a copy of the cell. This keeps a rule to one cell's outputs.
+# The last is for front ends that give each cell a page of its own.
+CELL = ":is(.jp-OutputArea,.output_wrapper,body:not(:has(.jp-OutputArea,.output_wrapper)))"
+_DEAD = ".jupyter-widgets-disconnected"  # as JupyterLab marks a widget whose kernel has restarted
+_NOTE = f"{html_page.FONT};font-size:12px;margin:6px 0 0 6px;{_COLOUR}"
+# A clicked button keeps the focus until the kernel takes it away. ipywidgets 7 cannot, so there the front end must
+# also say that the kernel is busy.
+_CAN_BLUR = hasattr(ipywidgets.Button, "blur")
+_BUSY = "" if _CAN_BLUR else ":is(.jp-NotebookPanel:has([data-status=busy]),body:has(.kernel_busy_icon)) "
+# The view is one wrapping row, in which each block of HTML takes a whole line.
+STYLE = f"""<style>
+.nbenv-live.widget-box{{flex-flow:row wrap;align-items:center;align-content:flex-start;padding-bottom:4px}}
+.jp-OutputArea .nbenv-live{{padding-right:20px}}
+.nbenv-live>.widget-html{{flex:1 1 100%;margin:0;min-width:0;{_COLOUR}}}
+.nbenv-live>.widget-html>.widget-html-content{{line-height:0;min-width:0}}
+.nbenv-live>.widget-html.nbenv-status{{flex:1 1 200px;margin-top:6px}}
+.nbenv-live>.jupyter-button{{width:auto;height:24px;line-height:22px;padding:0 10px;margin:6px 2px 0 4px;
+font-size:12px;border-radius:5px;border:{html_page.RULE};background:rgba(128,128,128,.1);box-shadow:none;{_COLOUR}}}
+.nbenv-live>.jupyter-button:hover:enabled{{background:rgba(128,128,128,.22);box-shadow:none}}
+{_BUSY}.nbenv-live:not({_DEAD}):has(>button:focus:not(:focus-visible))::after{{content:"Waiting for the kernel…";
+{_NOTE};animation:nbenv-later .4s}}
+@keyframes nbenv-later{{from,to{{visibility:hidden}}}}
+.nbenv-live{_DEAD}>:not(.nbenv-part-copy),.nbenv-live{_DEAD} {_DEAD}::before{{display:none}}
+.nbenv-live{_DEAD}::before{{content:"Its kernel has ended. Run this cell again.";{_NOTE};opacity:.72;
+font-weight:400;padding:0;background:none;border:0;order:1}}
+</style>"""
+
+
+class WidgetSet:
+    """Makes the widgets of one view, and closes them together."""
+
+    def __init__(self) -> None:
+        self._layout = ipywidgets.Layout()
+        self._text_style: Any = None
+        self._made: list[Any] = [self._layout]
+
+    def text(self, value: str = "", *classes: str) -> Any:
+        shared = {"style": self._text_style} if self._text_style else {}
+        widget = ipywidgets.HTML(value, layout=self._layout, _dom_classes=classes, **shared)
+        self._text_style = widget.style
+        self._made += [widget, widget.style]
+        return widget
+
+    def status(self) -> Any:
+        """A line of text beside the buttons."""
+        return self.text("", "nbenv-status")
+
+    def buttons(self, actions: Mapping[str, Callable[[], None]]) -> dict[str, Any]:
+        style = ipywidgets.ButtonStyle()
+        made = {label: ipywidgets.Button(description=label, layout=self._layout, style=style) for label in actions}
+        for label, button in made.items():
+            button.on_click(partial(_answer, actions[label]))
+        self._made += [style, *made.values()]
+        return made
+
+    def close(self) -> None:
+        for widget in self._made:
+            widget.close()
+
+    def root_options(self, *classes: str) -> dict[str, Any]:
+        return {"layout": self._layout, "_dom_classes": ["nbenv-live", *classes]}
+
+
+def _answer(action: Callable[[], None], button: Any) -> None:
+    if _CAN_BLUR:
+        button.blur()
+    action()
+
+
+def hiding(selector: str, while_shown: str) -> str:
+    """Makes a style that hides a part of a cell's output, while that cell also shows a live part of a widget."""
+    return f"<style>{CELL}:has({while_shown}:not({_DEAD} *)) {selector}{{display:none}}</style>"
+
+
+def stale_output_note(stale: str) -> str:
+    """Makes a note that shows only in a cell whose output matches `stale`, since it could not be updated."""
+    shown = f"{CELL}:has({stale}) .nbenv-stale{{display:block;animation:nbenv-later 1s}}"
+    words = "A saved notebook would show this cell as it was before the page was loaded. Run it again before you save."
+    return f"<style>.nbenv-stale{{display:none}}{shown}</style>" + html_page.frame(
+        f"<small>{words}</small>", "nbenv-stale"
+    )
+
+
+def status_html(words: str) -> str:
+    return html_page.frame(
+        f'<span style="font-size:12px;opacity:0.72;margin-left:4px">{html_page.message_html(words)}</span>'
+    )
+
+
+def bundle(widget: Any) -> dict[str, Any]:
+    """Makes the output that displays a widget.
+
+    Where widgets do not render, as in an export or an untrusted notebook, it shows nothing.
+    """
+    view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
+    return {"application/vnd.jupyter.widget-view+json": view, "text/html": html_page.frame(""), "text/plain": ""}

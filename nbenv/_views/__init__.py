@@ -1,1 +1,0 @@
-"""Text, Markdown, HTML and widgets, all made from the same rows. Nothing here probes."""

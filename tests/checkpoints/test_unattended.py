@@ -1,0 +1,124 @@
+"""When `unattended()` keeps the runtime, and which errors are news. test_overnight.py has the nights that it ends."""
+
+import math
+
+import pytest
+
+import nbenv
+from nbenv._session import current_session
+
+FIRST_CELL = "import nbenv, os, time\nenv = nbenv.setup('mnist')"
+
+
+def block(body, wait=0):
+    return f"with env.unattended(wait={wait}):\n    {body}"
+
+
+def test_the_runtime_is_kept_unless_that_loses_nothing(colab):
+    kernel = colab.with_variables(TBE_RUNTIME_ADDR="unused").kernel()
+    kernel.run(FIRST_CELL)
+
+    def press_stop(code, once):
+        request = kernel.start(code, stop_on_error=False)
+        kernel.wait_until(once)
+        kernel.manager.interrupt_kernel()
+        return kernel.finish(request)
+
+    def has_begun():
+        return (colab.tmp / "begun").exists() and not (colab.tmp / "begun").unlink()
+
+    stopped = press_stop(block("open(os.environ['TMPDIR'] + '/begun', 'w'); time.sleep(99)"), has_begun)
+    assert stopped.error.startswith("KeyboardInterrupt")
+    swallowed = press_stop(block("!touch $TMPDIR/begun; sleep 99"), has_begun)
+    assert swallowed.error is None and "You pressed Stop" in swallowed.stdout
+
+    # Stop ends the countdown. The error then reaches the cell, and the next panel.
+    kernel.run("from nbenv._checkpoints import unattended; import types")
+    kernel.run("def sleep(seconds): open(os.environ['TMPDIR'] + '/begun', 'w'); time.sleep(99)")
+    kernel.run("unattended.time = types.SimpleNamespace(**{**vars(time), 'sleep': sleep})")
+    assert press_stop(block("1 / 0", wait=99), has_begun).error == "ZeroDivisionError: division by zero"
+    kernel.run("x = 1")
+    assert "ZeroDivisionError: division by zero" in kernel.run(FIRST_CELL).html
+    assert "Last run" not in kernel.run(FIRST_CELL).text and "flushed" not in colab.events
+
+    colab.answer("cannot-flush")
+    assert "did not finish its uploads" in kernel.attempt(block("pass")).error
+    both = kernel.attempt(block("[][0]"))
+    assert both.error.startswith("IndexError") and "The runtime was not given back." in both.stdout
+    colab.answer("cannot-unassign")
+    assert "did not take the runtime" in kernel.attempt(block("pass")).error
+    colab.answer("granted")
+
+    kernel.run("store = unattended.current_session().store")
+    kernel.run("def failed(): raise nbenv.NbenvError('Could not save.')\nstore.wait_for_saves = failed")
+    assert "Could not save. The runtime was not given back." in kernel.attempt(block("pass")).error
+    kernel.run("del store.wait_for_saves")
+    local = kernel.run(block("env.checkpoints({'a': []}, folder='/content/local').save(1)"))
+    assert "the checkpoints in /content/local are not on Google Drive" in local.stdout
+
+    for change, reason in (
+        ("env = nbenv.setup('local', drive=False, show=False)", "the project is not on Google Drive"),
+        (f"{FIRST_CELL}; open('/var/colab/mp', 'w')", "Google Drive cannot be flushed from here"),
+        ("os.remove('/var/colab/mp'); del os.environ['TBE_RUNTIME_ADDR']", "Colab does not manage it"),
+    ):
+        kernel.run(change)
+        said = kernel.run(block("print('working')")).stdout
+        assert said.startswith(f"nbenv: The runtime will not be given back when this block ends, since {reason}.\nwork")
+    assert "unassigned" not in colab.events
+
+    kernel.run("os.environ['TBE_RUNTIME_ADDR'] = 'unused'; unattended.time = time")
+    nested = kernel.run(block("with env.unattended(wait=0): pass\n    print('more work')", wait=0.5)).stdout
+    assert nested.index("more work") < nested.index("back in 1 s") and colab.events.count("unassigned") == 1
+
+
+def test_a_typo_and_an_error_that_was_gone_on_from_are_not_news(machine):
+    def next_panel(kernel, *cells):
+        for cell in cells:
+            kernel.attempt(cell)
+        kernel.manager.request_shutdown()
+        kernel.manager.provisioner.process.wait(60)
+        kernel = machine.kernel()
+        return kernel, kernel.run(FIRST_CELL)
+
+    slow = "import nbenv._record.run_writer as run; run._LONG_SECONDS = 0.2; time.sleep(0.3); raise KeyError('<b>')"
+    kernel = machine.kernel()
+    kernel, panel = next_panel(kernel, FIRST_CELL, slow, "run._LONG_SECONDS = 99", "tpyo")
+    assert "Last run" not in panel.text and "[Ready]" in panel.text
+    kernel, panel = next_panel(kernel, slow)
+    assert "It failed in cell 2 at " in panel.text and "KeyError: &#x27;&lt;b&gt;&#x27;" in panel.html
+    assert "KeyError" in kernel.run("env.runs()").text
+
+
+def test_off_colab_it_is_silent_and_passes_the_error_on(here, capsys):
+    env, waits = nbenv.setup("p", show=False), []
+    current_session().store.wait_for_saves = lambda: waits.append(1)
+    with env.unattended():
+        pass
+    with pytest.raises(SystemExit), env.unattended():
+        raise SystemExit(0)
+    assert waits and not list(env.paths.logs.iterdir())
+    with pytest.raises(RuntimeError, match="second"), env.unattended():
+        try:
+            open("Zq8xT3vLm9Rk2WpY7bNc")  # noqa: SIM115
+        except OSError as error:
+            raise RuntimeError("second\nof two lines") from error
+    [log] = env.paths.logs.iterdir()
+    assert "open(***)" in log.read_text() and "directory: ***\n" in log.read_text() and "Zq8x" not in log.read_text()
+    assert log.read_text().endswith("RuntimeError: second\nof two lines\n") and capsys.readouterr() == ("", "")
+    assert "RuntimeError: second\n" in str(nbenv.setup("p", show=False))
+
+
+@pytest.mark.parametrize(
+    ("wait", "error"),
+    [
+        (-1, ValueError),
+        (math.nan, ValueError),
+        (math.inf, ValueError),
+        ("1", TypeError),
+        (True, TypeError),
+        (None, TypeError),
+    ],
+)
+def test_a_bad_wait_is_refused_before_the_work(here, wait, error):
+    with pytest.raises(error, match="wait must be"):
+        nbenv.setup("p", show=False).unattended(wait)
