@@ -10,10 +10,11 @@ from nbenv._version import __version__ as __version__
 
 TYPE_CHECKING = False  # importing typing for this would cost more than the rest of the import
 if TYPE_CHECKING:
+    from nbenv._base.errors import NbenvError
     from nbenv._checkpoints.folder.experiments import Experiment
     from nbenv._checkpoints.folder.manifest import Checkpoint
-    from nbenv._doctor.device_start import pick_devices
-    from nbenv._environment import Environment
+    from nbenv._environment import Environment, saving, setup
+    from nbenv._machine.devices.picking import pick_devices
     from nbenv._machine.report_records import (
         AccelerateConfig,
         Accelerator,
@@ -24,18 +25,15 @@ if TYPE_CHECKING:
         Framework,
         Host,
         Memory,
-        NbenvError,
         Partition,
         Paths,
         Problem,
     )
     from nbenv._machine.software.availability import available
     from nbenv._record.cells_and_runs import Cell, Change
-    from nbenv._saving import saving
-    from nbenv._setup import setup
     from nbenv._ui.dashboard import dashboard
     from nbenv._ui.report import Report, report
-    from nbenv._ui.run_tables import Run
+    from nbenv._ui.runs import Run
 
 __all__ = [
     "AccelerateConfig",
@@ -72,15 +70,16 @@ _HOMES = {
     "Experiment": "_checkpoints.folder.experiments",
     "Cell": "_record.cells_and_runs",
     "Change": "_record.cells_and_runs",
-    "Run": "_ui.run_tables",
+    "NbenvError": "_base.errors",
+    "Run": "_ui.runs",
     "Environment": "_environment",
     "Report": "_ui.report",
     "available": "_machine.software.availability",
     "dashboard": "_ui.dashboard",
-    "pick_devices": "_doctor.device_start",
+    "pick_devices": "_machine.devices.picking",
     "report": "_ui.report",
-    "saving": "_saving",
-    "setup": "_setup",
+    "saving": "_environment",
+    "setup": "_environment",
 }
 # What people type, and what they mean by it.
 _MEANT = {

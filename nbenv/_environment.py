@@ -1,32 +1,42 @@
-"""What `setup()` returns."""
+"""The public calls: `setup()`, the `Environment` that it returns, and `saving()`. They only delegate."""
 
 from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
+from nbenv._base.errors import NbenvError
+from nbenv._base.output import write
+from nbenv._checkpoints.folder.experiments import Experiment, list_experiments
+from nbenv._checkpoints.unattended import Unattended
+from nbenv._doctor.device_requests import why_refused
+from nbenv._machine.devices.backends import Started
 from nbenv._machine.devices.launchers import current_rank, is_first
 from nbenv._machine.hosts.frontends import current_execution, current_shell, is_called_from
-from nbenv._machine.report_records import NbenvError, Paths, Problem
-from nbenv._session import Project, current_session
+from nbenv._machine.report_records import Paths, Problem
+from nbenv._project.request import (
+    Folder,
+    read_request,
+)
+from nbenv._project.saving.safe_save import NeedsWith, safe_save
+from nbenv._project.secrets import find_secret
+from nbenv._record.cells_and_runs import Cell, Change
+from nbenv._record.free_memory import free_memory
+from nbenv._session import Project, current_registry, current_session
 from nbenv._ui import text_page
+from nbenv._ui.html_page import page_html
 from nbenv._ui.panel import show_panel
 from nbenv._ui.report import Report, build_page, build_report
+from nbenv._ui.runs import Run, list_cells, list_changes, list_runs
+from nbenv._ui.tables import Experiments
 
 if TYPE_CHECKING:
     from nbenv._checkpoints.checkpoints import Checkpoints
-    from nbenv._checkpoints.folder.experiments import Experiment
-    from nbenv._checkpoints.folder.manifest import Checkpoint
-    from nbenv._machine.devices.backend import Started
-    from nbenv._record.cells_and_runs import Cell, Change
-    from nbenv._ui.run_tables import Run
 
-
-T = TypeVar("T")
 
 # What people type, and what they mean by it.
 _MEANT = {
@@ -42,6 +52,8 @@ _MEANT = {
     "secrets": "env.secret(name)",
     "checkpoint": "env.checkpoints()",
 }
+# A loss of files is told even to someone who asked for silence.
+_ALWAYS_TOLD = ("drive-not-mounted", "drive-stale", "storage-temporary")
 
 
 class Environment:
@@ -116,32 +128,21 @@ class Environment:
 
         >>> sources = [cell.source for cell in env.cells()]
         """
-        from nbenv._record.cells_and_runs import cell_of
-        from nbenv._ui.run_tables import Cells
-
-        return Cells(map(cell_of, list(current_session().record().cell_watcher.cells)))
+        return list_cells(current_session())
 
     def runs(self) -> Sequence[Run]:
         """The project's runs, oldest first and this one last. Each shows its timeline in a notebook.
 
         >>> endings = [run.ending for run in env.runs()]
         """
-        from nbenv._ui.run_tables import read_runs
-
-        session = current_session()
-        run, vanish = session.record().run, session.platform.lost_when is not None
-        this_id = run.id if run else None
-        return self._read_journals(lambda folders: read_runs(folders, machines_vanish=vanish, this_id=this_id))
+        return list_runs(current_session(), self._project)
 
     def changes(self, since: Run | str | None = None) -> Sequence[Change]:
         """What differs from the last run, or from the run or id in `since`: Python, hardware and imported packages.
 
         >>> changes = env.changes(since=env.runs()[0])
         """
-        from nbenv._ui.run_tables import read_changes
-
-        facts, last = current_session().look(with_folders=False), self._project.last_run
-        return self._read_journals(lambda folders: read_changes(folders, since, facts, last_id=last and last.id))
+        return list_changes(current_session(), self._project, since)
 
     def free_memory(self) -> None:
         """Releases what the last error still holds and what the framework has cached, and names the largest variables.
@@ -151,7 +152,7 @@ class Environment:
         >>> env.free_memory()
         Freed ...
         """
-        free_memory()
+        free_memory(current_session().framework_notes)
 
     def checkpoints(
         self,
@@ -185,7 +186,7 @@ class Environment:
             config=config,
             trainable_only=trainable_only,
             is_quiet=self._show is None,
-            on_saved=_note_save,
+            current_registry=current_registry,
         )
 
     def experiments(self) -> Sequence[Experiment]:
@@ -193,9 +194,7 @@ class Environment:
 
         >>> steps = [experiment.step for experiment in env.experiments()]
         """
-        from nbenv._ui.experiment_table import list_experiments
-
-        return list_experiments(self.paths.project / "model")
+        return Experiments(list_experiments(self.paths.project / "model", current_registry()))
 
     def stage(
         self,
@@ -226,8 +225,6 @@ class Environment:
 
         >>> token = env.secret("HF_TOKEN", default=None)
         """
-        from nbenv._project.secrets import find_secret
-
         session = current_session()
         folders = [self.paths.project, *session.working_directory.users_own()]
         return find_secret(name, default, folders, session.platform, session.silent_vaults)
@@ -251,9 +248,7 @@ class Environment:
 
         >>> env.flush()
         """
-        session, storage = current_session(), self._project.storage
-        with session.record().flushing() if storage.drive else nullcontext():
-            session.store.flush(storage, session.platform)
+        current_session().flush(self._project)
 
     def unattended(self, wait: float = 60) -> AbstractContextManager[None]:
         """Wraps work that you leave running. When the block ends, it flushes and gives Colab's runtime back.
@@ -264,9 +259,7 @@ class Environment:
         >>> with env.unattended():
         ...     saved = env.checkpoints({"losses": [0.5]}).save(1)
         """
-        from nbenv._checkpoints.unattended import Unattended
-
-        return Unattended(self._project.storage, wait)
+        return Unattended(self._project.storage, wait, current_session().platform, current_registry)
 
     def restore_output(self) -> None:
         """On Kaggle, brings in the checkpoints, logs and runs of the earlier version whose output you have attached.
@@ -275,27 +268,13 @@ class Environment:
 
         >>> env.restore_output()
         """
-        from nbenv._checkpoints.restoring_output import restore_output
-
-        restore_output(current_session(), self._project)
-
-    def _read_journals(self, read: Callable[[list[Path]], T]) -> T:
-        from nbenv._project.drive import watchdog
-        from nbenv._record.run_record import journal_folders
-
-        storage, attached = self._project.storage, self._project.attached_journals
-        try:
-            return watchdog.run(lambda job: read([*attached, *journal_folders(storage)]), storage.drive)
-        except OSError as error:
-            raise NbenvError(f"The run record cannot be read. {watchdog.failure_of(error)}") from error
+        current_session().restore_output(self._project)
 
     def _started(self) -> Started:
         """Starts the framework on first use, and again in each rank that a launcher forks."""
-        from nbenv._doctor.device_start import start
-
         process = current_session(), current_rank()
         if process not in self._started_in:
-            self._started_in[process] = start(current_session(), self._project.request)
+            self._started_in[process] = current_session().start_framework(self._project.request)
         return self._started_in[process]
 
     if not TYPE_CHECKING:  # a type checker that saw this would accept any misspelt name
@@ -323,20 +302,79 @@ class Environment:
 
     def _mime_(self) -> tuple[str, str]:
         """Gives marimo the panel, since there a cell's last expression replaces what the cell has shown."""
-        from nbenv._ui.html_page import page_html
-
         return "text/html", page_html(build_page(current_session().facts(self._project)))
 
 
-def free_memory() -> None:
-    """Does what `env.free_memory()` does, which needs no project."""
-    from nbenv._record import freeing
+def setup(
+    project: str | os.PathLike[str] | None = None,
+    *,
+    model: str | os.PathLike[str] | None = None,
+    framework: str | None = None,
+    accelerator: str = "auto",
+    root: Folder | Mapping[str, Folder | None] | None = None,
+    drive: bool | str = "auto",
+    show: bool | str = "auto",
+    chdir: bool = False,
+    cache: str | None = None,
+    record: bool = True,
+) -> Environment:
+    """Finds out where this is running, makes the project's folders, and shows the hardware.
 
-    shell = current_shell()
-    variables = shell.user_ns if shell else vars(sys.modules["__main__"])
-    text_page.write(freeing.free_memory(variables, current_session().framework_notes), sys.stdout)
+    project      A name such as "mnist" or "course/week1".
+    model        A subfolder of the model folder.
+    framework    "torch", "jax" or "mlx". None decides when `env.device` is first used.
+    accelerator  "auto" takes a TPU, else a GPU, else the CPU. "gpu", "tpu", "cpu", "cuda", "mps" and "xla" insist.
+    root         Where projects go. The default is NBENV_ROOT, else Drive on Colab, else the working directory.
+                 A mapping such as {"slurm": "$SCRATCH", "default": "~/ml"} gives each platform its own.
+    drive        "auto" mounts Drive on Colab, and falls back loudly. True insists. False leaves it alone.
+    show         "auto", "widget", "html" (no widget is created), "text" or False.
+    chdir        Whether to enter the project, and make its modules importable.
+    cache        "project" or "scratch" moves the libraries' download caches there.
+    record       Whether to keep the record behind `env.cells()` and `env.runs()`. NBENV_RECORD=0 also turns it off.
+
+    Raises ValueError or TypeError for a bad argument, and NbenvError when something that you insisted on cannot
+    be had. Anything else that is wrong ends up in `env.problems`.
+
+    >>> env = nbenv.setup("mnist", show=False)
+    """
+    session = current_session()
+    with session.working_directory.as_before_entering():
+        request = read_request(project, model, framework, accelerator, root, drive, show, chdir, cache, record)
+    mode = request.show
+    session.look(with_folders=False)
+    insists = request.framework or request.accelerator != "auto"
+    if insists and (reason := why_refused(session.facts_for(request))):  # before Drive asks for consent
+        raise NbenvError(reason)
+
+    speaks = current_shell() is not None or is_first()
+    made = session.set_up(request, _say if speaks else lambda message: None)
+    env = Environment(made, mode)
+    if request.framework == "mlx":
+        env.device  # noqa: B018 - MLX has no `.to(device)`, so its default must be right before the first array
+    if speaks and mode:
+        show_panel(session, made, mode)
+    elif speaks:
+        if losses := [problem for problem in env.problems if problem.code in _ALWAYS_TOLD]:
+            write(text_page.problems_text(losses), sys.stderr)
+        for notice in made.notices:
+            write(f"nbenv: {notice}", sys.stderr)
+    return env
 
 
-def _note_save(checkpoint: Checkpoint) -> None:
-    """Marks a save on the timeline. It is not a method, so that `Checkpoints` can be pickled."""
-    current_session().record().cell_watcher.note_save(checkpoint.step, str(checkpoint.path.parent))
+def _say(message: str) -> None:
+    write(message, sys.stdout)
+
+
+def saving(path: str | os.PathLike[str]) -> AbstractContextManager[Path]:
+    """Yields a temporary path to write a file or a folder to, and then puts that in the place of `path`.
+
+    Whatever happens, `path` holds the old content or the new, whole. A folder is replaced, never merged.
+
+    >>> with nbenv.saving(env.paths.model / "last.pt") as tmp:
+    ...     torch.save({"step": 1}, tmp)
+    """
+    return NeedsWith(
+        safe_save(path, current_session().store),
+        "nbenv.saving()",
+        "`with nbenv.saving(path) as tmp:`, and write to `tmp`",
+    )

@@ -3,39 +3,52 @@
 from __future__ import annotations
 
 import os
-import sys
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakSet
 
 from nbenv._base.log import failing_alone
 from nbenv._base.system import System
 from nbenv._base.threads import within
 from nbenv._base.words import Say, listing, size
+from nbenv._checkpoints.folder.model_survey import with_checkpoints
+from nbenv._checkpoints.kaggle_output import Output, bring_in_attached, find_outputs, was_brought_in
+from nbenv._checkpoints.messages import say
+from nbenv._checkpoints.registry import Registry
+from nbenv._doctor.checks.run_checks import died, last_run_news
+from nbenv._doctor.device_requests import start_framework
+from nbenv._doctor.trials import run_trials
 from nbenv._machine.devices import device_variables, started_frameworks
-from nbenv._machine.facts import Facts, Frontend, MachineStorage, Names, Platform, ProjectStorage, Request, Trial
-from nbenv._machine.hosts.frontends import COLAB, current_shell, detect_frontend, is_called_from
+from nbenv._machine.devices.backends import Started
+from nbenv._machine.facts import (
+    Facts,
+    Frontend,
+    LastRun,
+    MachineStorage,
+    Names,
+    Platform,
+    ProjectStorage,
+    Request,
+    Trial,
+)
+from nbenv._machine.hosts.frontends import COLAB, current_shell, detect_frontend, find_names, is_called_from
 from nbenv._machine.hosts.ipython_hooks import Hooks
 from nbenv._machine.hosts.platforms import detect_platform
-from nbenv._machine.hosts.user_names import find_names
-from nbenv._machine.last_run import LastRun
 from nbenv._machine.probing import current_tpus, gather_facts
-from nbenv._project.caches import JAX_CACHE, move_caches
+from nbenv._project.caches import move_caches
 from nbenv._project.exports import as_parent
+from nbenv._project.shell_lines import warn_of_split_paths
 from nbenv._project.store import Store
 from nbenv._project.survey import default_caches, measure_again
 from nbenv._project.working_directory import WorkingDirectory
-
-if TYPE_CHECKING:
-    from nbenv._checkpoints.kaggle_output import Output
-    from nbenv._record.run_record import RunRecord
-    from nbenv._record.sampling.live_series import LiveSeries
-    from nbenv._record.sampling.sampler import Sampler
-
+from nbenv._record.run_record import RunRecord
+from nbenv._record.sampling.instruments import discover
+from nbenv._record.sampling.live_series import LiveSeries
+from nbenv._record.sampling.sampler import Sampler
 
 _DISK = "the disk"
 
@@ -78,14 +91,11 @@ class Session:
         )
         # The vaults of secrets that have timed out, each with the secret and the run of the cell that asked.
         self.silent_vaults: dict[str, str] = dict(forked_from.silent_vaults) if forked_from else {}
+        self.record = RunRecord(self.hooks, self.store, self.sampler, self._look_at_latest_project)
+        self.registry = Registry(self.store, self.record, self.hooks, self.framework_notes)
         self.panels: list[Any] = []  # those whose buttons still work
         self.dashboard: Any = None
-        self.known_objects: Any = None  # those that have been given to `env.checkpoints()`
-        # By folder of checkpoints: the last run's lineage, with a weak reference to its owner, and the running loop.
-        self.last_lineages: dict[Path, tuple[Any, Callable[[], Any]]] = {}
-        self.open_loops: dict[Path, Any] = {}
         self.owes_greeting = False  # `%load_ext` shows a panel after its cell, unless that cell shows something
-        self.unattended_blocks = 0  # how many are open, one inside the other
         self._machine: Facts | None = forked_from._machine if forked_from else None
         self._trials: dict[str, tuple[Trial, Facts]] = {}  # each with the facts that it was run under
         self._projects: WeakSet[Project] = WeakSet()
@@ -95,7 +105,6 @@ class Session:
         self._sampler: Sampler | None = None
         self._is_thorough = False  # only a first cell is short of time, and a later look must not lose a finding
         self._sampler_lock = threading.Lock()
-        self._record: RunRecord | None = None
         self._live: list[LiveSeries] = []
 
     @property
@@ -120,7 +129,7 @@ class Session:
         if with_folders:
             surveys[_DISK] = partial(self.store.survey_machine, platform, system)
             for project in self._projects:
-                surveys[project] = partial(self.store.survey_again, project.storage, platform, system)
+                surveys[project] = partial(self._survey_again, project.storage, platform, system)
         self._is_thorough |= with_folders
         facts, surveyed = gather_facts(
             system,
@@ -176,12 +185,12 @@ class Session:
         machine = self._machine or self.look(with_folders=False)
         return self._with_trials(machine._replace(request=request, storage=MachineStorage(), names=find_names()))
 
-    def set_up(self, request: Request, say: Say) -> Project:
+    def set_up(self, request: Request, announce: Say) -> Project:
         is_script = is_called_from("IPython.core.magics.execution", "run")  # `%run`, which is like `!python`
         notebooks = as_parent(self._notebooks_project.storage) if is_script and self._notebooks_project else None
         with self.working_directory.as_before_entering():
-            storage = self.store.place(request, self.platform, say, notebooks)
-        notices = self._move_caches(storage, request.cache) if request.cache else ()
+            storage = with_checkpoints(self.store.place(request, self.platform, announce, notebooks))
+        notices = move_caches(request.cache, storage.paths) if request.cache else ()
         with suppress(OSError):
             storage = storage._replace(caches=within(1.5, lambda: default_caches(self.platform, System())))
         project = self.latest_project = Project(request, storage._replace(hints=(*storage.hints, *notices)))
@@ -207,8 +216,6 @@ class Session:
 
     def try_frameworks(self, facts: Facts, progress: Callable[[Sequence[str]], None]) -> Facts:
         """Runs the doctor's trials in child processes, and returns the facts with their outcomes."""
-        from nbenv._doctor.trials import run_trials
-
         for trial in run_trials(facts, current_tpus, progress):
             has_failed_before = any(each.has_failed and each.framework == trial.framework for each in facts.trials)
             if not (trial.skipped and has_failed_before):
@@ -222,21 +229,12 @@ class Session:
                 panel.redraw()
 
     def sampler(self) -> Sampler:
-        from nbenv._record.sampling.instruments import discover
-        from nbenv._record.sampling.sampler import Sampler
-
         with self._sampler_lock:  # the record's thread asks too
             if self._sampler is None:
                 self._sampler = Sampler(
                     discover(device_variables.users_system(), self._local_folder()), self.framework_notes
                 )
             return self._sampler
-
-    def record(self) -> RunRecord:
-        from nbenv._record.run_record import RunRecord
-
-        self._record = self._record or RunRecord(self.hooks, self.store, self.sampler, self._look_at_latest_project)
-        return self._record
 
     def start_live(self, series: LiveSeries, interval: float) -> None:
         """Starts taking readings for a view that is on screen."""
@@ -249,24 +247,52 @@ class Session:
         self._live.remove(series)
         series.pause()
 
+    def start_framework(self, request: Request) -> Started:
+        def read_again(request: Request) -> Facts:
+            self.look(with_folders=False)
+            return self.facts_for(request)
+
+        return start_framework(self.facts_for(request), self.framework_notes, read_again)
+
+    def flush(self, project: Project) -> None:
+        with self.record.flushing() if project.storage.drive else nullcontext():
+            self.registry.wait_for_saves()
+            self.store.flush(project.storage, self.platform)
+
+    def restore_output(self, project: Project) -> None:
+        """Brings in a project's earlier output on Kaggle, and then reads its folders and its runs again."""
+        summary = bring_in_attached(project.storage.paths, self.platform)
+        project.attached = ()
+        if summary is None:
+            return
+        last_run = self.record.read_again(project.storage, self.platform) if project.request.record else None
+        project.last_run = last_run or project.last_run
+        self.look()
+        say(summary)
+        if last_run:  # which the panel could not know of, and in a saved version cannot be redrawn with
+            facts = self.facts(project)
+            news = last_run_news(facts)
+            for line in [f"Last run: {news}"] if news else [finding.message for finding in died(facts)]:
+                say(line)
+
     def leave_to_parent(self) -> None:
-        """Stops, in a forked process, the work that only the parent should do: its journal and its log copies."""
-        for loop in self.open_loops.values():
-            loop.leave_to_parent()
-        self.store.leave_to_parent()
-        if self._record:
-            self._record.leave_to_parent()
+        """Stops, in a forked process, the work that only the parent should do: its loops, journal and log copies."""
+        self.registry.leave_to_parent()
+        self.store.logs.leave_to_parent()
+        self.record.leave_to_parent()
+
+    def _survey_again(self, storage: ProjectStorage, platform: Platform, system: System) -> ProjectStorage:
+        surveyed = self.store.survey_again(storage, platform, system)
+        return with_checkpoints(surveyed) if surveyed else storage
 
     def _keep_record(self, project: Project) -> None:
         if project.request.record:
-            project.last_run = self.record().open(self.facts(project), project.storage, project.attached_journals)
-            project.record_fault = self.record().fault
-        elif self._record:
-            self._record.turn_off()
+            project.last_run = self.record.open(self.facts(project), project.storage, project.attached_journals)
+            project.record_fault = self.record.fault
+        else:
+            self.record.turn_off()
 
     def _look_for_outputs(self, project: Project) -> None:
-        from nbenv._checkpoints.kaggle_output import find_outputs, was_brought_in
-
         def look() -> list[Output]:
             outputs = find_outputs(project.storage.paths, self.platform)
             return [] if any(was_brought_in(output, project.storage.paths) for output in outputs) else outputs
@@ -274,15 +300,6 @@ class Session:
         with failing_alone("Looking for an earlier output"):
             project.attached = within(2.0, look)
         project.notices += project.attached_hints
-
-    def _move_caches(self, storage: ProjectStorage, where: str) -> tuple[str, ...]:
-        before = os.environ.get(JAX_CACHE)
-        notices = tuple(dict.fromkeys(move_caches(where, storage.paths)))
-        with suppress(AttributeError, KeyError):  # JAX reads its variable on import, but can be told later
-            config = sys.modules["jax"].config
-            if config.jax_compilation_cache_dir in (None, before):
-                config.update("jax_compilation_cache_dir", os.environ[JAX_CACHE])
-        return notices
 
     def _look_at_latest_project(self) -> Facts:
         self.look()
@@ -297,11 +314,13 @@ class Session:
         trials = [trial for trial, then in self._trials.values() if _still_holds(trial, then, facts)]
         return facts._replace(trials=tuple(trials))
 
-    def _before_cell(self, info: object) -> None:
-        self.store.before_cell()
+    def _before_cell(self, info: Any) -> None:
+        self.store.logs.before_cell()
+        if self.latest_project and " " in str(self.latest_project.storage.paths.project):
+            warn_of_split_paths(self.latest_project.storage, info.raw_cell)
 
     def _after_cell(self, result: object) -> None:
-        self.store.after_cell()
+        self.store.logs.after_cell()
         for project in [project for project in self._projects if project.is_new]:
             project.is_new = False
             if find_names(project) != Names():
@@ -339,6 +358,10 @@ _session = Session()
 
 def current_session() -> Session:
     return _session
+
+
+def current_registry() -> Registry:
+    return _session.registry
 
 
 def _after_fork() -> None:

@@ -35,7 +35,7 @@ def pytest_collection_modifyitems(items):
 def fresh_session(monkeypatch):
     monkeypatch.setattr(_session, "_session", fresh := _session.Session())
     yield
-    fresh.record().close()
+    fresh.record.close()
 
 
 @pytest.fixture(scope="session")

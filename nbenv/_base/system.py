@@ -2,9 +2,12 @@
 
 import os
 import shutil
+import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
+
+from nbenv._base.errors import explain
 
 
 class Failure(NamedTuple):
@@ -86,8 +89,6 @@ class System:
 
     def run(self, program: str, *arguments: str, timeout: float = 3.0) -> str | None:
         """What a program, given by its absolute path, prints; None if it is absent or fails."""
-        import subprocess
-
         command = [self.root + program, *arguments]
         try:
             done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout)
@@ -155,20 +156,3 @@ def number_after(label: str, text: str | None) -> int | None:
 def whole_number(text: str | None) -> int | None:
     """The value of a short run of ASCII digits, else None."""
     return int(text) if text and len(text) <= 20 and text.isascii() and text.isdigit() else None
-
-
-def explain(error: BaseException) -> str:
-    """An exception as one short line."""
-    if isinstance(error, OSError) and error.errno and error.strerror:
-        return error.strerror
-    first_line = str(error).strip().partition("\n")[0][:300]
-    if isinstance(error, TimeoutError):
-        return first_line
-    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
-
-
-def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """Yields an error, and then each that led to it."""
-    while error is not None:
-        yield error
-        error = error.__cause__ or error.__context__

@@ -5,6 +5,9 @@ from __future__ import annotations
 import operator
 import re
 
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
 
 def release(version: str | None) -> tuple[int, ...]:
     """The leading numbers: (2, 5, 0) of `2.5.0a0+872d972.nv24.08`. Empty if there are none."""
@@ -20,9 +23,6 @@ def satisfies(version: str, specifier: str) -> bool | None:
     """Whether an installed version meets a specifier such as `>=2.4,<3`. None if either cannot be read."""
     if _is_within_bounds(version, specifier):
         return True
-    from packaging.specifiers import SpecifierSet
-    from packaging.version import Version
-
     for spelling in (version, dotted(release(version))):
         try:
             return SpecifierSet(specifier).contains(Version(spelling), prereleases=True)
@@ -36,8 +36,6 @@ def _is_within_bounds(version: str, specifier: str) -> bool:
 
     Importing that would add about a twentieth to the first cell.
     """
-    from packaging.version import Version
-
     comparisons = {">=": operator.ge, "<=": operator.le, "<": operator.lt, "==": operator.eq}
     try:
         found = Version(version)

@@ -6,8 +6,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from nbenv._machine.frameworks import FRAMEWORKS
-
 Say = Callable[[str], None]  # tells the user something, now
 
 GIB = 1 << 30
@@ -53,14 +51,6 @@ def listing(items: Iterable[str], conjunction: str = "and") -> str:
     """Joins items as a sentence does: `a, b and c`."""
     *rest, last = items
     return f"{', '.join(rest)} {conjunction} {last}" if rest else last
-
-
-def framework_label(name: str) -> str:
-    return FRAMEWORKS[name].label if name in FRAMEWORKS else name
-
-
-def framework_title(name: str, version: str | None) -> str:
-    return f"{framework_label(name)} {version or ''}".strip()
 
 
 def clock(moment: float, *, with_date: bool = False) -> str:

@@ -4,28 +4,26 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, Literal, SupportsFloat, SupportsIndex, TypeVar
 
-from nbenv._base.system import explain
+from nbenv._base.errors import explain
 from nbenv._checkpoints.folder import manifest as stored
 from nbenv._checkpoints.folder.checkpoint_folder import CheckpointFolder
 from nbenv._checkpoints.folder.config import read_config
 from nbenv._checkpoints.folder.manifest import Checkpoint
-from nbenv._checkpoints.loop.edits import KnownObject, KnownObjects
+from nbenv._checkpoints.loop.edits import recognise
 from nbenv._checkpoints.loop.loop import Loop
 from nbenv._checkpoints.loop.outermost import Loops
-from nbenv._checkpoints.messages import warn
+from nbenv._checkpoints.registry import CurrentRegistry
 from nbenv._checkpoints.resumer import Resumer
 from nbenv._checkpoints.state.state import State
-from nbenv._checkpoints.trainers import trainer_files
-from nbenv._machine.facts import ProjectStorage, Saved
-from nbenv._machine.report_records import NbenvError
+from nbenv._checkpoints.trainers.trainer_callback import make_callback
+from nbenv._machine.facts import ProjectStorage
 from nbenv._project.request import absolute_path
-from nbenv._saving import Save
-from nbenv._session import current_session
+from nbenv._project.saving.safe_save import NeedsWith
 
 T = TypeVar("T")
 
@@ -48,7 +46,7 @@ class Checkpoints:
         config: object,
         trainable_only: bool,
         is_quiet: bool,
-        on_saved: Callable[[Checkpoint], None],
+        current_registry: CurrentRegistry,
     ) -> None:
         if best not in ("min", "max", None):
             raise (ValueError if isinstance(best, str) else TypeError)(
@@ -59,12 +57,14 @@ class Checkpoints:
         path = storage.paths.model if folder is None else _folder_under(storage.paths.model, folder)
         path = path / settings.folder_name if settings else path
         objects = State(state, trainable_only=trainable_only)
-        known = _recognise(objects.objects)
-        self._folder = CheckpointFolder(path, set(known.values()), keep, best, settings)
+        registry = current_registry()
+        known = {
+            name: recognise(name, value, registry.known_objects, registry.container_ids)
+            for name, value in objects.objects.items()
+        }
+        self._folder = CheckpointFolder(path, set(known.values()), keep, best, settings, current_registry)
         lacks_drive = bool(storage.drive_fault and not storage.drive) and path.is_relative_to(storage.paths.project)
-        self._resumer = Resumer(
-            objects, known, self._folder, is_quiet=is_quiet, lacks_drive=lacks_drive, on_saved=on_saved
-        )
+        self._resumer = Resumer(objects, known, self._folder, is_quiet=is_quiet, lacks_drive=lacks_drive)
         self._loops = Loops(self._resumer)
 
     def restore(self, step: SupportsIndex | Literal["best"] | None = None) -> int:
@@ -80,18 +80,7 @@ class Checkpoints:
         if isinstance(step, str) and step != "best":
             raise ValueError(f"step must be a whole number, 'best' or None, not {step!r}.")
         which = step if step is None or isinstance(step, str) else _whole_number(step, "step", at_least=0)
-        found = self._resumer.find(which)
-        if found is None:
-            self._folder.went_back_to = None
-            self._loops.note_restore(None)
-            self._resumer.start_afresh()
-            return 0
-        saved, loaded = found
-        self._resumer.resume(saved, loaded)
-        if not self._loops.nest:  # a loop keeps its own count of steps
-            self._folder.went_back_to = None if which is None else saved.step
-        self._loops.note_restore(self._folder.went_back_to)
-        return saved.step or 0
+        return self._loops.restore(which)
 
     def start_over(self) -> None:
         """Sets the folder's checkpoints aside, in a subfolder, so that the run starts afresh. It deletes nothing.
@@ -99,8 +88,6 @@ class Checkpoints:
         >>> checkpoints = env.checkpoints({"model": torch.nn.Linear(4, 1)})
         >>> checkpoints.start_over()
         """
-        self._refuse_inside_a_loop("start_over()")
-        self._resumer.start_over()
         self._loops.start_over()
 
     def loop(
@@ -134,17 +121,13 @@ class Checkpoints:
         number = _checked_metric(metric)
         if number is None:
             raise TypeError("metric must be one number, not None.")
-        if self._loops.nest is None:
-            raise NbenvError("score() works only inside a loop(). Elsewhere, call `save(step, metric=...)`.")
-        self._loops.nest.score(number)
+        self._loops.score(number)
 
     def callback(self, every: float | str | None = None) -> Any:
         """For `Trainer(callbacks=[...])`: has it save as `loop()` does, by time and on a signal, and copies the logs.
 
         >>> callbacks = [env.checkpoints().callback(every="10min")]
         """
-        from nbenv._checkpoints.trainers.trainer_callback import make_callback
-
         return make_callback(self._resumer, every)
 
     def save(self, step: SupportsIndex, *, metric: SupportsFloat | str | None = None) -> Checkpoint:
@@ -160,8 +143,7 @@ class Checkpoints:
                 "files inside `with checkpoints.saving(step) as folder:`."
             )
         checkpoint = self._checkpoint(step, metric)
-        with self._resumer.saving(checkpoint, self._loops.places_for(checkpoint.step), by_hand=False):
-            pass
+        self._resumer.save(checkpoint, self._loops.before_own_save(checkpoint.step))
         return checkpoint
 
     def saving(self, step: SupportsIndex, *, metric: SupportsFloat | str | None = None) -> AbstractContextManager[Path]:
@@ -171,8 +153,8 @@ class Checkpoints:
         ...     torch.save(torch.zeros(4), folder / "weights.pt")
         """
         checkpoint = self._checkpoint(step, metric)
-        steps = self._resumer.saving(checkpoint, self._loops.places_for(checkpoint.step), by_hand=True)
-        return Save(
+        steps = self._resumer.saving(checkpoint, self._loops.before_own_save(checkpoint.step))
+        return NeedsWith(
             steps, "checkpoints.saving()", "`with checkpoints.saving(step) as folder:`, and write into `folder`"
         )
 
@@ -182,17 +164,7 @@ class Checkpoints:
         >>> if latest := env.checkpoints().latest():
         ...     weights = torch.load(latest.path / "weights.pt")
         """
-        current_session().store.wait_for_saves()
-        has_state = bool(self._resumer.state.objects)
-        found = self._folder.first_sound(self._folder.examine)
-        if found is None and not has_state:
-            found = self._folder.first_sound(lambda: trainer_files.single_files(self._folder.path))
-        if found is None:
-            self._resumer.warn_if_out_of_reach()
-            return None
-        if not has_state and not self._folder.lineage.has_saved:  # this is how a run that loads its own files resumes
-            self._folder.go_on_from(found[0])
-        return _public(found[0])
+        return self._resumer.latest()
 
     def best(self) -> Checkpoint | None:
         """The whole checkpoint with the best metric. Without `best=`, it goes by what the run that saved was given.
@@ -202,51 +174,22 @@ class Checkpoints:
         >>> checkpoints.best().step
         1
         """
-        current_session().store.wait_for_saves()
-        rated = self._folder.watched(self._folder.by_metric)
-        if rated is None:
-            warn("No checkpoint is the best until env.checkpoints() is given best='min' or best='max'.")
-        found = self._folder.first_sound(lambda: rated or (), must_find=False)
-        return _public(found[0]) if found else None
+        return self._resumer.best()
 
     def all(self) -> list[Checkpoint]:
         """The whole checkpoints, the oldest first.
 
         >>> steps = [checkpoint.step for checkpoint in env.checkpoints().all()]
         """
-        current_session().store.wait_for_saves()
-        found = self._folder.watched(lambda: list(self._folder.examine()))
-        if not found and not self._resumer.state.objects:
-            found = self._folder.watched(lambda: trainer_files.single_files(self._folder.path))
-        return [_public(saved) for saved in reversed(found) if not saved.flaw]
+        return self._resumer.all()
 
     def __repr__(self) -> str:
         folder = self._folder
         return f"<nbenv checkpoints in {str(folder.path)!r}, keep={folder.keep}, best={folder.best!r}>"
 
-    def _refuse_inside_a_loop(self, call: str) -> None:
-        if self._loops.nest:
-            raise NbenvError(
-                f"{call} cannot be used inside a loop(), which saves by itself. `score(metric)` has it save as this "
-                "pass ends, and `every=0` after each pass."
-            )
-
     def _checkpoint(self, step: SupportsIndex, metric: Any) -> Checkpoint:
-        self._refuse_inside_a_loop("A save of your own")
-        self._loops.note_restore(None)
         number = _whole_number(step, "step", at_least=0)
         return Checkpoint(path=self._folder.path / stored.name_of(number), step=number, metric=_checked_metric(metric))
-
-
-def _recognise(objects: Mapping[str, Any]) -> dict[str, KnownObject]:
-    """Finds what this process knows of each object."""
-    session = current_session()
-    session.known_objects = session.known_objects or KnownObjects()
-    return {name: session.known_objects.meet(name, value) for name, value in objects.items()}
-
-
-def _public(saved: Saved) -> Checkpoint:
-    return Checkpoint(path=saved.path, step=saved.step or 0, metric=saved.metric)
 
 
 def _checked_metric(metric: Any) -> float | None:

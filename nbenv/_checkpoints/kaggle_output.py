@@ -5,12 +5,17 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from nbenv._base.errors import NbenvError, explain
 from nbenv._base.system import System
+from nbenv._base.words import listing, plural
+from nbenv._checkpoints.folder.manifest import examine, newest_first, read_manifest
+from nbenv._checkpoints.folder.rotation import best_of
 from nbenv._machine.facts import Platform
 from nbenv._machine.report_records import Paths
 
@@ -84,8 +89,6 @@ def _has_model_and_more(project: Path) -> bool:
 
 
 def _find_in_zip(packed: Path, name: Path) -> Output | None:
-    import zipfile
-
     inside = "".join(f"{part}/" for part in name.parts)
     marks = (f"{inside}{_JOURNALS}/", *([f"{inside}model/"] if inside else []))
     with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(packed) as archive:
@@ -110,8 +113,6 @@ def _opened(output: Output, paths: Paths) -> Iterator[Path]:
     if output.inside is None:
         yield output.place
         return
-    import zipfile
-
     folders = (paths.model, paths.logs, paths.project / _JOURNALS)
     wanted = tuple(f"{output.inside}{folder.relative_to(paths.project).as_posix()}/" for folder in folders)
     with tempfile.TemporaryDirectory(dir=paths.scratch) as unpacked:
@@ -125,8 +126,6 @@ def _opened(output: Output, paths: Paths) -> Iterator[Path]:
 
 def _needed(source: Path, target: Path, *, has_checkpoints: bool) -> Iterator[Path]:
     """Yields the files and the checkpoints below `source` that resuming may need. What was set aside stays behind."""
-    from nbenv._checkpoints.folder.manifest import newest_first
-
     if not source.is_dir():
         return
     checkpoints = {path for _, path in newest_first(source)} if has_checkpoints else set()
@@ -143,9 +142,6 @@ def _needed(source: Path, target: Path, *, has_checkpoints: bool) -> Iterator[Pa
 
 def _checkpoints_needed(source: Path, target: Path) -> list[Path]:
     """Chooses the best checkpoint and then the newest, unless the project has got further already."""
-    from nbenv._checkpoints.folder.manifest import examine, newest_first, read_manifest
-    from nbenv._checkpoints.folder.rotation import best_of
-
     found = [examine(step, path) for step, path in newest_first(source)]
     whole = [saved for saved in found if not saved.flaw]
     newest = (whole or found)[0]  # with none that is whole, restore() gets to say so, and does not start afresh
@@ -171,3 +167,35 @@ def _copy(source: Path, target: Path) -> bool:
             return False
         os.rename(copy, target)
     return True
+
+
+def bring_in_attached(paths: Paths, platform: Platform) -> str | None:
+    """Brings in the one earlier output that is attached, and words what came. Returns None if there is nothing new."""
+    outputs = find_outputs(paths, platform)
+    if not outputs:
+        return None
+    if len(outputs) > 1:
+        raise NbenvError(
+            f"Several earlier outputs of this project are attached: {listing(str(each.place) for each in outputs)}. "
+            "Remove all but the one to go on from, under Input in the notebook's sidebar."
+        )
+    [output] = outputs
+    try:
+        brought = None if was_brought_in(output, paths) else bring_in(output, paths)
+    except OSError as error:
+        raise NbenvError(
+            f"The earlier output in {output.place} could not all be brought in ({explain(error)}). "
+            "Nothing was overwritten, and another call goes on from here."
+        ) from error
+    return brought and _summary(output, brought)
+
+
+def _summary(output: Output, brought: Brought) -> str:
+    checkpoints = [path.relative_to("model").as_posix() for path in brought.checkpoints]
+    named = checkpoints if len(checkpoints) <= 4 else [plural(len(checkpoints), "checkpoint")]
+    others = [plural(len(brought.files), "other file")] if brought.files else []
+    summary = f"Brought {listing([*(named or ['no checkpoint']), *others])} from {output.place}."
+    if brought.left:
+        more = f" and {len(brought.left) - 1} more" if len(brought.left) > 1 else ""
+        summary += f" The project already has {brought.left[0]}{more}, and keeps its own."
+    return summary

@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from nbenv._base.errors import NbenvError
 from nbenv._machine.devices.launchers import current_rank, is_first
-from nbenv._machine.report_records import NbenvError
 
 _WAIT_SECONDS = 1800.0  # as long as torch's own collective calls wait
 _OFFER_SECONDS, _SHORT_OFFER_SECONDS = 10.0, 0.2  # the second, once a rank has failed to offer

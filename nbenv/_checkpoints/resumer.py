@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from nbenv._base.errors import NbenvError, explain
 from nbenv._base.log import failing_alone
-from nbenv._base.system import explain
+from nbenv._base.output import warn
 from nbenv._base.words import listing
 from nbenv._checkpoints import start_notice
 from nbenv._checkpoints.folder import manifest as stored
@@ -18,17 +19,18 @@ from nbenv._checkpoints.folder.checkpoint_folder import CheckpointFolder
 from nbenv._checkpoints.folder.manifest import Checkpoint
 from nbenv._checkpoints.loop import edits, object_settings
 from nbenv._checkpoints.loop.edits import KnownObject
-from nbenv._checkpoints.messages import Note, say, tell, warn
+from nbenv._checkpoints.messages import Note, say, tell
 from nbenv._checkpoints.ranks import Exchange, own_rank
+from nbenv._checkpoints.registry import Registry
 from nbenv._checkpoints.state import global_rng
 from nbenv._checkpoints.state.snapshot import Snapshot
 from nbenv._checkpoints.state.state import State
 from nbenv._checkpoints.state.state_errors import Damaged, Misfit
+from nbenv._checkpoints.trainers import trainer_files
 from nbenv._machine.facts import Saved
-from nbenv._machine.report_records import NbenvError
-from nbenv._session import current_session
 
 _RUN_FILE = "nbenv-run.json"
+Snapshots = Mapping[str, Snapshot]  # by subfolder of the checkpoint. The state's own is ""
 
 
 class TooLittleRam(NbenvError, MemoryError):
@@ -47,14 +49,6 @@ class Loaded(NamedTuple):
     run: dict[str, Any]  # "settings", as the run began with them, and "loop", where it was
 
 
-class Content(NamedTuple):
-    """What a checkpoint is about to hold."""
-
-    snapshots: Mapping[str, Snapshot]  # by subfolder. The state's own is ""
-    random: dict[str, Any]
-    run: dict[str, Any]
-
-
 class Resumer:
     """Ties a state to its folder: restores it, saves it, and tells the user what differs."""
 
@@ -66,26 +60,58 @@ class Resumer:
         *,
         is_quiet: bool,
         lacks_drive: bool,
-        on_saved: Callable[[Checkpoint], None],
     ) -> None:
         self.state, self.folder, self._known = state, folder, known
-        self._is_quiet, self._lacks_drive, self.on_saved = is_quiet, lacks_drive, on_saved
+        self._is_quiet, self._lacks_drive = is_quiet, lacks_drive
         self._exchange = Exchange(folder.path)
         self._has_started_over = False
         self._told: set[str] = set()
         # Until restore() shows that the objects are new, a plain value may be a result rather than a setting.
         self.settings = {part: values for part, values in self._as_new().items() if object_settings.KIND in values}
 
+    @property
+    def registry(self) -> Registry:
+        return self.folder.current_registry()
+
+    # Listing
+
+    def latest(self) -> Checkpoint | None:
+        self.registry.wait_for_saves()
+        found = self.folder.first_sound(self.folder.examine)
+        if found is None and not self.state.objects:
+            found = self.folder.first_sound(lambda: trainer_files.single_files(self.folder.path))
+        if found is None:
+            self._warn_if_out_of_reach()
+            return None
+        if not self.state.objects and not self.folder.lineage.has_saved:  # so a run that loads its own files resumes
+            self.folder.go_on_from(found[0])
+        return _public(found[0])
+
+    def best(self) -> Checkpoint | None:
+        self.registry.wait_for_saves()
+        rated = self.folder.watched(self.folder.by_metric)
+        if rated is None:
+            warn("No checkpoint is the best until env.checkpoints() is given best='min' or best='max'.")
+        found = self.folder.first_sound(lambda: rated or (), must_find=False)
+        return _public(found[0]) if found else None
+
+    def all(self) -> list[Checkpoint]:
+        self.registry.wait_for_saves()
+        found = self.folder.watched(lambda: list(self.folder.examine()))
+        if not found and not self.state.objects:
+            found = self.folder.watched(lambda: trainer_files.single_files(self.folder.path))
+        return [_public(saved) for saved in reversed(found) if not saved.flaw]
+
     # Restoring
 
     def find(self, which: int | str | None = None) -> tuple[Saved, Loaded] | None:
         """Reads the newest checkpoint, the best or that of a step. It changes no object."""
-        current_session().store.wait_for_saves()
+        self.registry.wait_for_saves()
         if self._has_started_over and which is None:  # rank 0 may still be moving the checkpoints
             return None
         found = self.folder.first_sound(lambda: self._candidates(which), self.load)
         if found is None:
-            self.warn_if_out_of_reach()
+            self._warn_if_out_of_reach()
             return None
         assert found[1]
         return found[0], found[1]
@@ -157,13 +183,13 @@ class Resumer:
         self._warn_of_a_missing_scheduler()
 
     def start_over(self) -> None:
-        current_session().store.wait_for_saves()
+        self.registry.wait_for_saves()
         if own_rank():
             self._has_started_over = True
         elif kept := self.folder.start_over():
             say(f"The checkpoints are now in {kept}. Take start_over() out again, or the next Run all starts over too.")
 
-    def warn_if_out_of_reach(self) -> None:
+    def _warn_if_out_of_reach(self) -> None:
         if self._lacks_drive:
             where = self.folder.path
             warn(f"There is no checkpoint in {where}. Any on Google Drive are out of reach: it is not mounted.")
@@ -215,62 +241,54 @@ class Resumer:
 
     # Saving
 
-    def content(self, snapshots: Mapping[str, Snapshot], random: dict[str, Any], place: object) -> Content:
-        """Gathers what a checkpoint is to hold, and says what the user should know of it."""
+    def save(self, checkpoint: Checkpoint, place: object) -> None:
+        """Saves the state. `place` is that of a loop which has finished, if one has."""
+        self.registry.wait_for_saves()
+        if own_rank():
+            self._save_on_another_rank(checkpoint.step)
+        else:
+            snapshots, random = self._collect(checkpoint.step)
+            tell(self.write(checkpoint, snapshots, random, place))
+
+    @contextmanager
+    def saving(self, checkpoint: Checkpoint, place: object) -> Iterator[Path]:
+        """Yields a folder for the user's own files, and then saves the state with them."""
+        self.registry.wait_for_saves()
+        if own_rank():
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as unused:
+                yield Path(unused)
+            self._save_on_another_rank(checkpoint.step)
+            return
+
+        def add_state(folder: Path) -> None:
+            self._write_files(folder, checkpoint.step, *self._collect(checkpoint.step), place)
+
+        notes: list[Note] = []
+        with self.folder.saving(checkpoint, notes, add_state if self.state.objects else None) as folder:
+            yield folder
+            if self.state.objects:
+                with self._explaining(checkpoint.step):
+                    stored.remove_state(folder)
+        tell(notes)
+
+    def announce_save(self, snapshot: Snapshot) -> None:
+        """Notes that the objects are being saved, and says what the user should know of that."""
         self._has_started_over = False
         self.mark_used()
         self.note_rates(is_final=False)
         self._warn_of_a_missing_scheduler()
-        if (note := snapshots[""].note) and self.is_new_topic(note):
-            say(note)
-        return Content(snapshots, random, {"settings": self.settings, "loop": place})
+        if snapshot.note and self.is_new_topic(snapshot.note):
+            say(snapshot.note)
 
-    @contextmanager
-    def saving(self, checkpoint: Checkpoint, place: object, *, by_hand: bool) -> Iterator[Path]:
-        """Yields a folder for the user's own files, and then saves the state with them."""
-        current_session().store.wait_for_saves()
-        if own_rank():
-            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as unused:
-                yield Path(unused)
-            self._has_started_over = False
-            if self.state.objects:  # every rank is asked for its state, since a sharded model gathers it from them all
-                snapshot = self.state.snapshot()
-                self._exchange.offer(checkpoint.step, snapshot.capture_generators())
-                self.write_own_part(snapshot, checkpoint.step)
-            return
-        notes: list[Note] = []
-
-        def take() -> Content:
-            snapshot = self.state.snapshot()
-            random = self._exchange.collect(checkpoint.step, snapshot.capture_generators())
-            return self.content({"": snapshot}, random, place)
-
-        def finish(folder: Path) -> None:
-            if self.state.objects:
-                self._write_files(take(), folder, checkpoint.step)
-
-        if by_hand:
-            with self.folder.saving(checkpoint, finish, notes) as folder:
-                yield folder
-                if self.state.objects:
-                    with self._explaining(checkpoint.step):
-                        stored.remove_state(folder)
-            self.on_saved(checkpoint)
-        else:
-            yield checkpoint.path
-            notes = self.write(checkpoint, take())
-        tell(notes)
-
-    def write(self, checkpoint: Checkpoint, content: Content) -> list[Note]:
+    def write(self, checkpoint: Checkpoint, snapshots: Snapshots, random: dict[str, Any], place: object) -> list[Note]:
         """Writes a checkpoint, on rank 0 and on any thread. Returns what to tell the user."""
         notes: list[Note] = []
         try:
-            with self.folder.saving(checkpoint, lambda folder: None, notes) as folder:
-                self._write_files(content, folder, checkpoint.step)
+            with self.folder.saving(checkpoint, notes) as folder:
+                self._write_files(folder, checkpoint.step, snapshots, random, place)
         finally:
-            for snapshot in content.snapshots.values():
+            for snapshot in snapshots.values():
                 snapshot.cancel()
-        self.on_saved(checkpoint)
         return notes
 
     def write_own_part(self, snapshot: Snapshot, step: int) -> None:
@@ -278,13 +296,29 @@ class Resumer:
         with self._explaining(step):
             snapshot.write_own_part()
 
-    def _write_files(self, content: Content, folder: Path, step: int) -> None:
+    def _collect(self, step: int) -> tuple[Snapshots, dict[str, Any]]:
+        """Takes the state, and every rank's random generators."""
+        snapshot = self.state.snapshot()
+        random = self._exchange.collect(step, snapshot.capture_generators())
+        self.announce_save(snapshot)
+        return {"": snapshot}, random
+
+    def _save_on_another_rank(self, step: int) -> None:
+        self._has_started_over = False
+        if self.state.objects:  # every rank is asked for its state, since a sharded model gathers it from them all
+            snapshot = self.state.snapshot()
+            self._exchange.offer(step, snapshot.capture_generators())
+            self.write_own_part(snapshot, step)
+
+    def _write_files(
+        self, folder: Path, step: int, snapshots: Snapshots, random: dict[str, Any], place: object
+    ) -> None:
         with self._explaining(step):
-            for name, snapshot in content.snapshots.items():
+            for name, snapshot in snapshots.items():
                 (folder / name).mkdir(exist_ok=True)
                 snapshot.write(folder / name)
-            global_rng.write(folder, content.random)
-            (folder / _RUN_FILE).write_text(json.dumps(content.run))
+            global_rng.write(folder, random)
+            (folder / _RUN_FILE).write_text(json.dumps({"settings": self.settings, "loop": place}))
 
     @contextmanager
     def _explaining(self, step: int) -> Iterator[None]:
@@ -302,3 +336,7 @@ def does_not_fit(checkpoint: Path, misfit: Exception) -> DoesNotFit:
         f"{checkpoint} does not fit the state: {misfit}. Build the objects as they were then. For a new experiment, "
         "give env.checkpoints() another `config=` or `folder=`, or call `checkpoints.start_over()`."
     )
+
+
+def _public(saved: Saved) -> Checkpoint:
+    return Checkpoint(path=saved.path, step=saved.step or 0, metric=saved.metric)

@@ -16,15 +16,15 @@ from pathlib import Path
 from types import FrameType, TracebackType
 from typing import Any
 
+from nbenv._base.errors import NbenvError, causes, explain
 from nbenv._base.log import failing_alone
-from nbenv._base.system import System, causes, explain
+from nbenv._base.system import System
 from nbenv._checkpoints.messages import say
+from nbenv._checkpoints.registry import CurrentRegistry
 from nbenv._machine.devices.launchers import is_first
-from nbenv._machine.facts import ProjectStorage
+from nbenv._machine.facts import Platform, ProjectStorage
 from nbenv._machine.hosts.frontends import COLAB, VSCODE, current_shell, detect_frontend, is_colab_shell
-from nbenv._machine.report_records import NbenvError
 from nbenv._record.harmless_text import harmless_code, harmless_error
-from nbenv._session import Session, current_session
 
 _MOST_CAUSES = 5
 _STOPPED = "You pressed Stop, so the runtime stays. Call env.flush() before you give it up."
@@ -33,35 +33,38 @@ _STOPPED = "You pressed Stop, so the runtime stays. Call env.flush() before you 
 class Unattended(AbstractContextManager[None]):
     """What `env.unattended()` returns. Of nested blocks, only the outermost acts."""
 
-    def __init__(self, storage: ProjectStorage, wait: Any) -> None:
+    def __init__(
+        self, storage: ProjectStorage, wait: Any, platform: Platform, current_registry: CurrentRegistry
+    ) -> None:
         if isinstance(wait, bool) or not isinstance(wait, numbers.Real):
             raise TypeError(f"wait must be a number of seconds, not {type(wait).__name__}.")
         if not 0 <= float(wait) < math.inf:
             raise ValueError(f"wait must be 0 or more seconds, not {wait!r}.")
         self._storage, self._wait = storage, float(wait)
+        self._platform, self._current_registry = platform, current_registry
 
     def __enter__(self) -> None:
-        self._session = session = current_session()
-        session.unattended_blocks += 1
-        if session.unattended_blocks > 1:
+        self._registry = registry = self._current_registry()
+        registry.unattended_blocks += 1
+        if registry.unattended_blocks > 1:
             return
         self._entered, self._stop = time.time(), _StopWatcher()
         self._reason_to_stay = self._why_the_runtime_stays()
-        if session.platform.is_colab and self._reason_to_stay:
+        if self._platform.is_colab and self._reason_to_stay:
             say(f"The runtime will not be given back when this block ends, since {self._reason_to_stay}.")
-        elif session.platform.is_colab:
+        elif self._platform.is_colab:
             say(f"When this block ends, the runtime will be given back after {self._wait:g} s.")
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        session = self._session
-        if session is not current_session():  # a forked process, which leaves all this to its parent
+        registry = self._registry
+        if registry is not self._current_registry():  # a forked process, which leaves all this to its parent
             return
-        session.unattended_blocks -= 1
-        if session.unattended_blocks:  # there is more to do in the block around this one
+        registry.unattended_blocks -= 1
+        if registry.unattended_blocks:  # there is more to do in the block around this one
             return
         is_interrupt = any(isinstance(each, KeyboardInterrupt) for each in islice(causes(error), _MOST_CAUSES))
         if self._stop.close() or is_interrupt:
-            if session.platform.is_colab and not self._reason_to_stay:
+            if self._platform.is_colab and not self._reason_to_stay:
                 say(_STOPPED)
             return
         is_clean_exit = isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code)
@@ -70,7 +73,7 @@ class Unattended(AbstractContextManager[None]):
         try:
             self._finish(failure)
         except NbenvError as trouble:
-            stays = " The runtime was not given back." if session.platform.is_colab else ""
+            stays = " The runtime was not given back." if self._platform.is_colab else ""
             if failure is None:
                 self._record(trouble)
                 raise NbenvError(f"{trouble}{stays}") from trouble.__cause__
@@ -81,46 +84,46 @@ class Unattended(AbstractContextManager[None]):
 
     def _record(self, failure: BaseException | None) -> None:
         with failing_alone("Recording how the block ended"):
-            self._session.record().note_failed_block(failure)
+            self._registry.record.note_failed_block(failure)
         if failure is not None and is_first():
             with failing_alone("Logging the traceback"):
                 file = self._storage.paths.logs / time.strftime("error-%Y%m%d-%H%M%S.log", time.gmtime())
                 file.write_text(_harmless_traceback(failure), encoding="utf-8", errors="backslashreplace")
 
     def _finish(self, failure: BaseException | None) -> None:
-        session, storage = self._session, self._storage
-        session.store.wait_for_saves()
+        registry, storage = self._registry, self._storage
+        registry.wait_for_saves()
         if reason := self._reason_to_stay or self._why_the_runtime_stays():
             if not self._reason_to_stay:
                 say(f"The runtime stays, since {reason}.")
-            if storage.drive and not _can_flush(session):
-                session.store.sync(storage)
+            if storage.drive and not _can_flush(self._platform):
+                registry.store.sync(storage)
             else:
-                session.store.flush(storage, session.platform)
+                registry.store.flush(storage, self._platform)
             return
         if failure is not None:  # the runtime may be gone before the cell can show it
             current_shell().showtraceback((type(failure), failure, failure.__traceback__))
-        session.store.copy_soon()
+        registry.store.logs.copy_soon()
         if not _count_down(self._wait):
             say(_STOPPED)
             return
-        with session.record().flushing(release=True):
-            session.store.flush(storage, session.platform, leave=_release)
+        with registry.record.flushing(release=True):
+            registry.store.flush(storage, self._platform, leave=_release)
 
     def _why_the_runtime_stays(self) -> str | None:
         """Gives a clause, unless it is known that giving the runtime back would lose none of the project's files."""
-        session = self._session
-        storage = session.store.current(self._storage)
-        if not session.platform.is_colab:
+        registry = self._registry
+        storage = registry.store.current(self._storage)
+        if not self._platform.is_colab:
             return "this is not Colab"
         if storage.drive is None or storage.drive_fault or not storage.paths.persistent:
             return "the project is not on Google Drive"
-        if not _can_flush(session):
+        if not _can_flush(self._platform):
             return "Google Drive cannot be flushed from here"
         if not System().env("TBE_RUNTIME_ADDR"):
             return "Colab does not manage it"
-        for save in list(session.record().cell_watcher.saves):
-            if save["time"] >= self._entered - 0.001 and not session.store.drive.locate(Path(save["folder"])):
+        for save in list(registry.record.cell_watcher.saves):
+            if save["time"] >= self._entered - 0.001 and not registry.store.drive.locate(Path(save["folder"])):
                 return f"the checkpoints in {save['folder']} are not on Google Drive"
         return None
 
@@ -148,10 +151,10 @@ class _StopWatcher:
             self._earlier(number, frame)
 
 
-def _can_flush(session: Session) -> bool:
+def _can_flush(platform: Platform) -> bool:
     """Whether this is the main thread of a cell that someone runs on a runtime that can flush Drive."""
     system, shell = System(), current_shell()
-    is_in_a_cell = is_colab_shell(shell) and detect_frontend(system, shell, session.platform) in (COLAB, VSCODE)
+    is_in_a_cell = is_colab_shell(shell) and detect_frontend(system, shell, platform) in (COLAB, VSCODE)
     is_main = threading.current_thread() is threading.main_thread()
     return is_in_a_cell and is_main and not system.exists("/var/colab/mp")
 

@@ -7,9 +7,12 @@ import os
 import sys
 from collections.abc import Sequence
 
+from nbenv._base.errors import NbenvError
+from nbenv._base.output import write
 from nbenv._commands import grammar
-from nbenv._machine.report_records import NbenvError
+from nbenv._environment import setup
 from nbenv._ui import text_page
+from nbenv._ui.report import report as make_report
 from nbenv._ui.sections import Page
 
 
@@ -21,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return _run(grammar.parse(sys.argv[1:] if arguments is None else arguments, magic=False))
     except (grammar.BadUsage, ValueError, TypeError, NbenvError) as error:
-        text_page.write(f"nbenv: {error}", sys.stderr)
+        write(f"nbenv: {error}", sys.stderr)
         return 1 if isinstance(error, NbenvError) else 2
     except KeyboardInterrupt:
         return 130
@@ -32,25 +35,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(options: argparse.Namespace) -> int:
     if options.command == "setup":
-        from nbenv._setup import setup
-
         setup(**grammar.setup_keywords(options), record=False)  # making folders is no run
         return 0
     if options.command == "runs":
         runs = grammar.find_runs(options)
-        text_page.write(grammar.runs_json(runs) if options.json else str(runs), sys.stdout)
+        write(grammar.runs_json(runs) if options.json else str(runs), sys.stdout)
         return 0
     if options.command == "experiments":
         experiments = grammar.find_experiments(options)
-        text_page.write(grammar.experiments_json(experiments) if options.json else str(experiments), sys.stdout)
+        write(grammar.experiments_json(experiments) if options.json else str(experiments), sys.stdout)
         return 0
-    from nbenv._ui.report import report as make_report
-
     report = make_report(**grammar.report_keywords(options))
     is_doctor = options.command == "doctor"
-    text_page.write(
-        grammar.formatted(report, options) or text_page.page_text(Page(report), details=not is_doctor), sys.stdout
-    )
+    write(grammar.formatted(report, options) or text_page.page_text(Page(report), details=not is_doctor), sys.stdout)
     if not is_doctor:
         return 0
     failing = ("error", "warning") if options.strict else ("error",)

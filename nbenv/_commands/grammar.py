@@ -7,16 +7,18 @@ import json
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
+from nbenv._base.errors import NbenvError
 from nbenv._base.words import listing
-from nbenv._machine.report_records import NbenvError
+from nbenv._checkpoints.folder.experiments import Experiment, list_experiments
+from nbenv._project.placement import likely_folders
+from nbenv._record.journal import FOLDER
+from nbenv._session import current_registry, current_session
+from nbenv._ui.report import Report
+from nbenv._ui.runs import Run, read_runs
+from nbenv._ui.tables import Experiments
 from nbenv._version import __version__
-
-if TYPE_CHECKING:
-    from nbenv._checkpoints.folder.experiments import Experiment
-    from nbenv._ui.report import Report
-    from nbenv._ui.run_tables import Run
 
 _SETUP_KEYWORDS = ("project", "model", "framework", "accelerator", "root", "drive", "show", "chdir", "cache", "record")
 
@@ -110,25 +112,17 @@ def formatted(report: Report, options: argparse.Namespace) -> str | None:
 
 def find_runs(options: argparse.Namespace) -> Sequence[Run]:
     """Finds the runs of the project that the options name. It makes no folder, and mounts nothing."""
-    from nbenv._record.journal import FOLDER
-    from nbenv._session import current_session
-    from nbenv._ui.run_tables import read_runs
-
     folder = _find_in_project(options.project, FOLDER, "No run has been recorded")
     return read_runs([folder], machines_vanish=current_session().platform.lost_when is not None)
 
 
 def find_experiments(options: argparse.Namespace) -> Sequence[Experiment]:
     """Finds the experiments of the project that the options name. It makes no folder, and mounts nothing."""
-    from nbenv._ui.experiment_table import list_experiments
-
-    return list_experiments(_find_in_project(options.project, Path("model"), "There is no model folder"))
+    model = _find_in_project(options.project, Path("model"), "There is no model folder")
+    return Experiments(list_experiments(model, current_registry()))
 
 
 def _find_in_project(project: str | None, subfolder: Path, if_missing: str) -> Path:
-    from nbenv._project.placement import likely_folders
-    from nbenv._session import current_session
-
     places = likely_folders(project, current_session().platform, current_session().store.drive)
     found = next((place / subfolder for place in places if (place / subfolder).is_dir()), None)
     if found is None:

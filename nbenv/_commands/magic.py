@@ -19,13 +19,15 @@ from IPython.core.magic import needs_local_scope, no_var_expand
 from IPython.display import display
 from IPython.utils.text import DollarFormatter
 
-from nbenv._base.system import explain
+from nbenv._base.errors import NbenvError, explain
+from nbenv._base.output import write
 from nbenv._commands import grammar
-from nbenv._environment import Environment, free_memory
+from nbenv._environment import Environment, setup
 from nbenv._machine.hosts.frontends import current_shell, is_called_from
-from nbenv._machine.report_records import NbenvError
+from nbenv._record.free_memory import free_memory
 from nbenv._session import current_session
 from nbenv._ui import text_page
+from nbenv._ui.html_page import page_html
 from nbenv._ui.panel import show_panel
 from nbenv._ui.report import build_page, build_report, look_for_report
 
@@ -97,7 +99,7 @@ def _run(options: argparse.Namespace) -> object:
         "experiments": _experiments,
         "cells": lambda options: _latest_environment().cells(),
         "changes": lambda options: _latest_environment().changes(),
-        "free": lambda options: free_memory(),
+        "free": lambda options: free_memory(current_session().framework_notes),
     }
     result = commands[options.command](options)
     if result is not None and _is_thrown_away():
@@ -117,11 +119,9 @@ def _is_thrown_away() -> bool:
 
 
 def _report(options: argparse.Namespace) -> None:
-    from nbenv._ui.html_page import page_html
-
     facts = look_for_report(current_session().latest_project, **grammar.report_keywords(options))
     if words := grammar.formatted(build_report(facts), options):
-        text_page.write(words, sys.stdout)
+        write(words, sys.stdout)
         return
     page, details = build_page(facts), options.command != "doctor"
     bundle = {
@@ -158,7 +158,7 @@ def _table(
     is_own = options.project is None and current_session().latest_project is not None
     rows = own(_latest_environment()) if is_own else find(options)
     if options.json:
-        text_page.write(as_json(rows), sys.stdout)
+        write(as_json(rows), sys.stdout)
         return None
     return rows
 
@@ -171,8 +171,6 @@ def _latest_environment() -> Environment:
 
 
 def _set_up(options: argparse.Namespace) -> None:
-    from nbenv._setup import setup
-
     namespace, name = current_shell().user_ns, options.var
     if not name.isidentifier() or keyword.iskeyword(name):
         raise ValueError(f"--var {name!r} is not a name that a variable can have.")

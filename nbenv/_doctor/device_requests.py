@@ -1,20 +1,26 @@
-"""Why a request for an accelerator or a framework cannot be met, or why "auto" ended on the CPU."""
+"""Meets a request for an accelerator or a framework, or says why it cannot be met."""
 
 from __future__ import annotations
 
+import os
 import sys
+from collections.abc import Callable
 
-from nbenv._base.words import framework_label
+from nbenv._base.errors import NbenvError
+from nbenv._base.output import warn, write
 from nbenv._doctor import advice
 from nbenv._doctor.checks.hardware_checks import set_too_late
 from nbenv._doctor.checks.python_checks import found_elsewhere
 from nbenv._doctor.diagnosis import diagnose
+from nbenv._doctor.evidence import failure, telling_lines, with_clues
 from nbenv._doctor.finding import installed
 from nbenv._doctor.trial_outcomes import KEEP_IT_ON_THE_CPU, ask_for_help, cause_among, known_cause, own_words
-from nbenv._machine.devices.choosing import kind_of
-from nbenv._machine.devices.starting import is_installed
-from nbenv._machine.facts import Facts, Trial
-from nbenv._machine.frameworks import CHOICES, TORCH_PLUGINS, TPU_TAKERS
+from nbenv._machine.devices import backends
+from nbenv._machine.devices.backends import Started, is_installed
+from nbenv._machine.devices.launchers import is_first
+from nbenv._machine.devices.started_frameworks import Notes
+from nbenv._machine.facts import Facts, Request, Trial
+from nbenv._machine.frameworks import CHOICES, TORCH_PLUGINS, TPU_TAKERS, framework_label, kind_of
 
 # nbenv cannot see these vendors' chips, nor AMD's and Intel's outside Linux. Only the framework can tell.
 _UNSEEN_BUILDS = frozenset(plugin.backend for plugin in TORCH_PLUGINS.values())
@@ -148,3 +154,59 @@ def why_broken(facts: Facts, trial: Trial) -> str:
             )
     seen = (f"{each.message} {each.fix}" for each in findings if each.was_seen)
     return next(seen, f"{framework_label(trial.framework)} failed to start: {own_words(trial)}.")
+
+
+def start_framework(facts: Facts, notes: Notes, read_again: Callable[[Request], Facts]) -> Started:
+    """Starts the framework for `env.device`, on the accelerator that was asked for.
+
+    `read_again` reads the machine anew, to explain a failure: packages and variables may have changed since setup().
+    """
+    request = facts.request
+    candidates = backends.choose(facts)
+    if reason := why_no_choice(facts, candidates):
+        raise NbenvError(reason)
+    framework, wanted = candidates[0], request.accelerator
+    label = framework_label(framework)
+    if request.framework is None:
+        _tell_choice(notes, framework)
+
+    def fresh_facts() -> Facts:
+        return read_again(request._replace(framework=framework))
+
+    try:
+        started = backends.start(framework, backends.request_for(facts))
+    except Exception as error:
+        raise NbenvError(why_broken(fresh_facts(), with_clues(failure(framework, error)))) from error
+    notes.started[framework] = Trial(framework, started.backend, started.names)
+    if not started.meets(wanted):
+        raise NbenvError(f"accelerator={wanted!r} cannot be met by {label}. {_why(fresh_facts(), framework, started)}")
+    beside_one = facts.hardware.accelerators or facts.hardware.driver_fault
+    if wanted == "auto" and started.kind == "cpu" and beside_one and is_first():
+        warn(f"{label} is using the CPU. {_why(fresh_facts(), framework, started)}")
+    elif started.kind == "gpu" and _a_mask_is_set(facts) and (late := why_mask_is_ignored(fresh_facts())):
+        warn(late)
+    return started
+
+
+def _tell_choice(notes: Notes, framework: str) -> None:
+    """Says once whether `env.device` is torch's or JAX's, when both are imported.
+
+    Either could be meant, and the other's arrays cannot go on this device.
+    """
+    if sys.modules.get("torch") and sys.modules.get("jax") and not notes.has_told_choice and is_first():
+        notes.has_told_choice = True
+        other = "jax" if framework == "torch" else "torch"
+        write(
+            f"nbenv: torch and JAX are both imported, and env.device chose {framework_label(framework)}. "
+            f"For {framework_label(other)}, pass framework={other!r} to setup().",
+            sys.stderr,
+        )
+
+
+def _why(facts: Facts, framework: str, started: Started) -> str:
+    trial = Trial(framework, started.backend, fallback=started.fallback, output=telling_lines(started.log))
+    return why_not_accelerated(facts, with_clues(trial) if trial.words else trial)
+
+
+def _a_mask_is_set(facts: Facts) -> bool:
+    return any(tools.mask_variable in os.environ for tools in facts.hardware.tools.values() if tools.mask_variable)

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from nbenv._base.errors import explain
 from nbenv._base.log import log_failure
 from nbenv._base.redaction import without_exported_secrets
-from nbenv._base.system import Failure, explain
+from nbenv._base.system import Failure
 from nbenv._base.words import listing
 from nbenv._doctor import advice
 from nbenv._doctor.checks import (
@@ -21,9 +22,9 @@ from nbenv._doctor.checks import (
     tpu_checks,
 )
 from nbenv._doctor.finding import WORST_FIRST, Check, Finding, chosen_frameworks, family
-from nbenv._machine.devices.choosing import to_be_tried
+from nbenv._doctor.trial_outcomes import add_outcomes
 from nbenv._machine.facts import Facts
-from nbenv._machine.frameworks import TENSORFLOW
+from nbenv._machine.frameworks import TENSORFLOW, to_be_tried
 from nbenv._machine.report_records import Problem, Severity
 
 # Of two fixes that replace one framework, the earlier stands: the build for the chip comes before the version.
@@ -42,8 +43,6 @@ _FILES = (
 CHECKS: tuple[Check, ...] = tuple(check for file in _FILES for check in file.CHECKS)
 CODES = frozenset({"framework-broken", "probe-failed", *(code for check in CHECKS for code in check.codes)})
 STORAGE_CODES = frozenset(code for check in storage_checks.CHECKS for code in check.codes)
-# The environment variables that checks read. A report keeps no others.
-VARIABLES = ("JAX_PLATFORMS", "PJRT_DEVICE", "COLAB_TPU_ADDR", "XRT_TPU_CONFIG", "LD_LIBRARY_PATH")
 
 
 class Diagnosis(NamedTuple):
@@ -148,8 +147,6 @@ def _severity(finding: Finding, chosen: Sequence[str]) -> Severity:
 def _with_trials(facts: Facts, findings: list[Finding]) -> list[Finding]:
     if not facts.trials:
         return findings
-    from nbenv._doctor.trial_outcomes import add_outcomes
-
     return add_outcomes(facts, findings, lambda earlier: _run_checks(earlier)[0])
 
 

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from nbenv._machine.devices.choosing import candidates, kind_of
 from nbenv._machine.facts import Build, Facts, Tools, Trial
-from nbenv._machine.frameworks import FRAMEWORKS, TENSORFLOW
+from nbenv._machine.frameworks import FRAMEWORKS, TENSORFLOW, candidates, kind_of
 from nbenv._machine.report_records import Accelerator, Framework, Severity
 
 WORST_FIRST = ("error", "warning", "info")

@@ -10,13 +10,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from nbenv._base.versions import release
-from nbenv._base.words import framework_label, framework_title, listing
+from nbenv._base.words import listing
 from nbenv._doctor import advice
 from nbenv._doctor.finding import build_of, family, installed, sees_a_gpu, sees_a_tpu, wanted_chips
 from nbenv._doctor.pip_commands import install_for, same_torch_build, without_tag
 from nbenv._machine.facts import Facts, Trial
-from nbenv._machine.frameworks import CHOICES, TENSORFLOW
-from nbenv._machine.software.pins import TORCH_DOMAINS
+from nbenv._machine.frameworks import CHOICES, TENSORFLOW, framework_label, framework_title
+from nbenv._machine.software.requirements import TORCH_DOMAINS
 
 Blanks = dict[str, str] | None  # what goes into a row's cause and fix; None if the evidence is not there
 

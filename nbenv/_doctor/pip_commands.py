@@ -6,12 +6,12 @@ import re
 from collections.abc import Mapping, Sequence
 
 from nbenv._base.versions import dotted, release
-from nbenv._base.words import framework_label
 from nbenv._doctor import advice, published_wheels
 from nbenv._doctor.finding import build_of
 from nbenv._machine.facts import Facts
+from nbenv._machine.frameworks import framework_label
 from nbenv._machine.report_records import Accelerator
-from nbenv._machine.software.pins import TORCH_DOMAINS
+from nbenv._machine.software.requirements import TORCH_DOMAINS
 
 NO_BUILD = "No published build suits this GPU. Use another GPU, or accelerator='cpu'."
 _PYTHON_FOR_JAX_0_12 = (3, 12)

@@ -7,13 +7,12 @@ from collections.abc import Callable, Sequence
 from itertools import takewhile
 
 from nbenv._base.redaction import mask_secrets
-from nbenv._base.words import framework_label
 from nbenv._doctor import advice
+from nbenv._doctor.evidence import names_library
 from nbenv._doctor.finding import Finding, build_of, family, owner_of, tools_for, wanted_chips
 from nbenv._doctor.known_failures import KNOWN, OUT_OF_MEMORY, Known
-from nbenv._machine.clue_facts import names_library
 from nbenv._machine.facts import Facts, Trial
-from nbenv._machine.frameworks import TENSORFLOW
+from nbenv._machine.frameworks import TENSORFLOW, framework_label
 from nbenv._machine.report_records import Severity
 
 # Each in the order in which one causes the next.

@@ -13,14 +13,13 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from nbenv._base.system import explain
+from nbenv._base.errors import explain
 from nbenv._doctor.evidence import telling_lines, with_clues
 from nbenv._machine.devices import device_variables
-from nbenv._machine.devices.choosing import to_be_tried
 from nbenv._machine.facts import Build, Facts, Trial
-from nbenv._machine.frameworks import TENSORFLOW, TPU_TAKERS
+from nbenv._machine.frameworks import TENSORFLOW, TPU_TAKERS, to_be_tried
 from nbenv._machine.report_records import Accelerator
-from nbenv._machine.software.pins import TORCH_DOMAINS
+from nbenv._machine.software.requirements import TORCH_DOMAINS
 
 SECONDS = 120.0  # a first import from a cluster's network disk can take over a minute
 # nbenv is imported before the user's folders are on the path, so that a stray file breaks only the framework.

@@ -3,13 +3,14 @@
 There is no `from __future__ import annotations`, with which NamedTuple would compile each annotation.
 """
 
-from collections.abc import Mapping
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from nbenv._base.system import Failure
-from nbenv._machine.last_run import LastRun
 from nbenv._machine.report_records import (
     AccelerateConfig,
     Accelerator,
@@ -22,14 +23,11 @@ from nbenv._machine.report_records import (
     Paths,
 )
 
-if TYPE_CHECKING:
-    from nbenv._machine.clue_facts import Clues
-
-
 DriverFault = Literal["mismatch", "missing", "no-library", "forbidden", "unknown-error"]
 WEIGHTS_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors")
 # "sound", or where the locale has been changed to ASCII since Python started.
 LocaleState = Literal["sound", "thread", "process", "variable"]
+DEATHS = ("out-of-memory", "crashed", "killed", "vanished")
 
 
 # Hardware and software, as the probes find them
@@ -301,7 +299,7 @@ class Platform(NamedTuple):
     accelerator_menu: str | None = None
     restart_menu: str | None = None
     internet_menu: str | None = None  # where the network can be switched off
-    vault: Literal["colab", "kaggle"] | None = None  # which reader in _hosts/vaults.py fetches its secrets
+    vault: Literal["colab", "kaggle"] | None = None  # which reader in _project/secrets.py fetches its secrets
     secrets_menu: str | None = None
     how_to_get_gpu: str | None = None  # where there is no menu
     is_colab: bool = False  # projects belong on Google Drive
@@ -338,9 +336,9 @@ class Trial(NamedTuple):
     skipped: str | None = None
     fallback: str | None = None  # the framework's own reason for settling for the CPU
     output: tuple[str, ...] = ()  # the lines of its exception, its warnings and its stderr that may hold a cause
-    clues: "Clues | None" = None
-    broken_companions: tuple["Trial", ...] = ()  # the packages compiled against it that could not be imported
-    ran_under: "Facts | None" = None  # a failure is explained by the machine as it was then
+    clues: Clues | None = None
+    broken_companions: tuple[Trial, ...] = ()  # the packages compiled against it that could not be imported
+    ran_under: Facts | None = None  # a failure is explained by the machine as it was then
     gpus: tuple[str | None, ...] | None = None  # the UUID, where it is known, of each GPU that it has in this process
 
     @property
@@ -388,3 +386,66 @@ class Facts(NamedTuple):
     @property
     def on_windows(self) -> bool:
         return (self.host.os or "").startswith("Windows")
+
+
+class Ending(NamedTuple):
+    """How a run ended, and the last that was heard from it."""
+
+    how: str  # one of DEATHS, or "running", "ended", "stopped" (while idle), "terminated" or "unknown"
+    heard: float
+    script: str | None = None  # None for a kernel
+    cell: int | None = None  # the one that was running
+    source: str | None = None
+    ram: int | None = None  # in use in the machine, the container or the job, whichever has the limit
+    ram_limit: int | None = None
+    signal: str | None = None  # of a crash, in Python's words, or the name of the one that stopped it
+    stack: Sequence[str] = ()  # of a crash, the innermost call first
+    is_certain: bool = True  # False: a kill may have been a restart, or a lack of RAM shows only in the readings
+    notebook: str | None = None  # its file's name
+    job: str | None = None  # SLURM's
+    is_out_of_time: bool = False  # it ended at its job's time limit
+    step: int | None = None  # of its last checkpoint
+    saved_in: str | None = None
+    saved_at: float | None = None
+    error: str | None = None  # the type and the message of one that is news
+    failed_cell: int | None = None
+    failed_at: float | None = None
+    last_act: str | None = None  # "flushed" Drive, or also "released" its runtime
+
+
+class LastRun(NamedTuple):
+    id: str
+    environment: Mapping[str, str | None]  # as `run_checks.environment` gave it
+    death: Ending | None = None  # one that has not been told yet, which need not be the last run's
+    ending: Ending | None = None  # the last run's, if it was this notebook's or script's
+
+
+class Damage(NamedTuple):
+    """A file that is not as its package installed it."""
+
+    package: str
+    version: str
+    file: str
+    is_missing: bool
+
+
+class Lack(NamedTuple):
+    """A declared requirement that is not installed at all."""
+
+    package: str
+    needs: str
+    specifier: str
+
+
+class Override(NamedTuple):
+    """A shared library that a variable makes the loader prefer."""
+
+    variable: str
+    entry: str  # the part of the variable's value that does it
+    library: str
+
+
+class Clues(NamedTuple):
+    damage: Damage | None = None
+    lacks: tuple[Lack, ...] = ()
+    override: Override | None = None

@@ -1,6 +1,22 @@
-"""The table of frameworks. What nbenv does with one is in `_frameworks/`."""
+"""The frameworks that nbenv knows, and which of them `env.device` belongs to."""
 
+from __future__ import annotations
+
+from collections.abc import Collection
 from typing import NamedTuple
+
+from nbenv._machine.facts import Facts
+
+# The kind of chip that each backend's name stands for, when a user gives one as `accelerator`.
+_KINDS = {"cuda": "gpu", "mps": "gpu", "xla": "tpu"}
+
+
+def framework_label(name: str) -> str:
+    return FRAMEWORKS[name].label if name in FRAMEWORKS else name
+
+
+def framework_title(name: str, version: str | None) -> str:
+    return f"{framework_label(name)} {version or ''}".strip()
 
 
 class KnownFramework(NamedTuple):
@@ -74,3 +90,32 @@ TENSORFLOW = "tensorflow"
 CHOICES = tuple(name for name, row in FRAMEWORKS.items() if row.chosen_as == name)
 # Each of these starts once in a process, and keeps the TPU to itself. The value is what it is chosen as.
 TPU_TAKERS = {name: row.chosen_as for name, row in FRAMEWORKS.items() if row.takes_tpu}
+
+
+def kind_of(accelerator: str) -> str:
+    """Reduces a value of `accelerator=` to auto, cpu, gpu or tpu."""
+    return _KINDS.get(accelerator, accelerator)
+
+
+def to_be_tried(facts: Facts) -> list[str]:
+    """Lists what the doctor tries: each installed framework, and TensorFlow if it seems to be in use."""
+    return [*(each.name for each in facts.software.frameworks), *([TENSORFLOW] if facts.software.tensorflow else [])]
+
+
+def candidates(
+    named: str | None, *, installed: Collection[str], imported: Collection[str], started: Collection[str], tpu: bool
+) -> tuple[str, ...]:
+    """The framework that `env.device` belongs to, on which the checks and the start-up must agree.
+
+    None if there is none, and both torch and JAX if either might be meant to take a TPU.
+    """
+    if named:
+        return (named,)
+    pool = [name for name in CHOICES if name in imported] or [n for n in CHOICES if n in installed]
+    if tpu:
+        takers = {choice: name for name, choice in TPU_TAKERS.items() if name == choice or name in installed}
+        able = [choice for choice in pool if choice in takers]
+        holding = [choice for choice in able if takers[choice] in started]
+        if able:
+            return tuple(holding or able)
+    return tuple(pool[:1])

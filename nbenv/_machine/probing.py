@@ -8,16 +8,19 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from nbenv._base.system import System, explain
+from nbenv._base.errors import NbenvError, explain
+from nbenv._base.system import System
 from nbenv._base.threads import PROBE_SECONDS, Deadline, gather
-from nbenv._doctor import diagnosis
 from nbenv._machine.devices import started_frameworks
 from nbenv._machine.devices.launchers import current_rank
 from nbenv._machine.facts import Facts, Frontend, Platform
 from nbenv._machine.hardware import tpu, vendors
 from nbenv._machine.hosts.interpreter import describe_host, locale_state
-from nbenv._machine.report_records import Accelerator, NbenvError
+from nbenv._machine.report_records import Accelerator
 from nbenv._machine.software import accelerate_probe, inventory
+
+# The environment variables that checks read. A report keeps no others.
+_CHECKED_VARIABLES = ("JAX_PLATFORMS", "PJRT_DEVICE", "COLAB_TPU_ADDR", "XRT_TPU_CONFIG", "LD_LIBRARY_PATH")
 
 K = TypeVar("K")
 S = TypeVar("S")
@@ -65,7 +68,7 @@ def gather_facts(
         host=results.get(_HOST) or describe_host(platform, frontend, None),
         hardware=vendors.assemble(results),
         software=software._replace(accelerate=results.get(_ACCELERATE, software.accelerate)),
-        environ={name: system.env(name) for name in diagnosis.VARIABLES},
+        environ={name: system.env(name) for name in _CHECKED_VARIABLES},
         pid=os.getpid(),
         read_at=time.time(),
         failures=tuple(system.failures),

@@ -1,4 +1,4 @@
-"""The public records and the one public error. Sizes are bytes, and unknown is None."""
+"""The public records that a report is made of. Sizes are bytes, and unknown is None."""
 
 from collections.abc import Mapping
 from enum import Enum
@@ -6,23 +6,8 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from nbenv._base.frozen import Frozen
-from nbenv._base.redaction import without_exported_secrets
 
 Severity = Literal["error", "warning", "info"]
-
-
-class NbenvError(RuntimeError):
-    """Something that you asked for explicitly cannot be done. The message has the cause and the way out.
-
-    >>> try:
-    ...     env.stage("missing.zip")
-    ... except nbenv.NbenvError as error:
-    ...     print("Cannot stage" in str(error))
-    True
-    """
-
-    def __init__(self, *args: object) -> None:
-        super().__init__(*(without_exported_secrets(each) if isinstance(each, str) else each for each in args))
 
 
 class Problem(Frozen):

@@ -49,11 +49,21 @@ _OWN_FOLDERS = (
 )
 
 
-def move_caches(where: str, paths: Paths) -> Iterator[str]:
+def move_caches(where: str, paths: Paths) -> tuple[str, ...]:
     """Points the libraries' caches to one of the project's folders.
 
-    `where` is "project" or "scratch". Yields a sentence for each cache that stays, and why.
+    `where` is "project" or "scratch". Returns a sentence for each cache that stays, and why.
     """
+    before = os.environ.get(JAX_CACHE)
+    notices = tuple(dict.fromkeys(_set_variables(where, paths)))
+    with suppress(AttributeError, KeyError):  # JAX reads its variable on import, but can be told later
+        config = sys.modules["jax"].config
+        if config.jax_compilation_cache_dir in (None, before):
+            config.update("jax_compilation_cache_dir", os.environ[JAX_CACHE])
+    return notices
+
+
+def _set_variables(where: str, paths: Paths) -> Iterator[str]:
     ours = {}
     with suppress(ValueError):
         ours = json.loads(os.environ.get(_RECORD, "{}"))

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from nbenv._base.system import System, explain
+from nbenv._base.errors import explain
+from nbenv._base.system import System
 from nbenv._base.threads import stop_if_abandoned
 from nbenv._machine.mounts import mount_of, read_mounts
 

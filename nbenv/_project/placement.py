@@ -5,14 +5,17 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from nbenv._base.errors import NbenvError
 from nbenv._base.system import System
 from nbenv._base.threads import within
 from nbenv._base.words import Say
 from nbenv._machine.facts import DriveFault, Platform, ProjectStorage, Request
-from nbenv._machine.report_records import NbenvError
+from nbenv._project.drive import mounting
 from nbenv._project.drive.google_drive import MOUNT_POINT, Drive, why_not_shown
 from nbenv._project.exports import Parent
 from nbenv._project.folders import Blocked, are_blocked, make_folders, temporary_folder, working_directory
+from nbenv._project.logs.local_logs import claim
+from nbenv._project.saving.swap import recover_noted
 from nbenv._project.survey import spare_root, survey
 
 DRIVE_ROOT = "Colab Notebooks"
@@ -125,8 +128,6 @@ class Placement:
         my_drive = self._connect(located[0] if located else MOUNT_POINT)
         if my_drive is None:
             return None
-        from nbenv._project.logs.local_logs import claim
-
         mount_point, name, hints = my_drive.parent, request.name, []
         if request.root is None:
             root = my_drive / DRIVE_ROOT
@@ -175,8 +176,6 @@ class Placement:
         return None
 
     def _connect(self, mount_point: Path) -> Path | None:
-        from nbenv._project.drive import mounting
-
         if self.drive_fault:  # one attempt, and one wait, for each setup()
             return None
         try:
@@ -274,8 +273,6 @@ def _holds_files(folder: Path, apart_from: set[Path]) -> bool:
 def _recover_killed_saves(model: Path, system: System) -> None:
     """Puts back what killed saves had moved aside, before the user looks for a checkpoint."""
     if any(name.startswith(".nbenv-") for name in system.listdir(str(model))):
-        from nbenv._project.saving.swap import recover_noted
-
         recover_noted(model)
 
 

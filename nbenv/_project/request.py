@@ -1,28 +1,69 @@
-"""Checks the names and paths that the user gave, before anything is made or mounted."""
+"""Checks the arguments of `setup()`, and other names and paths of the user's, before anything is made or mounted."""
 
 from __future__ import annotations
 
 import os
 import posixpath
 import re
+import sys
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any
+from typing import Any, Literal, TypeVar
 
+from nbenv._base.system import System
 from nbenv._base.words import listing
+from nbenv._machine.devices.launchers import is_first
 from nbenv._machine.facts import Platform, Request
-from nbenv._machine.hosts.platforms import PLATFORMS
+from nbenv._machine.frameworks import CHOICES, FRAMEWORKS
+from nbenv._machine.hosts.frontends import current_shell
+from nbenv._machine.hosts.platforms import PLATFORMS, detect_platform
 from nbenv._project.drive.google_drive import DRIVES, MOUNT_POINT, without_aliases
 
 _LONGEST_NAME = 255  # bytes, on every common file system
 
+T = TypeVar("T")
+Folder = str | os.PathLike[str]
 
-def read_request(project: object, model: object, root: object, platform: Platform, use_drive: object) -> Request:
-    """Checks the arguments of setup() that name folders.
+FRAMEWORK_NAMES = {word: name for name in CHOICES for word in (name, *FRAMEWORKS[name].aliases)}
+_FRAMEWORKS: dict[str | None, str | None] = dict([*FRAMEWORK_NAMES.items(), (None, None)])
+ACCELERATORS = {"auto": "auto", "fastest": "auto", "gpu": "gpu", "tpu": "tpu", "cpu": "cpu"} | {
+    backend: backend for backend in ("cuda", "mps", "xla")
+}
+_DRIVE: dict[object, bool | Literal["auto"]] = {"auto": "auto", True: True, False: False}
+_CACHE = {"project": "project", "scratch": "scratch", None: None}
+_YES_OR_NO = {True: True, False: False}
+_SHOW = {"auto": "auto", "widget": "widget", "html": "html", "text": "text", True: "auto", False: None}
 
-    Raises ValueError or TypeError for a bad argument. Makes nothing.
-    """
-    request = Request(folder_name(project, "project"), folder_name(model, "model"))
+
+def read_request(
+    project: object,
+    model: object,
+    framework: object,
+    accelerator: object,
+    root: Folder | Mapping[str, Folder | None] | None,
+    drive: object,
+    show: object,
+    chdir: object,
+    cache: object,
+    record: object,
+) -> Request:
+    """Checks the arguments of setup(). Raises ValueError or TypeError for a bad one, and makes nothing."""
+    request = Request(
+        name=folder_name(project, "project"),
+        model=folder_name(model, "model"),
+        framework=one_of("framework", framework, _FRAMEWORKS),
+        accelerator=one_of("accelerator", accelerator, ACCELERATORS),
+        drive=one_of("drive", drive, _DRIVE),
+        show=one_of("show", show, _SHOW),
+        chdir=one_of("chdir", chdir, _YES_OR_NO),
+        cache=one_of("cache", cache, _CACHE),
+        record=one_of("record", record, _YES_OR_NO) and _may_record(),
+    )
+    return _with_root(request, root, detect_platform(System()))._replace(root_as_given=_as_plain(root))
+
+
+def _with_root(request: Request, root: object, platform: Platform) -> Request:
+    """Adds the root: the one that was given, else NBENV_ROOT, else a folder on Drive that the name begins with."""
     root = _root_for(platform, root) if isinstance(root, Mapping) else root
     if root is not None:
         return request._replace(root=absolute_path(_with_variables(root, "root"), "root"), root_is_argument=True)
@@ -30,7 +71,7 @@ def read_request(project: object, model: object, root: object, platform: Platfor
         return request._replace(root=absolute_path(_with_variables(variable, "NBENV_ROOT"), "NBENV_ROOT"))
     parts = request.name.parts if request.name else ()
     parts = parts[1:] if parts[:1] == ("drive",) else parts
-    if platform.mounts_drive and use_drive is not False and parts and parts[0] in DRIVES:
+    if platform.mounts_drive and request.drive is not False and parts and parts[0] in DRIVES:
         name = PurePosixPath(*parts[1:]) if parts[1:] else None  # "MyDrive/thesis" is a place on Drive
         return request._replace(name=name, root=MOUNT_POINT / without_aliases(Path(parts[0])), root_is_argument=True)
     return request
@@ -108,3 +149,30 @@ def _text(value: object, argument: str) -> str:
     if not isinstance(text, str):
         raise TypeError(f"{argument} must be a string or a Path, not {type(value).__name__}.")
     return text
+
+
+def one_of(argument: str, value: object, choices: Mapping[Any, T]) -> T:
+    key = value.strip().lower() if isinstance(value, str) else value
+    is_right_type = isinstance(value, (str, bool)) or value is None
+    if is_right_type and key in choices:
+        return choices[key]
+    valid = listing(map(repr, choices), "or")
+    raise (ValueError if isinstance(value, str) else TypeError)(f"{argument} must be {valid}, not {value!r}.")
+
+
+def _as_plain(root: Folder | Mapping[str, Folder | None] | None) -> object:
+    """Turns the paths in `root=` into strings, which a line of advice can hold without an import."""
+    if isinstance(root, Mapping):
+        return {platform: _as_plain(folder) for platform, folder in root.items()}
+    return root and os.fspath(root)
+
+
+def _may_record() -> bool:
+    """Whether this process should keep a journal.
+
+    Of a launch only the first rank does, and no worker of multiprocessing, which ends without a word.
+    """
+    processes = sys.modules.get("multiprocessing.process")
+    if os.environ.get("NBENV_RECORD", "").strip().lower() in ("0", "false", "no", "off"):
+        return False
+    return current_shell() is not None or (is_first() and not (processes and processes.parent_process()))

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import errno
+import importlib
 import io
 import json
+import multiprocessing
 import os
 import re
 import string
 import unicodedata
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from nbenv._base.errors import NbenvError, explain
 from nbenv._base.redaction import MASK, export_secret, mask_secrets
-from nbenv._base.system import explain
 from nbenv._base.threads import within
 from nbenv._base.words import listing, size
 from nbenv._machine.facts import Platform
-from nbenv._machine.hosts.frontends import current_execution
-from nbenv._machine.report_records import NbenvError
+from nbenv._machine.hosts.frontends import current_execution, current_shell, is_colab_shell
 from nbenv._project.drive.google_drive import Drive
-from nbenv._project.vaults import ask_vault, when_silent
 
 _FILE_NAMES = (".env", ".env.txt")  # Notepad adds the suffix, and Explorer hides it
 _LARGEST_FILE = 100 << 10  # with a variable of 128 KiB, Linux would start no more programs
@@ -148,3 +148,64 @@ def _without_invisibles(value: str, subject: str) -> str:
     if others and all(character in _INVISIBLE for character in others):
         raise NbenvError(f"{subject} has an invisible {unicodedata.name(others[0]).lower()} in it. Copy it again.")
     return value
+
+
+class Answer(NamedTuple):
+    value: str | None = None
+    advice: str = ""  # without a value: why, and where to click
+    timed_out: bool = False  # the advice is then that of `when_silent()`
+
+
+def ask_vault(platform: Platform, name: str) -> Answer:
+    if platform.vault is None:
+        return Answer()
+    try:
+        return {"colab": _ask_colab, "kaggle": _ask_kaggle}[platform.vault](name, platform)
+    except Exception as error:  # only its kind is told, since its text may quote the vault's reply
+        advice = f"{platform.label}'s secrets cannot be read ({type(error).__name__}). See {platform.secrets_menu}."
+        return Answer(advice=advice)
+
+
+def when_silent(platform: Platform) -> str:
+    """Words the advice for a vault that has timed out."""
+    label, menu = platform.label, platform.secrets_menu
+    if platform.vault == "colab":
+        return f"{label}'s secrets did not answer. They work only in {label}'s own page, under {menu}."
+    return f"{label}'s secrets ({menu}) did not answer. Switch on {platform.internet_menu}."
+
+
+def _ask_colab(name: str, platform: Platform) -> Answer:
+    menu = platform.secrets_menu
+    # The reply comes from the browser, to the kernel. A fork that listened for it would disturb the kernel's socket.
+    if not is_colab_shell(current_shell()) or multiprocessing.parent_process():
+        return Answer(advice=f"Only a cell can read {menu}. Call `env.secret({name!r})` there before this starts.")
+    userdata = importlib.import_module("google.colab.userdata")
+    try:
+        return Answer(userdata.get(name), f"It is empty. Give it a value under {menu}.")
+    except userdata.SecretNotFoundError:
+        return Answer(advice=f"Add it under {menu}, and switch on its Notebook access.")
+    except userdata.NotebookAccessError:
+        return Answer(advice=f"Colab has it, but not for this notebook. Switch on its Notebook access under {menu}.")
+    except userdata.TimeoutException:
+        return Answer(advice=when_silent(platform), timed_out=True)
+
+
+def _ask_kaggle(name: str, platform: Platform) -> Answer:
+    menu = platform.secrets_menu
+    client = importlib.import_module("kaggle_secrets")
+    attach = f"Add it under {menu}, and tick its box to attach it to this notebook."
+    try:
+        return Answer(client.UserSecretsClient().get_secret(name), f"It is empty. Give it a value under {menu}.")
+    except client.BackendError:
+        return Answer(advice=attach)
+    except ConnectionError as error:
+        # The client calls every HTTP error a ConnectionError too. A secret that is not attached gets a 400.
+        status = getattr(error.__cause__, "code", None)
+        if status in (401, 403):
+            return Answer(advice=f"Kaggle no longer accepts this session ({status}). Stop it, and start a new one.")
+        if status in (408, 429) or (status or 0) >= 500:
+            return Answer(advice=f"Kaggle's secrets ({menu}) are busy or down ({status}). Try again in a minute.")
+        if status:
+            return Answer(advice=attach)
+        cause = getattr(error.__cause__, "reason", error.__cause__)
+        return Answer(advice=when_silent(platform), timed_out=isinstance(cause, TimeoutError))

@@ -7,12 +7,11 @@ import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
-from typing import Any
 
-from nbenv._environment import Environment
+from nbenv._base.modules import is_a
+from nbenv._machine.facts import ProjectStorage
 from nbenv._machine.hosts.frontends import current_shell
 from nbenv._machine.report_records import Paths
-from nbenv._session import current_session
 
 _SHELL_LINE = r"\s*(?:[\w, ]+=\s*)?!|\s*%(?:pip|run|sx|system|ls|cp|mv|rm|mkdir|cat|tensorboard)\b"
 # Quoted text comes first, so that a placeholder inside it is passed over.
@@ -23,13 +22,12 @@ _PIECE = (
 _NAME = r"[${\s]*(?:str\(|os\.path\.join\()?([A-Za-z_][\w.]*)"
 
 
-def warn_of_split_paths(info: Any) -> None:
+def warn_of_split_paths(storage: ProjectStorage, cell: str) -> None:
     """Warns, before a cell runs, of shell lines that would split the project's path at a space."""
-    project = current_session().latest_project
-    folders = [folder.path for folder in project.storage.folders if " " in str(folder.path)] if project else []
-    if folders and project:
-        root = project.storage.paths.root
-        for warning in _warnings(info.raw_cell, current_shell().user_ns, [root] if " " in str(root) else folders):
+    folders = [folder.path for folder in storage.folders if " " in str(folder.path)]
+    if folders:
+        root = storage.paths.root
+        for warning in _warnings(cell, current_shell().user_ns, [root] if " " in str(root) else folders):
             print(warning, file=sys.stderr, flush=True)
 
 
@@ -54,8 +52,8 @@ def _value_of(dotted: str, variables: Mapping[str, object]) -> str | None:
     first, *attributes = dotted.split(".")
     value = variables.get(first, os.environ.get(first))
     for attribute in attributes:
-        if attribute == "paths" and isinstance(value, Environment):
-            value = value.paths
+        if attribute == "paths" and is_a(value, "nbenv._environment", "Environment"):
+            value = getattr(value, attribute)
         elif isinstance(value, Paths) or (isinstance(value, PurePath) and attribute == "parent"):
             value = getattr(value, attribute, None)
         elif attribute not in ("as_posix", "resolve", "absolute", "joinpath"):

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 
 from nbenv._base.words import MIB, size
-from nbenv._machine.hardware.readings import Limits
+from nbenv._machine.hardware.sensor import Limits
 from nbenv._record.sampling.energy import EnergyTotals
-from nbenv._record.sampling.reader import Round
+from nbenv._record.sampling.sampler import Round
 from nbenv._record.sampling.timeline import Point, point_of
 
 LONG_SECONDS = 10.0  # a shorter cell gets no verdict

@@ -7,17 +7,14 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from nbenv._base.log import failing_alone
+from nbenv._record.cell_samples import CellSamples
 from nbenv._record.harmless_text import harmless_code
 from nbenv._record.process_usage import Meter, Usage
-
-if TYPE_CHECKING:
-    from nbenv._record.cell_samples import CellSamples
-    from nbenv._record.sampling.sampler import Sampler
-    from nbenv._record.sampling.timeline import Point, Timeline
-
+from nbenv._record.sampling.sampler import Sampler
+from nbenv._record.sampling.timeline import Point, Timeline
 
 KEPT_CELLS = 1000
 KEPT_SAVES = 200
@@ -126,8 +123,6 @@ class CellWatcher:
         self._tell("save", entry)
 
     def add_reading(self, point: Point) -> None:
-        from nbenv._record.sampling.timeline import Timeline
-
         self.timeline = self.timeline or Timeline()
         self.timeline.add(point)
         self._tell("reading", point)
@@ -148,8 +143,6 @@ class CellWatcher:
                 self._catch_up(0.0)
 
     def _sample(self, cell: _RunningCell) -> None:
-        from nbenv._record.cell_samples import CellSamples
-
         sampler = self._sampler()
         taken = sampler.read_essentials()
         with self._lock:

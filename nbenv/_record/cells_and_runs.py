@@ -8,7 +8,7 @@ from typing import Any
 from nbenv._base.frozen import Frozen
 from nbenv._base.redaction import without_exported_secrets
 from nbenv._doctor.checks.run_checks import explain_ending, name_run
-from nbenv._machine.last_run import Ending
+from nbenv._machine.facts import Ending
 from nbenv._record.cell_watcher import KEPT_CELLS
 from nbenv._record.journal import Line
 from nbenv._record.sampling.timeline import OWN_LIMIT, SERIES, Timeline

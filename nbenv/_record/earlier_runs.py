@@ -8,15 +8,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from nbenv._base.threads import Deadline, stop_if_abandoned
-from nbenv._machine.facts import Platform
-from nbenv._machine.last_run import DEATHS, Ending, LastRun
+from nbenv._base.log import failing_alone
+from nbenv._base.threads import Deadline, stop_if_abandoned, within
+from nbenv._doctor.hints.missing_hints import PastRun
+from nbenv._machine.facts import DEATHS, Ending, LastRun, Platform
 from nbenv._record import endings, journal
 from nbenv._record.owners import Owner
 
 _NEWEST = 3  # runs that start at the same moment do not know of each other
 _MOST_OPEN = 8
 _SEARCH_SECONDS = 1.5  # for an owner's last run among those of others. Opening a file on Drive is slow
+
+_MOST_PAST_RUNS = 10
+_PAST_RUNS_SECONDS = 2.0  # the journals may be on a slow Drive
 
 
 class Dead(NamedTuple):
@@ -107,3 +111,18 @@ def drop_old_runs(folders: Sequence[Path]) -> None:
             if journal.read_header(path) or path.stat().st_size == 0:
                 for folder in folders:
                     journal.path_of(folder, run_id).unlink(missing_ok=True)
+
+
+def read_past_runs(folders: Sequence[Path], own_ids: Sequence[str]) -> list[PastRun]:
+    """Reads the latest runs, the newest first, as far as that can be done in time."""
+    runs: list[PastRun] = []
+
+    def read() -> None:
+        paths = [path for run_id, path in journal.find_runs(folders).items() if run_id not in own_ids]
+        for path in reversed(paths[-_MOST_PAST_RUNS:]):
+            stop_if_abandoned()
+            runs.append(PastRun(journal.read(path)))
+
+    with failing_alone("Reading the earlier runs"):
+        within(_PAST_RUNS_SECONDS, read)
+    return list(runs)

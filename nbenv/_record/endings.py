@@ -9,8 +9,8 @@ from pathlib import PureWindowsPath
 from typing import Any
 
 from nbenv._base.system import System
+from nbenv._machine.facts import Ending
 from nbenv._machine.hardware import cgroups
-from nbenv._machine.last_run import Ending
 from nbenv._record import owners
 from nbenv._record.crashes import read_trace
 from nbenv._record.journal import Line

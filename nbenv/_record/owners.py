@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import socket
 import sys
 import zlib
 from collections.abc import Mapping
@@ -97,8 +98,6 @@ def _machine() -> str:
 
 
 def _host_name() -> str:
-    import socket
-
     return f"{zlib.crc32(socket.gethostname().encode()):08x}"
 
 

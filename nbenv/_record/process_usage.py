@@ -3,12 +3,10 @@
 import os
 import sys
 import time
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from nbenv._base.system import System, number_after
-
-if TYPE_CHECKING:
-    from nbenv._machine.hardware.process_tree import ProcessTree
+from nbenv._machine.hardware.process_tree import ProcessTree
 
 
 class Usage(NamedTuple):
@@ -53,8 +51,6 @@ class Meter:
         self._childrens_seconds = max(0.0, self._members().cpu_seconds() - sum(os.times()[:4])) if has_children else 0.0
 
     def _members(self) -> "ProcessTree":
-        from nbenv._machine.hardware.process_tree import ProcessTree
-
         self._process_tree = self._process_tree or ProcessTree()
         return self._process_tree
 

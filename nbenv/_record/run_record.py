@@ -7,26 +7,25 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from nbenv._base.errors import explain
 from nbenv._base.log import failing_alone, log_failure
-from nbenv._base.system import System, explain
+from nbenv._base.system import System
 from nbenv._base.threads import stop_if_abandoned, within
-from nbenv._machine.facts import Facts, Platform, ProjectStorage
+from nbenv._doctor.hints.error_hints import show_hint
+from nbenv._machine.facts import Ending, Facts, LastRun, Platform, ProjectStorage
 from nbenv._machine.hosts.frontends import current_shell, is_called_from
 from nbenv._machine.hosts.ipython_hooks import Hooks
-from nbenv._machine.last_run import Ending, LastRun
 from nbenv._project.folders import temporary_folder
+from nbenv._project.logs.log_schedule import between_copies
 from nbenv._project.store import Store
 from nbenv._record import journal
 from nbenv._record.cell_watcher import FIRST_SAMPLE, CellWatcher
-from nbenv._record.earlier_runs import EarlierRuns, close_journals, drop_old_runs, read_earlier_runs
+from nbenv._record.earlier_runs import EarlierRuns, close_journals, drop_old_runs, read_earlier_runs, read_past_runs
 from nbenv._record.owners import current_owner
 from nbenv._record.run_writer import RunWriter
-
-if TYPE_CHECKING:
-    from nbenv._record.sampling.sampler import Sampler
-
+from nbenv._record.sampling.sampler import Sampler
 
 _READ_SECONDS = 5.0
 
@@ -52,7 +51,7 @@ class RunRecord:
         self._folders: list[Path] = []
         self._last_runs: dict[Path, LastRun | None] = {}
         self._untold_failure: Ending | None = None  # of an unattended block in this very run
-        self._last_error = id(getattr(sys, "last_value", None))
+        self._last_error = 0  # the id of the last error that IPython has printed
         self._gives_hints = False
 
     def watch_cells(self) -> None:
@@ -60,6 +59,7 @@ class RunRecord:
         shell = current_shell()
         if shell is None:
             return
+        self._last_error = id(getattr(sys, "last_value", None))
         self._hooks.add("pre_run_cell", self._before_cell)
         self._hooks.add("post_run_cell", self._after_cell)
         self._hooks.add("exit", self._on_exit)
@@ -126,7 +126,7 @@ class RunRecord:
             yield
         except BaseException:
             note("failed")
-            self._store.copy_soon()
+            self._store.logs.copy_soon()
             raise
         note("done")
 
@@ -163,15 +163,15 @@ class RunRecord:
             owner=owner,
             earlier=earlier,
             crash_folder=crash_home / "crashes",
-            on_long_cell=self._store.copy_soon,
+            on_long_cell=self._store.logs.copy_soon,
         )
         self.run, self._project, self.cell_watcher.listener = run, project, run
         self.own_ids.append(run.id)
         self.cell_watcher.announce_cell()
         if storage.drive and not storage.inherited:  # a child's journal is copied with its parent's
-            self._store.also_copy(storage, folders[-1], folders[0])
+            self._store.logs.keep_copying_journals(folders[-1], folders[0], storage.drive)
         if len(earlier.ids) >= journal.KEPT_RUNS and storage.drive:
-            self._store.between_copies(folders[-1], lambda: drop_old_runs(folders))
+            between_copies(folders[-1], lambda: drop_old_runs(folders))
         elif len(earlier.ids) >= journal.KEPT_RUNS:
             drop_old_runs(folders)
 
@@ -219,9 +219,7 @@ class RunRecord:
         if cell and time.time() - cell["started"] >= FIRST_SAMPLE:  # a trainer's handler may have come and gone
             self.listen_for_sigterm()
         if isinstance(error, Exception) and self._gives_hints:
-            from nbenv._record.hint_display import show_hint
-
-            show_hint(error, self._look, self._folders, self.own_ids)
+            show_hint(error, self._look, lambda: read_past_runs(self._folders, self.own_ids))
 
     def _on_exit(self, change: object) -> None:
         """Ends the journal as the kernel is asked to stop.

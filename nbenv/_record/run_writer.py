@@ -20,6 +20,7 @@ from nbenv._machine.facts import Facts
 from nbenv._machine.hardware import cgroups, ram
 from nbenv._record import endings, journal, owners
 from nbenv._record.cell_watcher import CellWatcher, Entry
+from nbenv._record.changes import packages_in_use
 from nbenv._record.crashes import catch_crashes
 from nbenv._record.earlier_runs import EarlierRuns
 from nbenv._record.harmless_text import harmless_error
@@ -105,8 +106,6 @@ class RunWriter:
 
     def catch_up(self, cell_seconds: float) -> None:
         if len(sys.modules) != self._module_count:
-            from nbenv._record.changes import packages_in_use
-
             self._module_count, known = len(sys.modules), self._latest.get("packages")
             if (packages := packages_in_use(known)) != known:
                 self.write("packages", packages)

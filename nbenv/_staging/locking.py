@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import filelock
+
 from nbenv._base.system import System
 from nbenv._machine.mounts import mount_of, read_mounts
 from nbenv._project.drive.watchdog import Job
@@ -29,8 +31,6 @@ def locked(local_folder: Path, job: Job, shared_lock: Path | None = None) -> Ite
 
 @contextmanager
 def _holding(path: Path, job: Job) -> Iterator[None]:
-    import filelock
-
     lock = filelock.FileLock(path)
     while not lock.is_locked:
         job.check()

@@ -18,18 +18,19 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
+from nbenv._base.errors import NbenvError, explain
 from nbenv._base.redaction import MASK, without_exported_secrets
-from nbenv._base.system import System, explain
+from nbenv._base.system import System
 from nbenv._base.words import listing
 from nbenv._machine.facts import Platform
 from nbenv._machine.mounts import mount_of, read_mounts
-from nbenv._machine.report_records import NbenvError, Paths
+from nbenv._machine.report_records import Paths
 from nbenv._project.drive import watchdog
 from nbenv._project.drive.google_drive import Drive, why_not_shown
 from nbenv._project.request import absolute_path
 from nbenv._staging import destinations, tree_copy, verify
 from nbenv._staging.archives import formats
-from nbenv._staging.archives.archive import Archive
+from nbenv._staging.archives.unpacker import Archive
 from nbenv._staging.destinations import Plan
 from nbenv._staging.limits import Damaged, Unusable
 from nbenv._staging.retrying_reads import with_retries

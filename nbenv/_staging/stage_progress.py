@@ -5,6 +5,8 @@ from __future__ import annotations
 import threading
 from typing import Any, TextIO
 
+from tqdm import tqdm
+
 _TICKS_BEFORE_A_BAR = 5
 
 
@@ -27,8 +29,6 @@ class Progress:
     """
 
     def __init__(self, name: str, stream: TextIO | None) -> None:
-        from tqdm import tqdm  # now, while the mount is known to answer
-
         self.name = name
         self.notes: list[str] = []  # to become warnings
         self._make_bar, self._stream = tqdm, stream

@@ -19,8 +19,9 @@ from itertools import chain
 import requests
 import urllib3
 
+from nbenv._base.errors import causes
 from nbenv._base.log import failing_alone
-from nbenv._base.system import causes, whole_number
+from nbenv._base.system import whole_number
 from nbenv._base.threads import Background
 from nbenv._base.words import duration
 from nbenv._project.drive.watchdog import Job

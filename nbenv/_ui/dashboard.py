@@ -13,17 +13,18 @@ from typing import Any
 import ipywidgets
 from IPython.display import display
 
+from nbenv._base.errors import NbenvError
+from nbenv._base.output import DIM, frame
 from nbenv._base.system import System
 from nbenv._base.words import clock
-from nbenv._machine.hardware.readings import Snapshot
+from nbenv._machine.hardware.sensor import Snapshot
 from nbenv._machine.hosts.frontends import current_shell, detect_frontend
-from nbenv._machine.report_records import NbenvError
 from nbenv._record.cells_and_runs import Cell, cell_of, moment
 from nbenv._record.sampling.live_series import LiveSeries
 from nbenv._record.sampling.timeline import POINTS, thinned
 from nbenv._session import Session, current_session
 from nbenv._ui import html_page, live_tiles, timeline_chart, widgets
-from nbenv._ui.sparklines import Sparklines
+from nbenv._ui.live_tiles import Sparklines
 
 _SHORTEST_INTERVAL = 0.02
 _LAST_SECONDS = 300
@@ -68,8 +69,8 @@ class Dashboard(ipywidgets.Box):  # type: ignore[misc]
         self._sparklines = Sparklines()
         self._lock = threading.RLock()
         self._opened, self._timeline_due, self._picture_due = time.time(), 0.0, math.inf
-        session.record().watch_cells()
-        self._cell_watcher = cell_watcher = session.record().cell_watcher
+        session.record.watch_cells()
+        self._cell_watcher = cell_watcher = session.record.cell_watcher
         self._series = LiveSeries(session.sampler(), self._draw, lambda: (cell_watcher.running or {}).get("number"))
         session.start_live(self._series, interval)
         session.hooks.add("post_run_cell", self._after_cell)
@@ -171,7 +172,7 @@ class Dashboard(ipywidgets.Box):  # type: ignore[misc]
         """
         with self._lock:
             chart = self._chart(whole=self._shows_whole_run)
-            drawn = self._timeline.value = html_page.frame(timeline_chart.chart_html(chart, as_image=False))
+            drawn = self._timeline.value = frame(timeline_chart.chart_html(chart, as_image=False))
             one_step = min((chart.end - chart.start) / POINTS, _LONGEST_TIMELINE_SECONDS)
             wait = max(_TIMELINE_SECONDS, one_step, len(drawn) / _TIMELINE_BYTES_A_SECOND)
             self._timeline_due = time.time() + min(wait, time.time() - self._opened)
@@ -184,10 +185,10 @@ class Dashboard(ipywidgets.Box):  # type: ignore[misc]
         chart = self._chart(whole=True)
         self._picture_due = time.time() + min(120.0, max(3.0, (time.time() - self._opened) / 2))
         caption = f"nbenv dashboard, as it was at {clock(chart.end, with_date=True)}"
-        body = f'<div style="{html_page.DIM}">{caption}</div>{timeline_chart.chart_html(chart, as_image=True)}'
+        body = f'<div style="{DIM}">{caption}</div>{timeline_chart.chart_html(chart, as_image=True)}'
         self._pictures += update
         drawing = f"nbenv-drawing-{self._pictures}"
-        framed = html_page.frame(body, f"nbenv-head {self._id} {drawing}") + html_page.HIDE_DEAD_WIDGET
+        framed = frame(body, f"nbenv-head {self._id} {drawing}") + html_page.HIDE_DEAD_WIDGET
         display({"text/html": framed, "text/plain": caption}, raw=True, display_id=self._id, update=update)
         self._note.value = widgets.stale_output_note(f".{self._id}:not(.{drawing})")
 

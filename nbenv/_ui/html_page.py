@@ -1,32 +1,17 @@
-"""For notebooks. Styles are inline and literal, since an untrusted notebook loses <style> and var().
-
-Text takes the page's own colour, and greys are translucent, so one design reads in light and dark themes.
-"""
+"""Lays a page out as HTML, for notebooks."""
 
 from __future__ import annotations
 
 import os
 
+from nbenv._base import escape
+from nbenv._base.output import DIM, MONO, TONES, WRAP, frame, message_html
 from nbenv._machine.report_records import Problem
-from nbenv._ui import escape, sections
+from nbenv._ui import sections
 from nbenv._ui.sections import SECTIONS, Page, Row
 
-# A mark always goes with a word, so colour never carries a meaning alone.
-TONES = {
-    "ok": ("46,160,87", "✓"),
-    "info": ("66,135,235", "i"),
-    "warning": ("214,143,0", "!"),
-    "error": ("229,72,77", "✕"),
-    "quiet": ("128,128,128", "–"),
-    "unknown": ("128,128,128", "?"),
-}
-FONT = "font-family:system-ui,'Segoe UI',Roboto,sans-serif;font-size:13px;line-height:20px"
 RULE = "1px solid rgba(128,128,128,0.25)"
-WIDTH = "920px"
-MONO = "font-family:Menlo,Consolas,'DejaVu Sans Mono',monospace;font-size:12px"
-DIM = "opacity:0.72"
 METERS = "nbenv-meters"  # the class of the rows that live readings cover
-_WRAP = "min-width:0;overflow-wrap:anywhere"
 _LABEL = f"flex:0 0 84px;{DIM}"
 _NEARLY_FULL = 0.9
 # With a dead kernel, JupyterLab draws an error box where a widget was. This goes in the output before the widget.
@@ -59,35 +44,12 @@ def fold(body: str, *, is_open: bool = False) -> str:
     return f'<details{" open" if is_open else ""}><summary style="{style}">Details</summary>{body}</details>'
 
 
-def hint_html(hint: str) -> str:
-    colour = TONES["info"][0]
-    return frame(
-        f'<div style="background-color:rgba({colour},0.1);border-left:3px solid rgb({colour});border-radius:4px;'
-        f'padding:5px 8px;margin:4px 0;{_WRAP}"><b style="color:rgb({colour})">nbenv</b> {message_html(hint)}</div>'
-    )
-
-
-def frame(body: str, css_class: str = "") -> str:
-    # These classes keep MathJax from typesetting whatever lies between two dollar signs.
-    classes = f"nbenv tex2jax_ignore mathjax_ignore {css_class}".strip()
-    return f'<div class="{classes}" style="{FONT};max-width:{WIDTH};padding-left:4px;text-align:left">{body}</div>'
-
-
 def badge(tone: str, words: str) -> str:
     colour, mark = TONES[tone]
     return (
         f'<span style="background-color:rgba({colour},0.16);border-radius:10px;padding:1px 8px;white-space:nowrap;'
         f'font-size:12px"><b style="color:rgb({colour})">{mark}</b> {escape.html(words)}</span>'
     )
-
-
-def message_html(message: str) -> str:
-    style = (
-        f"{MONO};background-color:rgba(128,128,128,0.16);color:inherit;border-radius:4px;padding:1px 4px;"
-        # A block of its own, so that a click or a triple click takes the command and nothing else.
-        "white-space:pre-wrap;display:inline-block;line-height:16px;user-select:all"
-    )
-    return escape.with_code(message, escape.html, lambda code: f'<code style="{style}">{escape.html(code)}</code>')
 
 
 def _title(page: Page) -> str:
@@ -97,7 +59,7 @@ def _title(page: Page) -> str:
     return (
         '<div style="display:flex;align-items:baseline;padding-bottom:6px;font-size:14px">'
         f'<b style="flex:0 0 84px;color:rgb({TONES["info"][0]})">nbenv</b>'
-        f'<span style="flex:1 1 0;padding-right:12px;{_WRAP}">{line}</span>{badge(*sections.status(page))}</div>'
+        f'<span style="flex:1 1 0;padding-right:12px;{WRAP}">{line}</span>{badge(*sections.status(page))}</div>'
     )
 
 
@@ -121,13 +83,13 @@ def _row(row: Row, page: Page) -> str:
         amount = f'{meter}<span style="white-space:nowrap">{escape.html(row.amount)}</span>'
         return _line(row.label, _columns(amount, _aside(row.text)))
     text = message_html(row.text) if row.has_commands else escape.html(row.text)
-    return _line(row.label, f'<span style="{_WRAP}">{text}</span>')
+    return _line(row.label, f'<span style="{WRAP}">{text}</span>')
 
 
 def _path(path: str, page: Page) -> str:
     project = str(page.project.paths.project) if page.project else ""
     shown = "…" + path[len(project) :] if project and path.startswith(project + os.sep) else path
-    return f'<span title="{escape.html(path)}" style="{MONO};{_WRAP}">{escape.html(shown)}</span>'
+    return f'<span title="{escape.html(path)}" style="{MONO};{WRAP}">{escape.html(shown)}</span>'
 
 
 def _columns(left: str, right: str) -> str:
@@ -141,7 +103,7 @@ def _columns(left: str, right: str) -> str:
 
 
 def _aside(words: str) -> str:
-    return f'<span style="font-size:12px;{DIM};{_WRAP}">{escape.html(words)}</span>'
+    return f'<span style="font-size:12px;{DIM};{WRAP}">{escape.html(words)}</span>'
 
 
 def _problem(problem: Problem) -> str:
@@ -153,7 +115,7 @@ def _problem(problem: Problem) -> str:
     code = f'<span style="{MONO};{DIM};white-space:nowrap">[{escape.html(problem.code)}]</span>'
     return (
         f'<div style="display:flex;background-color:rgba({colour},0.1);border-left:3px solid rgb({colour});'
-        f'border-radius:4px;padding:5px 8px;margin-bottom:6px">{label}<div style="{_WRAP}">'
+        f'border-radius:4px;padding:5px 8px;margin-bottom:6px">{label}<div style="{WRAP}">'
         f"<div>{message_html(problem.message)} {code}</div><div><b>Fix:</b> "
         f"{message_html(problem.fix)}</div></div></div>"
     )

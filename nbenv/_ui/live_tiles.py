@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice, takewhile
 from typing import NamedTuple
 
-from nbenv._base.words import clock, energy, framework_label, listing, size
-from nbenv._machine.hardware.readings import Chip, Holder, Reading, Snapshot
-from nbenv._ui import escape, html_page
+from nbenv._base import escape
+from nbenv._base.output import DIM, FONT, TONES, WIDTH, message_html
+from nbenv._base.words import clock, energy, listing, size
+from nbenv._machine.frameworks import framework_label
+from nbenv._machine.hardware.sensor import CHARTED, Chip, Holder, Reading, Snapshot
+from nbenv._ui import html_page
 from nbenv._ui.sections import join
-from nbenv._ui.sparklines import Sparklines
 
 _ROOMY_UP_TO = 2  # chips; more get a line each
 _MISSING = "–"
-_BLUE, _GREEN, _AMBER = (html_page.TONES[tone][0] for tone in ("info", "ok", "warning"))
+_BLUE, _GREEN, _AMBER = (TONES[tone][0] for tone in ("info", "ok", "warning"))
 STYLE = f"""<style>
-.nbd{{{html_page.FONT};font-variant-numeric:tabular-nums;display:flex;flex-direction:column;gap:6px;text-align:left;
+.nbd{{{FONT};font-variant-numeric:tabular-nums;display:flex;flex-direction:column;gap:6px;text-align:left;
 container-type:inline-size}}
 .nbd-tiles{{display:grid;grid-template-columns:repeat(auto-fit,minmax(124px,1fr));gap:6px;flex:1 1 auto}}
 .nbd-tile{{display:flex;flex-direction:column;min-width:0;border:{html_page.RULE};border-radius:6px;overflow:hidden}}
@@ -50,13 +54,16 @@ grid-auto-rows:minmax(22px,auto);padding:2px 6px}}.nbd-table svg,.nbd-table [dat
 @keyframes nbd-hide{{to{{visibility:hidden}}}}
 @keyframes nbd-show{{to{{visibility:visible}}}}
 .nbd-hint{{background:rgba({_AMBER},.1);border-left:3px solid rgb({_AMBER});border-radius:4px;padding:4px 8px}}
-.nbenv-dashboard{{max-width:{html_page.WIDTH}}}
+.nbenv-dashboard{{max-width:{WIDTH}}}
 .jp-LinkedOutputView .jp-OutputArea-child:has(.nbenv-dashboard){{display:flex;height:100%}}
 .jp-LinkedOutputView .jp-OutputArea-child:has(.nbenv-dashboard)>.jp-OutputPrompt{{display:none}}
 .jp-LinkedOutputView :is(.jp-OutputArea,.jp-OutputArea-output):has(.nbenv-dashboard){{height:100%;display:block}}
 .jp-LinkedOutputView .nbenv-dashboard.widget-box{{max-width:none;height:100%;padding:8px;margin:0;overflow:auto}}
 .jp-LinkedOutputView .nbenv-dashboard .nbenv{{max-width:none!important}}
 </style>"""
+
+_HEIGHT, _MARGIN = 100, 3  # in whole steps
+_DOT = "l0 0"  # so that a reading between two gaps shows
 
 
 class Gauge(NamedTuple):
@@ -82,12 +89,10 @@ def snapshot_html(snapshot: Snapshot, state: str, interval: float, charts: Spark
             blocks += [_heading(snapshot, chip), _tiles(snapshot, _chip_gauges(chip), charts, "nbd-chip")]
     blocks.append(_tiles(snapshot, list(_machine_gauges(snapshot)), charts))
     # Last, so that the tiles stay where they are when one comes or goes.
-    blocks += [f'<div class="nbd-hint"><b>! Hint</b> {html_page.message_html(hint)}</div>' for hint in snapshot.hints]
+    blocks += [f'<div class="nbd-hint"><b>! Hint</b> {message_html(hint)}</div>' for hint in snapshot.hints]
     read_at = clock(snapshot.time)
     stale = f"<b>! Not updating since {read_at}</b>" if state == "Live" else ""
-    status = (
-        f'<div class="nbd-state"><span style="{html_page.DIM}">{state} · last reading {read_at}</span>{stale}</div>'
-    )
+    status = f'<div class="nbd-state"><span style="{DIM}">{state} · last reading {read_at}</span>{stale}</div>'
     attributes = (
         f'class="nbd nbd-{state.lower()} tex2jax_ignore mathjax_ignore" style="--patience:{2 * interval + 2:g}s"'
     )
@@ -216,3 +221,48 @@ def _percent(value: float) -> str:
 
 def _watts(value: float) -> str:
     return f"{value:.1f} W" if value < 10 else f"{value:,.0f} W"
+
+
+class Sparklines:
+    """One viewer's charts. Only new readings are drawn, since drawing all of them costs more than taking them."""
+
+    def __init__(self) -> None:
+        self._lines: dict[str, _Line] = {}
+        self._newest: dict[str, Mapping[str, Reading]] = {}  # the last sample in each line
+
+    def svg(self, recent: Sequence[Mapping[str, Reading]], column: str, top: float) -> str:
+        line, newest = self._lines.get(column), self._newest.get(column)
+        new = list(takewhile(lambda sample: sample is not newest, reversed(recent)))[::-1]
+        if line is None or line.top != top or len(new) == len(recent):
+            line, new = _Line(top), list(recent)
+        for sample in new:
+            line.add(sample.get(column))
+        self._lines[column], self._newest[column] = line, recent[-1]
+        return f'<svg viewBox="0 0 {CHARTED - 1} {_HEIGHT}" preserveAspectRatio="none"><path d="{line.path()}"/></svg>'
+
+
+class _Line:
+    """The path of one small chart.
+
+    Each step is relative to the one before, so that it still holds when the chart has moved on.
+    """
+
+    def __init__(self, top: float) -> None:
+        self.top = top
+        self._steps: deque[str] = deque(maxlen=CHARTED)
+        self._places: deque[tuple[int, bool]] = deque(maxlen=CHARTED)  # a height, and whether it was read
+
+    def add(self, value: Reading) -> None:
+        last, was_read = self._places[-1] if self._places else (0, False)
+        if value is None:
+            y, step = last, "m1 0"
+        else:
+            y = max(_MARGIN, _HEIGHT - _MARGIN - int(value / self.top * (_HEIGHT - 2 * _MARGIN)))
+            step = f" 1 {y - last}" if was_read else f"m1 {y - last}{_DOT}"
+        self._steps.append(step)
+        self._places.append((y, value is not None))
+
+    def path(self) -> str:
+        y, was_read = self._places[0]
+        start = f"M{CHARTED - len(self._steps)} {y}{_DOT if was_read else ''}"
+        return start + "".join(islice(self._steps, 1, None))

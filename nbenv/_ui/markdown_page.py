@@ -9,8 +9,9 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 
+from nbenv._base import escape
 from nbenv._base.redaction import mask_secrets
-from nbenv._ui import escape, sections
+from nbenv._ui import sections
 from nbenv._ui.sections import SECTIONS, Page
 
 # These tell nothing about anyone, and turn up as ordinary words.

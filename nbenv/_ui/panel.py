@@ -8,25 +8,24 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
+from nbenv._base.errors import explain
 from nbenv._base.log import failing_alone, log_failure
-from nbenv._base.system import explain
-from nbenv._base.words import clock, framework_label, listing, size
+from nbenv._base.output import frame, write
+from nbenv._base.words import clock, listing, size
 from nbenv._doctor.checks.hardware_checks import is_mostly_taken
 from nbenv._doctor.diagnosis import diagnose, solved, uninstalled
+from nbenv._machine.facts import Facts
+from nbenv._machine.frameworks import framework_label
+from nbenv._machine.hardware.sensor import Snapshot
 from nbenv._machine.hosts.frontends import MARIMO, current_cell_id, current_execution, current_shell
+from nbenv._record.sampling.live_series import LiveSeries
 from nbenv._session import Project, Session
-from nbenv._ui import text_page
+from nbenv._ui import html_page, live_tiles, text_page
+from nbenv._ui.live_tiles import Sparklines
+from nbenv._ui.markdown_page import page_markdown
 from nbenv._ui.report import build_page, trying
 from nbenv._ui.sections import Page
-
-if TYPE_CHECKING:
-    from nbenv._machine.facts import Facts
-    from nbenv._machine.hardware.readings import Snapshot
-    from nbenv._record.sampling.live_series import LiveSeries
-    from nbenv._ui.sparklines import Sparklines
-
 
 _LIVE_INTERVAL = 1.0
 _LOOK_SECONDS = 3.0  # the least time between the looks that live readings bring about
@@ -41,10 +40,8 @@ def show_panel(session: Session, project: Project | None, mode: str, hints: tupl
     frontend, page = facts.frontend, build_page(facts, hints)
     mode = frontend.shows if mode == "auto" else mode
     if mode == "text" or not (hasattr(current_shell(), "kernel") or frontend.shows != "text"):
-        text_page.write(text_page.page_text(page), sys.stdout)
+        write(text_page.page_text(page), sys.stdout)
         return
-    from nbenv._ui import html_page
-
     if frontend is MARIMO:
         marimo = sys.modules["marimo"]
         marimo.output.append(marimo.Html(html_page.page_html(page)))
@@ -75,13 +72,11 @@ class Panel:
     def show(self, page: Page) -> None:
         from IPython.display import display
 
-        from nbenv._ui import html_page
-
         self._page, self._main = page, html_page.main_html(page)
         # First, since importing ipywidgets takes longer than everything before it.
         self._output = display(self._bundle(), raw=True, display_id=self._id)
         try:
-            from nbenv._ui.panel_widgets import PanelWidgets
+            from nbenv._ui.widgets import PanelWidgets
 
             actions = {
                 "Refresh": self._refresh,
@@ -105,8 +100,6 @@ class Panel:
         self._session.panels.append(self)
 
     def redraw(self) -> None:
-        from nbenv._ui import html_page
-
         with self._lock:
             facts = self._session.facts(self._project)
             page = build_page(facts, self._hints)
@@ -135,9 +128,7 @@ class Panel:
         self._widgets.close()
 
     def _bundle(self) -> dict[str, str]:
-        from nbenv._ui import html_page
-
-        framed = html_page.frame(self._main, " ".join(["nbenv-head", *self._classes()]))
+        framed = frame(self._main, " ".join(["nbenv-head", *self._classes()]))
         return {"text/html": framed + html_page.HIDE_DEAD_WIDGET, "text/plain": text_page.page_text(self._page)}
 
     def _classes(self) -> tuple[str, str]:
@@ -160,16 +151,11 @@ class Panel:
             self._conclude(f"The doctor finished at {clock(time.time())}.", before)
 
     def _markdown(self) -> None:
-        from nbenv._ui.markdown_page import page_markdown
-
         self._session.look(frontend=self._frontend)
         self._widgets.show_markdown(page_markdown(self._page))
         self._say("Click the text to select it, and copy it into your bug report.")
 
     def _toggle_live(self) -> None:
-        from nbenv._record.sampling.live_series import LiveSeries
-        from nbenv._ui.sparklines import Sparklines
-
         if self._live:
             self.stop_live()
             self._refresh()
@@ -180,8 +166,6 @@ class Panel:
             self.redraw()
 
     def _draw_live(self, charts: Sparklines, snapshot: Snapshot) -> None:
-        from nbenv._ui import live_tiles
-
         with self._lock:
             if self._live:
                 self._widgets.show_live(

@@ -9,16 +9,20 @@ from contextlib import contextmanager
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
+from nbenv._base.output import write
 from nbenv._base.redaction import without_exported_secrets
-from nbenv._base.words import framework_label, listing
+from nbenv._base.words import listing
 from nbenv._doctor import advice
 from nbenv._doctor.checks.run_checks import last_run_news
 from nbenv._doctor.diagnosis import STORAGE_CODES, diagnose, worst_first
 from nbenv._machine.devices import device_variables
 from nbenv._machine.facts import Facts, Frontend
+from nbenv._machine.frameworks import framework_label
 from nbenv._machine.report_records import ReportFields
 from nbenv._session import Project, current_session
 from nbenv._ui import text_page
+from nbenv._ui.html_page import page_html
+from nbenv._ui.markdown_page import page_markdown
 from nbenv._ui.sections import Page
 
 
@@ -43,16 +47,12 @@ class Report(ReportFields):
         >>> print(nbenv.report().to_markdown())
         ### nbenv report...
         """
-        from nbenv._ui.markdown_page import page_markdown
-
         return page_markdown(Page(self))
 
     def __repr__(self) -> str:
         return text_page.page_text(Page(self), details=True)
 
     def _repr_html_(self) -> str:
-        from nbenv._ui.html_page import page_html
-
         return page_html(Page(self), open_details=True)
 
 
@@ -132,7 +132,7 @@ def trying(frameworks: Sequence[str]) -> str:
 @contextmanager
 def _progress_line(frontend: Frontend) -> Iterator[Callable[[Sequence[str]], None]]:
     if frontend.shows != "widget":
-        yield lambda frameworks: text_page.write(trying(frameworks), sys.stderr)
+        yield lambda frameworks: write(trying(frameworks), sys.stderr)
         return
     from IPython.display import display
 

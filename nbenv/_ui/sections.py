@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from nbenv._base.words import clock, counted, framework_label, framework_title, plural, size
+from nbenv._base.words import clock, counted, plural, size
 from nbenv._machine.facts import Folder, MachineStorage, ProjectStorage, VariableChange
-from nbenv._machine.frameworks import FRAMEWORKS
+from nbenv._machine.frameworks import FRAMEWORKS, framework_label, framework_title
 from nbenv._machine.hosts.frontends import frontend_label
 from nbenv._machine.hosts.platforms import platform_label
 from nbenv._machine.report_records import Accelerator, EnergyMeter, Host, Problem, ReportFields

@@ -1,15 +1,22 @@
-"""Cells, runs and changes as tables. Each column is written once, for both HTML and text."""
+"""Cells, runs, changes and experiments as tables. Each column is written once, for both HTML and text."""
 
 from __future__ import annotations
 
+import os
 from collections import UserList
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from nbenv._base import escape
+from nbenv._base.output import DIM, MONO, TONES, frame, message_html
 from nbenv._base.words import MIB, duration, energy, size
-from nbenv._machine.last_run import DEATHS, Ending
+from nbenv._checkpoints.folder import config
+from nbenv._checkpoints.folder.experiments import Experiment as Experiment
+from nbenv._machine.facts import DEATHS, Ending
 from nbenv._record.cells_and_runs import AtLeast, Cell
-from nbenv._ui import escape, html_page
+from nbenv._ui import html_page
 
 T = TypeVar("T")
 
@@ -18,6 +25,7 @@ _COSTLIEST = 5
 _NUMBER = "text-align:right;white-space:nowrap;vertical-align:top;padding:2px 0 2px 14px;border:0"
 _WORDS = "text-align:left;overflow-wrap:anywhere;vertical-align:top;padding:2px 0 2px 10px;border:0"
 _ONE_LINE = "width:99%;max-width:0;min-width:64px;overflow:hidden;text-overflow:ellipsis;white-space:nowrap"
+_MOST_SETTINGS = 6  # columns
 
 
 class Column(NamedTuple):
@@ -46,7 +54,7 @@ class Table(UserList[T]):
         return table_text(self.data, self._layout())
 
     def _repr_html_(self) -> str:
-        return html_page.frame(table_html(self.data, self._layout()))
+        return frame(table_html(self.data, self._layout()))
 
     def _layout(self) -> Layout:
         return self.layout
@@ -152,16 +160,14 @@ def table_html(items: Sequence[Any], layout: Layout) -> str:
     if not shown:
         return escape.html(layout.if_empty)
     tops = {column: max(column.value(item) or 0 for item in shown) for column in columns if column.has_bar}
-    titles = "".join(
-        f'<th style="{_style(c)};font-weight:400;{html_page.DIM}">{escape.html(c.title)}</th>' for c in columns
-    )
+    titles = "".join(f'<th style="{_style(c)};font-weight:400;{DIM}">{escape.html(c.title)}</th>' for c in columns)
     body = [f'<tr style="background:none">{titles}</tr>']
     for item in shown:
         cells = "".join(f'<td style="{_style(c)}">{_cell_html(c, item, tops.get(c))}</td>' for c in columns)
         body.append(f'<tr style="background:none;border-top:{html_page.RULE}">{cells}</tr>')
         if note := layout.note(item):
-            colour, mark = html_page.TONES[note[0]]
-            words = f'<b style="color:rgb({colour})">{mark}</b> {html_page.message_html(note[1])}'
+            colour, mark = TONES[note[0]]
+            words = f'<b style="color:rgb({colour})">{mark}</b> {message_html(note[1])}'
             style = f"{_WORDS};font-size:12px;padding-top:0;max-width:0"  # or a long note squeezes the first column
             body.append(
                 f'<tr style="background:none"><td style="border:0"></td><td colspan="{len(columns) - 1}" '
@@ -170,7 +176,7 @@ def table_html(items: Sequence[Any], layout: Layout) -> str:
     style = "border-collapse:collapse;border:0;margin:0;width:100%;table-layout:auto;font-size:12px;color:inherit"
     style += ";line-height:17px"
     table = f'<div style="overflow-x:auto"><table style="{style}">{"".join(body)}</table></div>'
-    return table + (footer and f'<div style="font-size:12px;{html_page.DIM}">{footer}</div>')
+    return table + (footer and f'<div style="font-size:12px;{DIM}">{footer}</div>')
 
 
 def _choose(items: Sequence[Any], layout: Layout) -> tuple[list[Any], list[Column], str]:
@@ -202,9 +208,37 @@ def _style(column: Column) -> str:
 def _cell_html(column: Column, item: Any, top: float | None) -> str:
     words = _spelt(column, item)
     if column.is_code:
-        return f'<span title="{escape.html(words)}" style="{html_page.MONO}">{escape.html(words)}</span>'
+        return f'<span title="{escape.html(words)}" style="{MONO}">{escape.html(words)}</span>'
     if not top:
         return escape.html(words)
-    width, colour = (column.value(item) or 0) / top * 100, html_page.TONES["info"][0]
+    width, colour = (column.value(item) or 0) / top * 100, TONES["info"][0]
     bar = f"height:3px;border-radius:2px;margin:0 0 1px auto;width:{width:.0f}%;background-color:rgb({colour})"
     return f'<div style="min-width:56px">{escape.html(words)}<div style="{bar}"></div></div>'
+
+
+class Experiments(Table[Experiment]):
+    """A list that shows as a table, with a column for each setting in which the experiments differ."""
+
+    def _layout(self) -> Layout:
+        top = Path(os.path.commonpath([each.folder.parent for each in self.data])) if self.data else Path()
+        configs = [config.flat(each.config) for each in self.data if each.config is not None]
+        keys = dict.fromkeys(key for each in configs for key in each)
+        differing = [key for key in keys if len({repr(each.get(key, ...)) for each in configs}) > 1]
+        columns = (
+            Column("Folder", lambda each: each.folder.relative_to(top).as_posix(), is_text=True, longest=120),
+            *(Column(key, partial(_setting, key)) for key in (differing or [*keys])[:_MOST_SETTINGS]),
+            Column("Step", lambda each: each.step),
+            Column("Best metric", lambda each: each.metric, "{:.4g}".format),
+            Column("Saved", lambda each: each.saved, "{:%Y-%m-%d %H:%M}".format),
+            Column("Size", lambda each: each.size, size),
+        )
+        return Layout(columns, "No checkpoint has been saved.", _note)
+
+
+def _setting(key: str, experiment: Experiment) -> Any:
+    settings = config.flat(experiment.config or {})
+    return config.spell(settings[key]) if key in settings else None
+
+
+def _note(experiment: Experiment) -> tuple[str, str] | None:
+    return ("warning", "None of its checkpoints is whole.") if experiment.step is None else None

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TextIO
 
+from nbenv._base.escape import printable
 from nbenv._machine.report_records import Problem
 from nbenv._ui import sections
-from nbenv._ui.escape import printable
 from nbenv._ui.sections import SECTIONS, Page, Row
 
-_ASCII = str.maketrans({"·": "|", "×": "x", "–": "-", "…": "...", "≥": ">="})
 _LABEL_WIDTH = 10
 
 
@@ -41,15 +39,3 @@ def _row_text(row: Row) -> str:
     if row.verdict:
         return f"{row.path}  [{': '.join(filter(None, (row.verdict[1], row.text)))}]"
     return sections.join(row.path, row.text, row.amount)
-
-
-def write(text: str, stream: TextIO | None) -> None:
-    """Prints whatever the stream's encoding is. Under pythonw there is no stream."""
-    if stream is None:
-        return
-    encoding = getattr(stream, "encoding", None) or "utf-8"
-    try:
-        text.encode(encoding)
-    except UnicodeEncodeError:
-        text = text.translate(_ASCII).encode(encoding, "backslashreplace").decode(encoding)
-    print(text, file=stream, flush=True)

@@ -13,10 +13,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from nbenv._base import escape
+from nbenv._base.output import TONES
 from nbenv._base.words import GIB, duration, size
 from nbenv._record.cells_and_runs import Cell
 from nbenv._record.sampling.timeline import OWN_LIMIT, Point, fullness
-from nbenv._ui import escape, html_page, tables
+from nbenv._ui import tables
 
 _TOP, _LANE_TITLE, _PLOT, _AXIS = 32, 17, 38, 20  # pixels
 _ACROSS, _UP = 1000, 100  # the steps of a line's own grid
@@ -24,7 +26,7 @@ _MOST_BANDS = 200
 _NARROW, _WIDE = 250, 520  # the widths, in pixels, that two sets of labels are spaced for
 _DIGIT = 7  # pixels
 _STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
-_BLUE, _GREEN, _RED = (f"rgb({html_page.TONES[tone][0]})" for tone in ("info", "ok", "error"))
+_BLUE, _GREEN, _RED = (f"rgb({TONES[tone][0]})" for tone in ("info", "ok", "error"))
 
 
 class Chart(NamedTuple):

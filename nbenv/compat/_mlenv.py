@@ -7,24 +7,22 @@ import os
 import sys
 from pathlib import Path, PurePosixPath
 
+from nbenv._base.errors import NbenvError
 from nbenv._base.system import System
 from nbenv._base.words import MIB
 from nbenv._doctor.device_requests import too_late
-from nbenv._doctor.device_start import start
 from nbenv._machine.devices import device_variables
-from nbenv._machine.devices.backend import Started
+from nbenv._machine.devices.backends import Started
 from nbenv._machine.facts import Request
 from nbenv._machine.frameworks import CHOICES, FRAMEWORKS
 from nbenv._machine.hosts.frontends import current_shell
 from nbenv._machine.mounts import read_mounts
-from nbenv._machine.report_records import NbenvError
 from nbenv._project.drive import mounting
 from nbenv._project.folders import Blocked, make_folders
 from nbenv._project.placement import DRIVE_ROOT, UNNAMED
-from nbenv._project.request import folder_name
+from nbenv._project.request import ACCELERATORS, FRAMEWORK_NAMES, folder_name, one_of
 from nbenv._project.survey import judge
 from nbenv._session import current_session
-from nbenv._setup import ACCELERATORS, FRAMEWORK_NAMES, one_of
 
 
 def _name(value: str | None, argument: str) -> PurePosixPath | None:
@@ -162,7 +160,7 @@ class MLEnv:
             if reason := too_late(self._facts):
                 raise NbenvError(reason)
             device_variables.apply(self._facts, current_session().framework_notes)
-            return start(current_session(), self._facts.request)
+            return current_session().start_framework(self._facts.request)
         except NbenvError as error:
             self.log.error("%s", error)
             return None

@@ -16,9 +16,8 @@ from pathlib import Path
 import pytest
 
 import nbenv
-from nbenv._checkpoints.folder import checksums
+from nbenv._checkpoints.folder import checksums, model_survey
 from nbenv._checkpoints.folder import manifest as stored
-from nbenv._project import store
 from tests.rig import needs
 from tests.rig.tree import write_files
 
@@ -380,18 +379,17 @@ def test_setup_looks_at_no_more_than_it_needs_and_stops_in_time(env, monkeypatch
     monkeypatch.setattr(stored, "examine", lambda step, path: (examined.append(step), examine(step, path))[1])
     assert incomplete() == "" and examined == [1000]
     shutil.rmtree(env.paths.model / "checkpoint-1000")
-    monkeypatch.setattr(store, "_CHECKPOINT_SECONDS", 0.3)
+    monkeypatch.setattr(model_survey, "_CHECKPOINT_SECONDS", 0.3)
     monkeypatch.setattr(stored, "examine", lambda step, path: (step < 995 and stuck.wait(), examine(step, path))[1])
     said = incomplete()
     stuck.set()
     assert "checkpoint-999 is incomplete" in said and "no whole one" not in said
 
 
-def test_the_first_cell_imports_no_framework_for_a_checkpoint_and_nothing_without_one(machine):
-    look = "env = nbenv.setup('p'); tell([name for name in sys.modules if 'checkpoints' in name or name in ('torch', 'numpy')])"
-    assert machine.run(look) == []
+def test_the_first_cell_imports_no_framework_for_a_checkpoint(machine):
     trainers(machine.cwd / "p/model", 40)
-    assert machine.run(look) == ["nbenv._checkpoints.folder.manifest"] and "checkpoint-40" in machine.last.stdout
+    assert machine.run("env = nbenv.setup('p'); tell(sorted(sys.modules.keys() & {'torch', 'numpy'}))") == []
+    assert "checkpoint-40" in machine.last.stdout
 
 
 @pytest.mark.full

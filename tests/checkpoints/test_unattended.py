@@ -49,10 +49,10 @@ def test_the_runtime_is_kept_unless_that_loses_nothing(colab):
     assert "did not take the runtime" in kernel.attempt(block("pass")).error
     colab.answer("granted")
 
-    kernel.run("store = unattended.current_session().store")
-    kernel.run("def failed(): raise nbenv.NbenvError('Could not save.')\nstore.wait_for_saves = failed")
+    kernel.run("registry = nbenv._session.current_registry()")
+    kernel.run("def failed(): raise nbenv.NbenvError('Could not save.')\nregistry.wait_for_saves = failed")
     assert "Could not save. The runtime was not given back." in kernel.attempt(block("pass")).error
-    kernel.run("del store.wait_for_saves")
+    kernel.run("del registry.wait_for_saves")
     local = kernel.run(block("env.checkpoints({'a': []}, folder='/content/local').save(1)"))
     assert "the checkpoints in /content/local are not on Google Drive" in local.stdout
 
@@ -91,7 +91,7 @@ def test_a_typo_and_an_error_that_was_gone_on_from_are_not_news(machine):
 
 def test_off_colab_it_is_silent_and_passes_the_error_on(here, capsys):
     env, waits = nbenv.setup("p", show=False), []
-    current_session().store.wait_for_saves = lambda: waits.append(1)
+    current_session().registry.wait_for_saves = lambda: waits.append(1)
     with env.unattended():
         pass
     with pytest.raises(SystemExit), env.unattended():

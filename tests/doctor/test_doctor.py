@@ -11,7 +11,7 @@ from unittest import mock
 import psutil
 import pytest
 
-from nbenv._doctor import exercises, trials
+from nbenv._doctor import trial_child, trials
 from tests.rig import needs, parts
 from tests.rig.tree import write_files
 
@@ -224,9 +224,9 @@ def test_a_platform_that_jax_cannot_start_is_not_cured_by_reinstalling(machine):
 def test_the_trial_does_what_training_does(step):
     import torch
 
-    exercises.exercise("torch", torch.device("cpu"))
+    trial_child.exercise("torch", torch.device("cpu"))
     with mock.patch(f"torch.{step}", side_effect=RuntimeError(step)), pytest.raises(RuntimeError, match=step):
-        exercises.exercise("torch", torch.device("cpu"))
+        trial_child.exercise("torch", torch.device("cpu"))
 
 
 @pytest.mark.full
@@ -235,8 +235,8 @@ def test_wrong_numbers_fail_the_trial():
 
     features = torch.ones(4, requires_grad=True)
     wrong = mock.patch("torch.nn.functional.conv2d", lambda image, kernel: features * kernel.mean())
-    with wrong, pytest.raises(exercises.WrongResult):
-        exercises.exercise("torch", torch.device("cpu"))
+    with wrong, pytest.raises(trial_child.WrongResult):
+        trial_child.exercise("torch", torch.device("cpu"))
 
 
 @pytest.mark.full

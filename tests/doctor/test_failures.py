@@ -8,10 +8,10 @@ import re
 import pytest
 
 from nbenv._base.words import GIB
-from nbenv._doctor import clues
+from nbenv._doctor import evidence
 from nbenv._doctor.evidence import failure, telling_lines
 from nbenv._doctor.known_failures import KNOWN
-from nbenv._machine.clue_facts import Clues, Damage, Lack, Override
+from nbenv._machine.facts import Clues, Damage, Lack, Override
 from nbenv._machine.software import distributions
 from tests.rig import needs
 from tests.rig.facts import APPLE, MadeFacts
@@ -167,7 +167,7 @@ def look(disk, monkeypatch):
     record = disk.site / "torch-2.11.0.dist-info/RECORD"
     record.write_text(record.read_text().replace("libc10.so,,", f"libc10.so,sha256={digest},100"))
     monkeypatch.setattr(distributions, "search_path", lambda path: [str(disk.site)])
-    return lambda words, **environ: clues.find_clues("torch", words, environ)
+    return lambda words, **environ: evidence.find_clues("torch", words, environ)
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from nbenv._doctor.hints import demands, past_packages
+from nbenv._doctor.hints import tracebacks
 from nbenv._doctor.hints.error_hints import hint_for
 from nbenv._machine.software import distributions
-from nbenv._record import journal
+from nbenv._record import earlier_runs, journal
+from nbenv._record.earlier_runs import read_past_runs
 from tests.rig import envs, needs
 from tests.rig.facts import MadeFacts
 from tests.rig.machine import Machine
@@ -85,7 +86,7 @@ class Notebook:
         with pytest.raises(Exception) as caught:
             self.run(code)
         before = set(sys.modules)
-        hint = hint_for(caught.value, lambda: COLAB.facts, journals=[self.journals])
+        hint = hint_for(caught.value, lambda: COLAB.facts, past_runs=lambda: read_past_runs([self.journals], ()))
         assert not any(str(self.disk.site) in repr(sys.modules[name]) for name in sys.modules.keys() - before)
         return hint
 
@@ -217,7 +218,7 @@ def test_the_way_back_is_to_the_last_run_in_which_it_worked(notebook, last_run, 
 
 
 def test_a_module_that_its_package_no_longer_brings(notebook, monkeypatch):
-    monkeypatch.setattr(demands, "_FORMER_HOMES", {"hub_resources": "hub"})
+    monkeypatch.setattr(tracebacks, "_FORMER_HOMES", {"hub_resources": "hub"})
     assert "`hub_resources`, which the-hub 2.0 does not" in notebook.with_pair("import hub_resources").hint(
         "import tubes"
     )
@@ -342,8 +343,8 @@ def test_of_a_whole_image_that_has_gone_only_what_was_imported(notebook):
 
 
 def test_journals_that_hang_cost_only_their_evidence(notebook, monkeypatch):
-    monkeypatch.setattr(past_packages, "_SECONDS", 0.01)
-    monkeypatch.setattr(past_packages, "journal", types.SimpleNamespace(find_runs=lambda folders: time.sleep(2) or {}))
+    monkeypatch.setattr(earlier_runs, "_PAST_RUNS_SECONDS", 0.01)
+    monkeypatch.setattr(earlier_runs, "journal", types.SimpleNamespace(find_runs=lambda folders: time.sleep(2) or {}))
     assert notebook.with_pair("from hub import cached").ran(WORKED).hint("import tubes").endswith("does not have.")
 
 
@@ -367,7 +368,7 @@ def test_real_old_releases_in_a_kernel_and_in_the_next(machine):
     ):
         hint = kernel.attempt(cell).text
         assert hint.startswith(f"nbenv: {asker} ") and name in hint
-    kernel.run("nbenv._session.current_session().record().close()")
+    kernel.run("nbenv._session.current_session().record.close()")
 
     for entry in machine.site.glob("[Ff]lask*"):
         shutil.rmtree(entry)

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from nbenv._base.system import System
-from nbenv._machine.software import pins
+from nbenv._machine.software import requirements
 from nbenv._machine.software.distributions import Installed
 from tests.rig.facts import MadeFacts
 from tests.rig.machine import COLAB_DATA
@@ -30,12 +30,12 @@ def judged(disk, *packages, on=GPU, tag="cu128", thorough=True):
     for name in ("torch_xla", "jax"):
         if version := installed.version(name):
             made = made.with_framework(name, version, "cuda", "tpu")
-    return made.with_software(mismatches=pins.mismatches(installed, thorough))
+    return made.with_software(mismatches=requirements.mismatches(installed, thorough))
 
 
 @pytest.fixture(autouse=True)
 def nothing_imported(monkeypatch):
-    monkeypatch.setattr(pins, "sys", type("Sys", (), {"modules": {"sys": sys}}))
+    monkeypatch.setattr(requirements, "sys", type("Sys", (), {"modules": {"sys": sys}}))
 
 
 @pytest.mark.parametrize("thorough", [False, True])
@@ -144,7 +144,7 @@ def test_any_packages_pin(disk, packages, severity, command):
 
 def test_a_loose_pin_is_a_warning_for_a_compiled_or_imported_package(disk):
     disk.install("ops", "1.0", requires=["torch<2.6"], files={"ops/_C.so": ""})
-    pins.sys.modules["gensim"] = sys
+    requirements.sys.modules["gensim"] = sys
     made = judged(disk, TORCH, ("gensim", "4.3.3", "numpy<2.0"), ("numpy", "2.1.3"))
     assert [problem.severity for problem in made.problems()] == ["warning", "warning"]
 

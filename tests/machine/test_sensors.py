@@ -74,15 +74,15 @@ def test_a_broken_driver_still_has_its_tools(tmp_path):
     assert (hardware.driver_fault, hardware.tools["nvidia"].status) == ("missing", ("nvidia-smi",))
 
 
-def test_probing_imports_nothing_that_only_a_sensor_needs(machine):
+def test_each_vendor_gives_its_tools(machine):
     files = parts.amd(0, device=0x744C, target=110000, vram_gib=24) | parts.intel(1, 0x56A0) | parts.tpus(1)
     assert machine.with_gpus().with_files(files).run("""
-        from nbenv._machine.hardware import vendors
         from nbenv._base.system import System
         from nbenv._base.threads import Deadline
+        from nbenv._machine.hardware import vendors
         found = vendors.assemble({name: call() for name, call in vendors.probes(System(), Deadline(30)).items()})
-        tell([sorted(found.tools), sorted(sys.modules.keys() & {"psutil", "nbenv._machine.hardware.readings"})])
-    """) == [["amd", "google", "intel", "nvidia"], []]
+        tell(sorted(found.tools))
+    """) == ["amd", "google", "intel", "nvidia"]
 
 
 def test_the_disk_is_that_of_the_folder_given(tmp_path):

@@ -178,7 +178,7 @@ def test_flush_is_safe_in_mid_notebook(colab, kernel, project):
 def test_no_copy_starts_while_drive_is_being_flushed(colab, slow_kernel, project):
     slow_kernel.run("""
 def wake_the_copier_and_unmount(unmount=drive.flush_and_unmount):
-    log("x" * 3_000_000); nbenv._session.current_session().store.copy_soon()
+    log("x" * 3_000_000); nbenv._session.current_session().store.logs.copy_soon()
     time.sleep(1); unmount()
 drive.flush_and_unmount = wake_the_copier_and_unmount
 env.flush()
@@ -476,7 +476,7 @@ def test_at_exit_small_logs_go_first_and_giving_up_is_told(colab, project):
         drive.start_daemon("/content/drive", "--write-rate=2M")
         env, schedule.EXIT_SECONDS = nbenv.setup("mnist", show=False), 2
         (env.paths.logs / "events").write_bytes(bytes(60_000_000))
-        nbenv._session.current_session().store.copy_soon(); __import__("time").sleep(0.5)
+        nbenv._session.current_session().store.logs.copy_soon(); __import__("time").sleep(0.5)
         (env.paths.logs / "results.csv").write_text("0.99")
         tell(None)
     """)

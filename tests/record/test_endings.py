@@ -12,9 +12,8 @@ import pytest
 
 import nbenv
 from nbenv._base.system import System
-from nbenv._machine.facts import Saved
+from nbenv._machine.facts import Ending, LastRun, Saved
 from nbenv._machine.hosts import frontends, platforms
-from nbenv._machine.last_run import Ending, LastRun
 from nbenv._record import journal, owners
 from nbenv._record.earlier_runs import read_earlier_runs
 from nbenv._record.endings import ending_of
@@ -190,7 +189,7 @@ def test_a_volume_that_cannot_be_appended_to_gets_the_whole_journal(here, monkey
     dead.parent.mkdir(parents=True)
     dead.write_bytes(b"".join(journal.encode(*line) for line in run_lines()))
     env = nbenv.setup("p", show=False)
-    watcher = current_session().record().cell_watcher
+    watcher = current_session().record.cell_watcher
     watcher.start_cell(1, "x = 1")
     watcher.add_reading({"time": time.time()})
     watcher.end_cell("ok")
@@ -222,7 +221,7 @@ def test_sigterm_does_what_it_did_and_is_named(machine):
             set_up(); child = multiprocessing.get_context("fork").Process(target=terminate)
             child.start(); child.join(); os._exit(-child.exitcode)
         def held_up():
-            set_up(); current_session().record().note_signal("SIGUSR1"); signal.raise_signal(signal.SIGUSR1)
+            set_up(); current_session().record.note_signal("SIGUSR1"); signal.raise_signal(signal.SIGUSR1)
         def in_a_loop(number=signal.SIGTERM):
             for step in set_up().checkpoints({"a": []}).loop(range(9)): os.kill(os.getpid(), number)
         def usr1_in_a_loop(): in_a_loop(signal.SIGUSR1)
@@ -233,7 +232,7 @@ def test_sigterm_does_what_it_did_and_is_named(machine):
             if not (pid := os.fork()):
                 case()
             status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-            from nbenv._ui.run_tables import read_runs
+            from nbenv._ui.runs import read_runs
             [run] = read_runs([Path(case.__name__, ".nbenv/runs")], machines_vanish=False)
             outcomes[case.__name__] = [status, run.explanation.partition("stopped by ")[2][:7], run.seconds > 1]
         tell(outcomes)

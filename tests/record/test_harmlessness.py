@@ -122,7 +122,7 @@ def test_a_fork_writes_nothing_into_its_parents_journal(machine):
     kinds = machine.run("""
         from nbenv._session import current_session
         env = nbenv.setup(show=False)
-        watcher = current_session().record().cell_watcher
+        watcher = current_session().record.cell_watcher
         if not (pid := os.fork()):
             watcher.note_save(1)  # as a hook that the parent registered would
             sys.exit()

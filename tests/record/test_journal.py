@@ -6,7 +6,7 @@ import time
 import pytest
 
 import nbenv
-from nbenv._machine.last_run import Ending, LastRun
+from nbenv._machine.facts import Ending, LastRun
 from nbenv._record import journal
 from nbenv._record.cell_watcher import KEPT_CELLS
 from nbenv._session import current_session
@@ -122,7 +122,7 @@ def test_the_version_that_was_loaded_is_recorded_and_not_the_one_installed_over_
         import silent, states
         upgrade("states")
         nbenv.setup("mnist", show=False)
-        current_session().record().run.catch_up(0)
+        current_session().record.run.catch_up(0)
         upgrade("silent"); upgrade("later")
         import later
         tell(None)
@@ -132,7 +132,7 @@ def test_the_version_that_was_loaded_is_recorded_and_not_the_one_installed_over_
 
 
 def test_a_long_run_stays_within_its_cap_and_keeps_its_latest_cells(here):
-    env, cell_watcher = setup(), current_session().record().cell_watcher
+    env, cell_watcher = setup(), current_session().record.cell_watcher
     [path] = (here / RUNS).iterdir()
     for number in range(5000):
         cell_watcher.start_cell(number, "x" * 200)

@@ -8,17 +8,13 @@ import pytest
 
 from nbenv._base import threads
 from nbenv._machine.devices.started_frameworks import Notes
-from nbenv._machine.hardware.readings import Chip, Limits
-from nbenv._machine.hardware.sensor import single
-from nbenv._record.sampling import history
+from nbenv._machine.hardware.sensor import Chip, Limits, single
+from nbenv._record.sampling import live_series
 from nbenv._record.sampling.energy import EnergyTotals
 from nbenv._record.sampling.instruments import discover
-from nbenv._record.sampling.live_series import LiveSeries
-from nbenv._record.sampling.live_warnings import hints
-from nbenv._record.sampling.reader import Reader
-from nbenv._record.sampling.sampler import Sampler
-from nbenv._ui.live_tiles import snapshot_html
-from nbenv._ui.sparklines import Sparklines
+from nbenv._record.sampling.live_series import LiveSeries, live_warnings
+from nbenv._record.sampling.sampler import Reader, Sampler
+from nbenv._ui.live_tiles import Sparklines, snapshot_html
 from tests.machine.gallery import GALLERY
 from tests.rig import needs, parts
 from tests.rig.parts import GIB
@@ -91,11 +87,11 @@ def test_energy():
 
 
 def test_the_history_is_bounded_and_covers_twelve_hours_evenly():
-    record = history.History()
+    record = live_series.History()
     for second in range(12 * 3600):
         record.add({"time": second, "load": 99 if second == 1001 else None if second % 2 else 1})
     times = [sample["time"] for sample in record.samples()]
-    assert len(times) <= history.RECENT + history.OLDER and (times[0], times[-1]) == (0, 12 * 3600 - 1)
+    assert len(times) <= live_series.RECENT + live_series.OLDER and (times[0], times[-1]) == (0, 12 * 3600 - 1)
     assert max(later - earlier for earlier, later in itertools.pairwise(times)) <= 60
     assert (record.peaks["load"], record.lows["load"]) == (99, 1)
 
@@ -125,7 +121,7 @@ HEALTHY = {
 def test_hints(change, seconds, words):
     limits = Limits(2, 16 * GIB, 100 * GIB, "/", GIB, (Chip("gpu0", "GPU 0", "T4", 16 * GIB, True),))
     recent = [{"time": 1 + second, **HEALTHY, **(change if second >= 60 - seconds else {})} for second in range(60)]
-    assert [words in hint for hint in hints(limits, recent)] == [True] * bool(words)
+    assert [words in hint for hint in live_warnings(limits, recent)] == [True] * bool(words)
 
 
 def reader_of(*reads):

@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from nbenv._machine.hardware.readings import Chip, Limits
+from nbenv._machine.hardware.sensor import Chip, Limits
 from nbenv._record.cell_samples import CellSamples
-from nbenv._record.sampling.reader import Round
+from nbenv._record.sampling.sampler import Round
 from nbenv._record.sampling.timeline import POINTS, Timeline
 
 GIB = 1 << 30

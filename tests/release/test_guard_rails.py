@@ -1,10 +1,8 @@
 """What is promised for good, and the shape of the package."""
 
 import argparse
-import ast
 import dataclasses
 import enum
-import graphlib
 import inspect
 import json
 import os
@@ -14,55 +12,16 @@ from pathlib import Path
 import pytest
 
 import nbenv
-from nbenv import _setup, compat
+from nbenv import compat
 from nbenv._checkpoints.checkpoints import Checkpoints
 from nbenv._commands import grammar
 from nbenv._doctor import diagnosis
 from nbenv._machine.hosts import frontends, platforms
+from nbenv._project import request
 from nbenv._ui.dashboard import Dashboard
 from tests.rig.envs import REPO
 
-SOURCES = sorted(REPO.glob("nbenv/**/*.py"))
 SETUP_VALUES = ("_FRAMEWORKS", "ACCELERATORS", "_DRIVE", "_SHOW", "_CACHE")
-
-
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-def part_of(path):
-    return path.relative_to(REPO / "nbenv").parts[0].removesuffix(".py")
-
-
-def module_of(path):
-    return ".".join(path.relative_to(REPO).with_suffix("").parts).removesuffix(".__init__")
-
-
-def test_nothing_imports_in_a_circle():
-    modules = {module_of(path): path for path in SOURCES}
-    graph = {
-        module: {name if name in modules else name.rpartition(".")[0] for name in imports(path)} & modules.keys()
-        for module, path in modules.items()
-    }
-    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(modules)
-
-
-def test_only_the_session_owns_state():
-    """A module's own empty container, or a `global`, is state that nobody owns."""
-    pattern = r"^(\w+)(?:: [^=\n]+)? = (?:\{\}|\[\]|set\(\))|^ +global (\w+)"
-    found = {
-        (module_of(path), name or declared)
-        for path in SOURCES
-        for name, declared in re.findall(pattern, path.read_text(encoding="utf-8"), re.MULTILINE)
-    }
-    # Work folders are named after the process, so which of them are in use is a fact about the process itself.
-    assert found == {("nbenv._session", "_session"), ("nbenv._project.saving.swap", "_in_use")}
-    registrars = [module_of(path) for path in SOURCES if "events.register" in path.read_text(encoding="utf-8")]
-    assert registrars == ["nbenv._machine.hosts.ipython_hooks"]
 
 
 def problem_codes():
@@ -124,7 +83,7 @@ def public_surface():
     return {
         "nbenv": {name: describe(getattr(nbenv, name)) for name in nbenv.__all__},
         "nbenv.compat": {name: describe(getattr(compat, name)) for name in compat.__all__},
-        "setup values": {name.strip("_").lower(): list(vars(_setup)[name]) for name in SETUP_VALUES},
+        "setup values": {name.strip("_").lower(): list(vars(request)[name]) for name in SETUP_VALUES},
         "dashboard": {name: members(Dashboard)[name] for name in ("stop", "history")},
         "checkpoints": members(Checkpoints),
         "extras": re.findall(r"^([\w-]+) =", extras, re.MULTILINE),

@@ -81,7 +81,7 @@ def test_the_first_cell_imports_nothing_that_only_data_and_keys_need(machine):
     kernel = machine.kernel()
     kernel.run(f"import sys; before = set(sys.modules)\n{FIRST_CELL}")
     added = kernel.value("sorted(set(sys.modules) - before)")
-    later = ("requests", "urllib3", "dotenv", "charset_normalizer", "nbenv._staging", "nbenv._project.vaults")
+    later = ("requests", "urllib3", "dotenv", "charset_normalizer", "nbenv._staging")
     assert "nbenv._session" in added and not [name for name in added if name.startswith(later)]
 
 

@@ -5,7 +5,7 @@ import math, random, time, nbenv
 from nbenv._session import current_session
 from nbenv._record.sampling.timeline import Timeline
 env = nbenv.setup("mnist", show=False)
-watcher, dice, GIB = current_session().record().cell_watcher, random.Random(0), 1 << 30
+watcher, dice, GIB = current_session().record.cell_watcher, random.Random(0), 1 << 30
 timeline, now = Timeline(), time.time() - 6 * 3600 - 5
 lengths = [{40: 60, 90: 130, 160: 90}.get(n) or dice.uniform(0.05, 1.5) for n in range(200)]
 for number, length in enumerate(lengths):

@@ -205,8 +205,8 @@ def test_children_count_and_shared_memory_counts_once(machine):
     needs.linux()
     kernel = started(machine)
     kernel.run("""
-import multiprocessing, nbenv._record.sampling.reader, psutil, statistics
-nbenv._record.sampling.reader._LONGEST_REST = 0
+import multiprocessing, nbenv._record.sampling.sampler, psutil, statistics
+nbenv._record.sampling.sampler._LONGEST_REST = 0
 def work():
     d.stop()  # a fork must not be able to disturb its parent's dashboard
     while True: pass

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from nbenv._machine.hardware.readings import CHARTED
-from nbenv._ui.sparklines import Sparklines
+from nbenv._machine.hardware.sensor import CHARTED
+from nbenv._ui.live_tiles import Sparklines
 
 
 def strokes(svg):

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from nbenv._base.words import GIB, MIB
-from nbenv._machine.hardware.readings import Chip
+from nbenv._machine.hardware.sensor import Chip
 from nbenv._record.cells_and_runs import cell_of
 from nbenv._record.sampling.timeline import point_of, thinned
 from nbenv._ui.timeline_chart import Chart, chart_html

@@ -5,10 +5,12 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from nbenv._base.system import explain
+from nbenv._base.errors import NbenvError, explain
+from nbenv._base.output import warn
 from nbenv._base.threads import Background, stop_if_abandoned
 from nbenv._base.words import size
 from nbenv._checkpoints.folder import checksums
@@ -17,18 +19,17 @@ from nbenv._checkpoints.folder.config import Config
 from nbenv._checkpoints.folder.manifest import Checkpoint, Manifest
 from nbenv._checkpoints.folder.rotation import Lineage, ranked, unwanted
 from nbenv._checkpoints.loop.edits import KnownObject
-from nbenv._checkpoints.messages import Note, warn
+from nbenv._checkpoints.messages import Note
+from nbenv._checkpoints.registry import CurrentRegistry, Registry
 from nbenv._checkpoints.state.state_errors import Damaged
 from nbenv._checkpoints.trainers import trainer_files
 from nbenv._machine.facts import Saved
-from nbenv._machine.report_records import NbenvError
 from nbenv._project.drive import watchdog
 from nbenv._project.drive.google_drive import why_not_shown
 from nbenv._project.earlier_copies import free_name, set_aside
 from nbenv._project.saving import swap
 from nbenv._project.saving.refusals import Refused
-from nbenv._project.saving.safe_save import CheckpointSteps
-from nbenv._session import current_session
+from nbenv._project.saving.safe_save import safe_save
 
 T = TypeVar("T")
 
@@ -39,9 +40,16 @@ class CheckpointFolder:
     """The folder of one run, with what the run knows of which checkpoints there are its own."""
 
     def __init__(
-        self, path: Path, known: set[KnownObject], keep: int | None, best: str | None, config: Config | None
+        self,
+        path: Path,
+        known: set[KnownObject],
+        keep: int | None,
+        best: str | None,
+        config: Config | None,
+        current_registry: CurrentRegistry,
     ) -> None:
         self.path, self.keep, self.best, self.config = path, keep, best, config
+        self.current_registry = current_registry
         self.lineage, self._known, self._has_a_lineage = Lineage(), known, False
         self.went_back_to: int | None = None  # the next save sets the checkpoints after this step aside
         self._damage_cache = checksums.DamageCache()
@@ -50,7 +58,7 @@ class CheckpointFolder:
 
     def watched(self, work: Callable[[], T]) -> T:
         """Does work in the folder. On Drive, which may hang, it gives up once Drive stops answering."""
-        drive = current_session().store.drive
+        drive = self.current_registry().store.drive
         mount_point, folder = drive.resolve(self.path) or (None, self.path)
 
         def on_drive(job: watchdog.Job) -> T:
@@ -158,14 +166,14 @@ class CheckpointFolder:
     def claim_lineage(self) -> None:
         """Settles that this run's lineage is the one that it has, and leaves that for a later object to take up."""
         self._has_a_lineage = True
-        current_session().last_lineages[self.path] = self.lineage, weakref.ref(self)
+        self.current_registry().last_lineages[self.path] = self.lineage, weakref.ref(self)
 
     def _lineage_left_by_another(self) -> Lineage | None:
         """Finds the lineage of the object that last used this folder, if that is gone or has the same state.
 
         Some programs call `env.checkpoints()` anew for each save, and are one run all the same.
         """
-        lineage, reference = current_session().last_lineages.get(self.path, (None, lambda: None))
+        lineage, reference = self.current_registry().last_lineages.get(self.path, (None, lambda: None))
         other = reference()
         is_same_run = other is None or other._known & self._known or not (other._known or self._known)
         return lineage if is_same_run and not self._has_a_lineage else None
@@ -173,17 +181,20 @@ class CheckpointFolder:
     # Writing
 
     @contextmanager
-    def saving(self, checkpoint: Checkpoint, finish: Callable[[Path], object], notes: list[Note]) -> Iterator[Path]:
+    def saving(
+        self, checkpoint: Checkpoint, notes: list[Note], finish: Callable[[Path], None] | None = None
+    ) -> Iterator[Path]:
         """Yields an empty folder, which becomes the checkpoint once the block and then `finish` have written in it."""
-        store = current_session().store
-        is_on_drive = store.drive.resolve(self.path) is not None
+        registry = self.current_registry()
+        is_on_drive = registry.store.drive.resolve(self.path) is not None
         if (earlier := self._lineage_left_by_another()) and earlier.last_step < checkpoint.step:
             self.lineage = earlier
         self.claim_lineage()
         self._leave_later_ones_behind()
 
         def add_manifest(folder: Path) -> list[Path]:
-            finish(folder)
+            if finish:
+                finish(folder)
             summing = Background(lambda: checksums.of_own_files(folder), "nbenv-files")
             if not is_on_drive:  # the disk and the processor can work side by side
                 swap.make_durable(folder)
@@ -200,8 +211,8 @@ class CheckpointFolder:
             stored.write_manifest(folder, checkpoint.step, manifest)
             return stored.own_paths(folder)
 
-        steps = CheckpointSteps(add_manifest, lambda target: self._make_way(checkpoint, target, notes))
-        with store.saving(checkpoint.path, steps) as folder:
+        make_way = partial(self._make_way, checkpoint, notes)
+        with safe_save(checkpoint.path, registry.store, finish=add_manifest, make_way=make_way) as folder:
             folder.mkdir()
             yield folder
         try:
@@ -210,7 +221,8 @@ class CheckpointFolder:
             notes.append(Note(f"The checkpoint is saved, but older ones were not deleted. {error}", is_warning=True))
             deleted = 0
         if is_on_drive:
-            notes += _notes_on_drive(deleted)
+            notes += _notes_on_drive(registry, deleted)
+        registry.record.cell_watcher.note_save(checkpoint.step, str(self.path))
 
     def start_over(self) -> Path | None:
         """Moves every checkpoint into a new subfolder, which it returns."""
@@ -233,7 +245,7 @@ class CheckpointFolder:
                 self.lineage.go_on_from(step, manifest)
                 self.claim_lineage()
 
-    def _make_way(self, checkpoint: Checkpoint, target: Path, notes: list[Note]) -> None:
+    def _make_way(self, checkpoint: Checkpoint, notes: list[Note], target: Path) -> None:
         step, back = checkpoint.step, self.went_back_to
         later = [saved for saved in self.examine(since=step + 1) if back is None or (saved.step or 0) <= back]
         if in_the_way := next((saved for saved in later if not saved.flaw), None):
@@ -290,13 +302,12 @@ class CheckpointFolder:
         return sum(sum(own[saved].files.values()) for saved in old)
 
 
-def _notes_on_drive(deleted: int) -> Iterator[Note]:
-    store = current_session().store
-    store.deleted_on_drive += deleted
-    if store.is_new_topic("flush"):
+def _notes_on_drive(registry: Registry, deleted: int) -> Iterator[Note]:
+    registry.deleted_on_drive += deleted
+    if registry.is_new_topic("flush"):
         yield Note("Google Drive uploads in its own time. A checkpoint is safe once `env.flush()` has returned.")
-    if store.deleted_on_drive >= _MUCH_FOR_THE_TRASH and store.is_new_topic("trash"):
+    if registry.deleted_on_drive >= _MUCH_FOR_THE_TRASH and registry.is_new_topic("trash"):
         yield Note(
-            f"{size(store.deleted_on_drive)} of old checkpoints have been deleted from Google Drive. Each file was "
+            f"{size(registry.deleted_on_drive)} of old checkpoints have been deleted from Google Drive. Each file was "
             "emptied first, so that it should take no room in the Trash. If your quota fills all the same, empty that."
         )

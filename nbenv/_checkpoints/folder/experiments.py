@@ -10,11 +10,17 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from nbenv._base.errors import NbenvError, explain
 from nbenv._base.frozen import Frozen
+from nbenv._base.output import warn
+from nbenv._base.threads import stop_if_abandoned, within
 from nbenv._checkpoints.folder import manifest as stored
 from nbenv._checkpoints.folder.rotation import best_of
+from nbenv._checkpoints.registry import Registry
 
 _DEPTH = 4  # a `model=`, a `folder=`, a `config=`, and what `start_over()` set aside
+
+_SECONDS = 10.0
 
 
 class Experiment(Frozen):
@@ -85,3 +91,24 @@ def _weigh(folder: Path) -> int:
             with suppress(FileNotFoundError):
                 size += os.lstat(os.path.join(parent, file)).st_size
     return size
+
+
+def list_experiments(model: Path, registry: Registry) -> list[Experiment]:
+    """Lists the folders of checkpoints in a model folder, the most recently saved last."""
+    registry.wait_for_saves()
+    registry.store.drive.resolve(model)
+    found: list[Experiment] = []
+
+    def look() -> None:
+        for each in checkpoint_folders(model):
+            stop_if_abandoned()
+            if each:
+                found.append(sum_up(*each))
+
+    try:
+        within(_SECONDS, look)
+    except TimeoutError:
+        warn(f"{model} is slow to read, so this list has only what was found in {_SECONDS:.0f} s. Try again for more.")
+    except OSError as error:
+        raise NbenvError(f"Cannot read the experiments in {model}: {explain(error)}.") from error
+    return sorted(found, key=lambda each: each.saved.timestamp() if each.saved else 0)

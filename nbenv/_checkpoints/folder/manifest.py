@@ -12,16 +12,16 @@ import re
 import shutil
 import stat
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from nbenv._base.frozen import Frozen
-from nbenv._checkpoints.folder.cut_files import Flaw, is_cut_short, read_json
+from nbenv._checkpoints.folder.cut_files import Flaw, read_json
 from nbenv._checkpoints.trainers import trainer_files
-from nbenv._machine.facts import WEIGHTS_SUFFIXES, Saved
+from nbenv._machine.facts import Saved
 from nbenv._project.saving.refusals import plain_content
 
 OWN = "nbenv-"  # how the names of our own files in a checkpoint begin
@@ -29,8 +29,6 @@ MANIFEST = "nbenv-manifest.json"
 FORMAT = 1
 _NAME = re.compile(r"checkpoint-([0-9]+)")
 _STATE_FILE = re.compile(rf"{OWN}(state\.pt|state\.pkl|array-[0-9]+\.npy|shards|gradients|random\.json|run\.json)")
-# Only a checkpoint of ours or of Trainer's has one of these.
-_TRACES = (OWN, *trainer_files.TRAINER_TRACES)
 _UNKNOWN = f"it has neither {MANIFEST} nor Trainer's {trainer_files.TRAINER_STATE}"
 
 
@@ -152,37 +150,6 @@ def saved_at(checkpoint: Path) -> float:
     """The time of a save, from the manifest if there is one, since a copy has a new time on disk."""
     manifest = read_manifest(checkpoint)
     return manifest.time if manifest and manifest.time else checkpoint.lstat().st_mtime
-
-
-def worth_reporting(folder: Path, names: list[str]) -> Iterator[Saved | None]:
-    """Yields the newest whole checkpoint, and torn ones that are newer.
-
-    It yields None for whatever else it has looked at, so that the caller can stop at any time.
-    """
-    strangers = []  # which may be whole checkpoints of some other program, unless they lie among known ones
-    for step, path in newest_first(folder, names):
-        saved = examine(step, path)
-        if saved.flaw and not _has_traces(path):
-            strangers.append(saved)
-            yield None
-            continue
-        yield from strangers
-        strangers.clear()
-        yield saved
-        if not saved.flaw:
-            break
-
-
-def files_cut_short(folder: Path, names: list[str]) -> Iterator[Saved | None]:
-    """Yields the files of weights that are cut short, and None for each that is not."""
-    for name in sorted(names, key=lambda name: (len(name), name), reverse=True):
-        if name.endswith(WEIGHTS_SUFFIXES) and not name.startswith(".") and os.path.isfile(folder / name):
-            yield Saved(folder / name, flaw="it is cut short") if is_cut_short(folder / name) else None
-
-
-def _has_traces(folder: Path) -> bool:
-    names = os.listdir(folder) if folder.is_dir() else ["a file"]
-    return not names or any(name.startswith(_TRACES) for name in names)
 
 
 def _read_manifest(folder: Path) -> Manifest:

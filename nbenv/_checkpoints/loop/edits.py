@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,29 +34,24 @@ class KnownObject:
         return {name + part.removeprefix(self.name): values for part, values in self._settings.items()}
 
 
-class KnownObjects:
-    """The objects that this process has given to `env.checkpoints()`. It keeps none of them alive."""
+def recognise(
+    name: str, value: object, by_id: MutableMapping[int, KnownObject], container_ids: set[int]
+) -> KnownObject:
+    """Returns the record of an object, and describes the object if it is new. It does not keep the object alive.
 
-    def __init__(self) -> None:
-        self._by_id: weakref.WeakValueDictionary[int, KnownObject] = weakref.WeakValueDictionary()
-        self._container_ids: set[int] = set()
-
-    def meet(self, name: str, value: object) -> KnownObject:
-        """Returns the record of an object, and describes the object if it is new.
-
-        The caller must hold the record for no longer than it holds the object, since an id is used again.
-        """
-        if known := self._by_id.get(id(value)):
-            return known
-        known = self._by_id[id(value)] = KnownObject(name, _described(name, value))
-        known.note_rates(value, is_final=False)
-        try:
-            weakref.finalize(value, lambda record: None, known)  # which keeps the record while the object lives
-        except TypeError:  # a list or a dict cannot be followed, so one with a familiar id may be an old one
-            known.is_surely_new = id(value) not in self._container_ids
-            known.is_used = not known.is_surely_new and isinstance(value, list) and bool(value)
-            self._container_ids.add(id(value))
+    The caller must hold the record for no longer than it holds the object, since an id is used again.
+    """
+    if known := by_id.get(id(value)):
         return known
+    known = by_id[id(value)] = KnownObject(name, _described(name, value))
+    known.note_rates(value, is_final=False)
+    try:
+        weakref.finalize(value, lambda record: None, known)  # which keeps the record while the object lives
+    except TypeError:  # a list or a dict cannot be followed, so one with a familiar id may be an old one
+        known.is_surely_new = id(value) not in container_ids
+        known.is_used = not known.is_surely_new and isinstance(value, list) and bool(value)
+        container_ids.add(id(value))
+    return known
 
 
 class Edit(NamedTuple):

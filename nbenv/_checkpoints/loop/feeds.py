@@ -9,10 +9,10 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from nbenv._base.modules import is_a
+from nbenv._base.output import warn
 from nbenv._checkpoints.loop import data_loaders
 from nbenv._checkpoints.loop.finished_items import FinishedItems, checksum, is_array, is_in_memory, is_label
-from nbenv._checkpoints.messages import warn
-from nbenv._checkpoints.state.packing import pack, unpack
+from nbenv._checkpoints.state.state import pack, unpack
 from nbenv._checkpoints.state.walk import is_stateful
 
 Position = dict[str, Any]

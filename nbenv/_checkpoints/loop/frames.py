@@ -11,9 +11,9 @@ from collections.abc import Iterable, Iterator
 from types import FrameType, GeneratorType
 from typing import Any, cast
 
+from nbenv._base.errors import NbenvError
 from nbenv._base.modules import is_a
 from nbenv._checkpoints.loop import data_loaders
-from nbenv._machine.report_records import NbenvError
 
 # These keep a place of their own, which would start from 0 when the loop inside them resumes.
 _COUNTING = (enumerate, zip, itertools.islice)

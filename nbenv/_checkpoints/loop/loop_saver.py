@@ -7,23 +7,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from nbenv._base.errors import NbenvError
+from nbenv._base.output import warn
 from nbenv._base.system import System
 from nbenv._base.words import GIB, MIB, size
 from nbenv._checkpoints.folder import manifest as stored
 from nbenv._checkpoints.folder.manifest import Checkpoint
 from nbenv._checkpoints.loop import mid_step, object_settings, random_sources
 from nbenv._checkpoints.loop.mid_step import MidStep
-from nbenv._checkpoints.messages import say, tell, warn
+from nbenv._checkpoints.messages import say, tell
 from nbenv._checkpoints.ranks import current_ranks, own_rank
 from nbenv._checkpoints.resumer import Loaded, Resumer, does_not_fit
-from nbenv._checkpoints.state.packing import Packed, pack_snapshot, unpack_into
 from nbenv._checkpoints.state.snapshot import Snapshot
-from nbenv._checkpoints.state.state import State
+from nbenv._checkpoints.state.state import Packed, State, pack_snapshot, unpack_into
 from nbenv._checkpoints.state.state_errors import Damaged, Misfit
 from nbenv._checkpoints.state.walk import is_stateful
 from nbenv._machine.hardware import ram
-from nbenv._machine.report_records import NbenvError
-from nbenv._session import current_session
 
 _RAM_KEPT_FREE = GIB
 _LARGEST_OWN_VALUE = MIB  # it passes through the ranks' key-value store
@@ -45,7 +44,7 @@ class Keeper:
     # Generators
 
     def capture_generators(self) -> dict[str, Any]:
-        started = current_session().framework_notes.started.values()
+        started = self._resumer.registry.framework_notes.started.values()
         return random_sources.capture(self._objects, {trial.backend or "" for trial in started})
 
     def put_back_generators(self, captured: dict[str, Any]) -> None:
@@ -114,7 +113,7 @@ class Keeper:
 
         The last save must have ended, since its buffers are used again.
         """
-        resumer, store = self._resumer, current_session().store
+        resumer = self._resumer
         snapshots = {"": resumer.state.snapshot()}
         if gradients := self._mid_step.snapshot():
             snapshots[mid_step.FOLDER] = gradients
@@ -122,11 +121,12 @@ class Keeper:
         place["changed"] = object_settings.changed_by_the_run(self._objects, resumer.settings)
         gathered = self.gather(f"saving step {step}", [place, snapshots[""].capture_generators()])
         places, random = ({str(rank): each[part] for rank, each in enumerate(gathered)} for part in (0, 1))
-        self._last_places, content = places, resumer.content(snapshots, random, places)
+        self._last_places = places
+        resumer.announce_save(snapshots[""])
         checkpoint = Checkpoint(path=resumer.folder.path / stored.name_of(step), step=step, metric=metric)
 
         def write() -> Callable[[], None]:
-            notes = resumer.write(checkpoint, content)
+            notes = resumer.write(checkpoint, snapshots, random, places)
             self.saved_step = step
             return partial(tell, notes)
 
@@ -134,7 +134,7 @@ class Keeper:
             for snapshot in snapshots.values():
                 resumer.write_own_part(snapshot, step)
         elif not wait and self._detach(snapshots.values()):
-            store.save_in_background(partial(self._write_in_background, write))
+            resumer.registry.save_in_background(partial(self._write_in_background, write))
         else:
             write()()
         if wait:  # so that no rank exits, or looks for this checkpoint, before it is there

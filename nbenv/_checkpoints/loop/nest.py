@@ -8,6 +8,7 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from nbenv._base.errors import NbenvError
 from nbenv._base.log import failing_alone
 from nbenv._checkpoints.loop import frames
 from nbenv._checkpoints.loop.carried_state import Feeds
@@ -20,8 +21,6 @@ from nbenv._checkpoints.loop.save_timer import Timer
 from nbenv._checkpoints.loop.signals import Signals
 from nbenv._checkpoints.messages import say
 from nbenv._checkpoints.resumer import Resumer
-from nbenv._machine.report_records import NbenvError
-from nbenv._session import current_session
 
 How = Literal["finished", "left", "raised"]
 
@@ -64,7 +63,12 @@ class Nest:
         self._needs_a_look = False  # something has happened that the end of the next pass must see to
         self._another_rank_is_stopping = self._has_written = False
         self._timer, self._progress = Timer(), ProgressBar()
-        self._signals = Signals(self._ask_for_a_look, lambda: self.levels[-1].pause, lambda: bool(self.levels))
+        self._signals = Signals(
+            resumer.folder.current_registry,
+            self._ask_for_a_look,
+            lambda: self.levels[-1].pause,
+            lambda: bool(self.levels),
+        )
         self._last_chance = time.monotonic()
         self._feeds = Feeds(self.keeper, {})
         self._open(outermost)
@@ -76,10 +80,10 @@ class Nest:
     # Starting
 
     def begin_outermost(self, target: Target | None) -> Any:
-        session, folder = current_session(), self._resumer.folder.path
-        if session.open_loops.setdefault(folder, self) is not self:
+        registry, folder = self._resumer.registry, self._resumer.folder.path
+        if registry.open_loops.setdefault(folder, self) is not self:
             raise NbenvError(f"Another env.checkpoints() is looping in {folder}. Use that one for the inner loop too.")
-        session.hooks.add("post_run_cell", self._after_cell)
+        registry.hooks.add("post_run_cell", self._after_cell)
         self._target = target
         if target:
             self._feeds = Feeds(self.keeper, target.place["carried"])
@@ -248,7 +252,7 @@ class Nest:
         self._needs_a_look = False
         if self._has_written:
             self._has_written = False
-            current_session().store.wait_for_saves()  # which raises if the save failed
+            self._resumer.registry.wait_for_saves()  # which raises if the save failed
         self._progress.show(self.levels, self.keeper.saved_step)
         pause, interval = level.pause or 0.0, self._timer.interval(level.every)
         # A second inner loop is mostly a validation, whose sums are in no state. It is not cut unless it is long.
@@ -284,7 +288,7 @@ class Nest:
             "carried": dict(self._feeds.carried),
         }
         is_urgent = self._another_rank_is_stopping if self.keeper.ranks else self._is_urgent(level.pause or 0.0)
-        current_session().store.wait_for_saves()
+        self._resumer.registry.wait_for_saves()
         self._has_written = False
         self.keeper.save(history.step, metric, place, wait=is_urgent or is_last)
         history.saved_names |= {*history.finished, self.levels[0].name}
@@ -339,7 +343,7 @@ class Nest:
         outer.after_inner = self.keeper.capture_generators()
 
     def _close_outermost(self, level: Level, how: How) -> None:
-        session, folder = current_session(), self._resumer.folder.path
+        registry, folder = self._resumer.registry, self._resumer.folder.path
         if how != "raised":
             place = level.place() if level.is_exhausted and level.mark else None
             self.history.finished.setdefault(
@@ -348,12 +352,12 @@ class Nest:
         if how != "finished":
             self.history.last_places = None
         self._on_end(level, how)
-        session.hooks.remove("post_run_cell", self._after_cell)
-        if session.open_loops.get(folder) is self:
-            del session.open_loops[folder]
+        registry.hooks.remove("post_run_cell", self._after_cell)
+        if registry.open_loops.get(folder) is self:
+            del registry.open_loops[folder]
         try:
             self._resumer.note_rates(is_final=True)
-            session.store.finish_save()
+            registry.finish_save()
             if level.has_items and not self._target:
                 self._progress.show(self.levels, self.keeper.saved_step, is_last=True)
             if how == "left" and level.metric is not None:

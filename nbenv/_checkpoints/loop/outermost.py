@@ -5,14 +5,13 @@ from __future__ import annotations
 from functools import partial
 from typing import Any, NamedTuple
 
+from nbenv._base.errors import NbenvError
 from nbenv._base.words import listing
 from nbenv._checkpoints.loop.level import END, Level
 from nbenv._checkpoints.loop.nest import History, How, Nest, Target, no_place
 from nbenv._checkpoints.messages import say
 from nbenv._checkpoints.resumer import DoesNotFit, Resumer
 from nbenv._machine.hosts.frontends import current_cell_id, current_execution
-from nbenv._machine.report_records import NbenvError
-from nbenv._session import current_session
 
 
 class LoopEnding(NamedTuple):
@@ -44,17 +43,36 @@ class Loops:
         self._sites.add(level.site)
         return is_new
 
-    def note_restore(self, step: int | None) -> None:
-        """Has the next loop go on from the step that restore() was asked for, unless that only follows a loop."""
-        follows = self.nest or any(each.execution == current_execution() for each in self._endings.values())
-        self._wanted_step = None if follows else step
+    def restore(self, which: int | str | None) -> int:
+        """Restores a checkpoint that the user asked for, and has the next loop go on from it. Returns its step."""
+        folder, found = self.resumer.folder, self.resumer.find(which)
+        if found is None:
+            folder.went_back_to = self._wanted_step = None
+            self.resumer.start_afresh()
+            return 0
+        saved, loaded = found
+        self.resumer.resume(saved, loaded)
+        if not self.nest:  # a loop keeps its own count of steps
+            folder.went_back_to = None if which is None else saved.step
+        follows_a_loop = self.nest or any(each.execution == current_execution() for each in self._endings.values())
+        self._wanted_step = None if follows_a_loop else folder.went_back_to
+        return saved.step or 0
 
-    def places_for(self, step: int) -> dict[str, Any] | None:
-        """Returns the place of a loop that has finished, for a save of the user's own that comes after it."""
+    def before_own_save(self, step: int) -> dict[str, Any] | None:
+        """Allows a save of the user's own. Returns the place of a loop that has finished before it, if one has."""
+        self._refuse_inside_a_loop("A save of your own")
+        self._wanted_step = None
         return self.history.last_places if step >= self.history.step else None
 
+    def score(self, metric: float) -> None:
+        if self.nest is None:
+            raise NbenvError("score() works only inside a loop(). Elsewhere, call `save(step, metric=...)`.")
+        self.nest.score(metric)
+
     def start_over(self) -> None:
-        self.history, self._endings, self._wanted_step = History(), {}, None
+        self._refuse_inside_a_loop("start_over()")
+        self.resumer.start_over()
+        self._forget()
 
     def begin(self, level: Level) -> Any:
         """Starts a loop, and returns its first item."""
@@ -91,6 +109,16 @@ class Loops:
         if level.is_open and self.nest:
             self.nest.close(level, how)
 
+    def _refuse_inside_a_loop(self, call: str) -> None:
+        if self.nest:
+            raise NbenvError(
+                f"{call} cannot be used inside a loop(), which saves by itself. `score(metric)` has it save as this "
+                "pass ends, and `every=0` after each pass."
+            )
+
+    def _forget(self) -> None:
+        self.history, self._endings, self._wanted_step = History(), {}, None
+
     def _note_ending(self, site: object, level: Level, how: How) -> None:
         self.nest = None
         if level.has_items or how != "raised":  # one that was refused has not run
@@ -99,14 +127,14 @@ class Loops:
     def _resume(self, nest: Nest, level: Level) -> Any:
         resumer, keeper = self.resumer, nest.keeper
         wanted, self._wanted_step = self._wanted_step, None
-        current_session().store.wait_for_saves()
+        resumer.registry.wait_for_saves()
         keeper.gather("starting a loop")
         found = resumer.find(wanted)
         if wanted is not None and found and (keeper.place_in(found[1]) or {}).get("name") != level.name:
             wanted, found = None, resumer.find()  # that restore() was between two loops, and the second has saved
         keeper.gather(f"resuming from step {found[0].step}" if found else "starting afresh")
         if found is None:
-            self.start_over()
+            self._forget()
             nest.history = self.history
             resumer.start_afresh()
             return nest.begin_outermost(None)

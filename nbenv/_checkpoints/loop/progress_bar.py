@@ -8,12 +8,13 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from nbenv._base import escape
 from nbenv._base.log import failing_alone
+from nbenv._base.output import DIM, TONES, frame, write
 from nbenv._base.words import duration
 from nbenv._checkpoints.loop.level import Level
 from nbenv._checkpoints.ranks import own_rank
 from nbenv._machine.hosts.frontends import current_shell
-from nbenv._ui import escape, html_page, text_page
 
 _SECONDS = 0.5
 _SECONDS_IN_A_LOG = 60.0
@@ -54,7 +55,7 @@ class ProgressBar:
         if self._is_in_notebook:
             from IPython.display import display
 
-            bundle = {"text/html": html_page.frame(_bar_html(share, counts, notes)), "text/plain": line}
+            bundle = {"text/html": frame(_bar_html(share, counts, notes)), "text/plain": line}
             if self._output is None:
                 self._output = display(bundle, raw=True, display_id=True)
             else:
@@ -63,7 +64,7 @@ class ProgressBar:
             print(f"\r{line.ljust(self._width)}", end="\n" if is_last else "\r", file=sys.stderr, flush=True)
             self._width = len(line)
         else:
-            text_page.write(line, sys.stderr)
+            write(line, sys.stderr)
 
 
 def _passes_done(levels: Sequence[Level]) -> float:
@@ -79,9 +80,9 @@ def _count(level: Level) -> str:
 
 
 def _bar_html(share: float | None, counts: str, notes: str) -> str:
-    colour = html_page.TONES["ok" if share == 1 else "info"][0]
+    colour = TONES["ok" if share == 1 else "info"][0]
     filled = f'<div style="height:6px;border-radius:3px;width:{share or 0:.1%};background:rgb({colour})"></div>'
     bar = f'<div style="flex:0 1 240px;border-radius:3px;background:rgba(128,128,128,.25)">{filled}</div>'
-    words = f'<b>{escape.html(counts)}</b><span style="{html_page.DIM}">{escape.html(notes)}</span>'
+    words = f'<b>{escape.html(counts)}</b><span style="{DIM}">{escape.html(notes)}</span>'
     row = "display:flex;flex-wrap:wrap;align-items:center;gap:0 12px"
     return f'<div style="{row}">{"" if share is None else bar}{words}</div>'

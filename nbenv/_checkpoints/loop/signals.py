@@ -12,7 +12,7 @@ from typing import Any
 
 from nbenv._base.log import failing_alone
 from nbenv._checkpoints.messages import say
-from nbenv._session import current_session
+from nbenv._checkpoints.registry import CurrentRegistry
 
 _NUMBERS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 _SHORT_PASS = 10.0  # seconds for which Stop will wait
@@ -27,9 +27,14 @@ class Signals:
     """
 
     def __init__(
-        self, on_signal: Callable[[], None], pause: Callable[[], float | None], is_running: Callable[[], bool]
+        self,
+        current_registry: CurrentRegistry,
+        on_signal: Callable[[], None],
+        pause: Callable[[], float | None],
+        is_running: Callable[[], bool],
     ) -> None:
         self.held: list[int] = []
+        self._current_registry = current_registry
         self._on_signal, self._pause, self._is_running = on_signal, pause, is_running
         self._earlier: dict[int, Any] = {}
         self._patience: threading.Timer | None = None
@@ -51,7 +56,7 @@ class Signals:
             if signal.getsignal(number) == self._handle:
                 signal.signal(number, earlier)
                 if number == signal.SIGTERM:  # our handler had displaced the run record's
-                    current_session().record().listen_for_sigterm()
+                    self._current_registry().record.listen_for_sigterm()
 
     def stop_waiting(self) -> None:
         """Calls off the time limit on Stop, since the save that it waited for has begun."""
@@ -99,7 +104,7 @@ class Signals:
         if number not in self.held:
             self.held.append(number)
         if self._earlier[number] == signal.SIG_DFL:  # it will end the process, unless SIGKILL comes first
-            current_session().record().note_signal(signal.Signals(number).name)
+            self._current_registry().record.note_signal(signal.Signals(number).name)
         self._on_signal()
 
     def _pass_on(self, number: int, frame: FrameType | None) -> None:

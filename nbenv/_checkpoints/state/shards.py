@@ -12,11 +12,10 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from nbenv._base.errors import NbenvError, causes
 from nbenv._base.modules import is_a
-from nbenv._base.system import causes
 from nbenv._checkpoints.ranks import own_rank, process_group, shared_store
 from nbenv._checkpoints.state.state_errors import Misfit
-from nbenv._machine.report_records import NbenvError
 
 FOLDER = "nbenv-shards"
 _WAIT_SECONDS = 300.0

@@ -5,6 +5,8 @@ Each kind of object has a handler, in the table below. docs/state.md describes t
 
 from __future__ import annotations
 
+import base64
+import tempfile
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -19,9 +21,7 @@ from nbenv._checkpoints.state import (
     numpy_handlers,
     plain_handlers,
     state_file,
-    stateful_handler,
     torch_handlers,
-    torch_model_handlers,
 )
 from nbenv._checkpoints.state.buffers import Buffers
 from nbenv._checkpoints.state.key_paths import Place, SavedState, Start
@@ -53,11 +53,11 @@ HANDLERS = Handlers(
     keras_handlers.Layers(),  # which are torch modules too, on that back end
     keras_handlers.Optimizers(),
     keras_handlers.Variables(),
-    torch_model_handlers.Modules(),
-    torch_model_handlers.FlatOptimizers(),
-    torch_model_handlers.Optimizers(),
+    torch_handlers.Modules(),
+    torch_handlers.FlatOptimizers(),
+    torch_handlers.Optimizers(),
     jax_handlers.FlaxObjects(),  # of which Rngs has an attribute of any name, state_dict included
-    stateful_handler.Stateful(),
+    class_handlers.Stateful(),
     mlx_handlers.Modules(),
     mlx_handlers.Optimizers(),
     class_handlers.NamedTuples(),
@@ -66,6 +66,8 @@ HANDLERS = Handlers(
     class_handlers.Records(),
     earlier=[numpy_handlers.ArraysInOwnFiles()],
 )
+
+Packed = dict[str, str]  # each file's content, by its name
 
 
 class State:
@@ -140,3 +142,26 @@ def _require_in_place(value: Any, place: Place) -> None:
             f"{place} is {a_kind(value)}, which cannot be restored in place. Put it in a dict, as in "
             '`run = {"value": value}`, give that dict, and have your loop read and assign `run["value"]`.'
         )
+
+
+def pack(value: object) -> Packed:
+    """Turns a value into JSON data. Raises TypeError for a value that a state cannot hold."""
+    return pack_snapshot(State({"value": [value]}).snapshot())
+
+
+def unpack(packed: Packed) -> Any:
+    unpack_into({"value": (box := list[Any]())}, packed)
+    return box[0]
+
+
+def pack_snapshot(snapshot: Snapshot) -> Packed:
+    with tempfile.TemporaryDirectory() as folder:
+        return {file.name: base64.b64encode(file.read_bytes()).decode() for file in snapshot.write(Path(folder))}
+
+
+def unpack_into(objects: Mapping[str, Any], packed: Packed) -> None:
+    state = State(objects)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        for name, content in packed.items():
+            Path(folder, Path(name).name).write_bytes(base64.b64decode(content))
+        state.put_back(state.read(Path(folder)) or {}, undoing=True)

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from nbenv._base.system import explain
+from nbenv._base.errors import explain
 from nbenv._checkpoints.state import global_rng, shards
 from nbenv._checkpoints.state.array_file import Stored
 from nbenv._checkpoints.state.key_paths import Notes, SavedState

@@ -9,15 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from nbenv._base.log import failing_alone
-from nbenv._checkpoints.folder import manifest as stored
-from nbenv._checkpoints.folder.manifest import Checkpoint
+from nbenv._base.output import warn
 from nbenv._checkpoints.loop.save_timer import Timer, read_every
 from nbenv._checkpoints.loop.signals import Signals
-from nbenv._checkpoints.messages import say, warn
+from nbenv._checkpoints.messages import say
 from nbenv._checkpoints.ranks import Ranks, current_ranks, own_rank
 from nbenv._checkpoints.resumer import Resumer
 from nbenv._machine.hosts.frontends import is_called_from
-from nbenv._session import current_session
 
 
 def make_callback(resumer: Resumer, every: object) -> Any:
@@ -31,7 +29,7 @@ class _Callback:
 
     def __init__(self, resumer: Resumer, every: float | None) -> None:
         self._resumer, self._every = resumer, every
-        self._signals = Signals(lambda: None, lambda: self._pause, _is_training)
+        self._signals = Signals(resumer.folder.current_registry, lambda: None, lambda: self._pause, _is_training)
         self._pause: float | None = None
         self._ranks: Ranks | None = None
         self._is_urgent = False
@@ -39,15 +37,15 @@ class _Callback:
     def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         self._timer, self._ranks, self._pause = Timer(), current_ranks(), None
         self._last_chance = self._save_began = time.monotonic()
-        folder, session = self._resumer.folder.path, current_session()
+        folder, registry = self._resumer.folder.path, self._resumer.registry
         if os.path.realpath(args.output_dir) != os.path.realpath(folder) and not own_rank():
             warn(f"Trainer saves in {args.output_dir}, but latest() looks in {folder}. Give that as `output_dir`.")
         if not args.save_total_limit:
             say("Trainer keeps every checkpoint, which can fill the disk. `save_total_limit=3` keeps the newest three.")
-        if earlier := session.open_loops.pop(Path(args.output_dir), None):
+        if earlier := registry.open_loops.pop(Path(args.output_dir), None):
             earlier.leave_to_parent()  # a training that raised, of which Trainer tells no callback
-        session.open_loops[Path(args.output_dir)] = self
-        session.hooks.add("post_run_cell", self._after_cell)
+        registry.open_loops[Path(args.output_dir)] = self
+        registry.hooks.add("post_run_cell", self._after_cell)
         self._signals.install()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
@@ -67,21 +65,21 @@ class _Callback:
         self._save_began = time.monotonic()  # Trainer evaluates before it saves
 
     def on_save(self, args: Any, state: Any, control: Any, **others: Any) -> None:
-        step, store = state.global_step, current_session().store
+        step, registry = state.global_step, self._resumer.registry
         self._timer.note_save(self._save_began, self._every, self._pause or 0.0)
-        self._resumer.on_saved(Checkpoint(path=Path(args.output_dir, stored.name_of(step)), step=step))
-        store.copy_soon()
+        registry.record.cell_watcher.note_save(step, str(Path(args.output_dir)))
+        registry.store.logs.copy_soon()
         if self._is_urgent:
             self._is_urgent = False
             with failing_alone("Copying the logs"):
-                store.copy_logs_now()
+                registry.store.copy_logs_now()
             if self._ranks:
                 self._ranks.gather(f"waiting for step {step} to be saved")
             self._signals.deliver_after_a_save(step)
         self._last_chance = time.monotonic()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
-        current_session().store.copy_soon()
+        self._resumer.registry.store.logs.copy_soon()
         self._end()
 
     def leave_to_parent(self) -> None:
@@ -92,10 +90,10 @@ class _Callback:
             self._end()
 
     def _end(self) -> None:
-        session = current_session()
-        session.hooks.remove("post_run_cell", self._after_cell)
-        for folder in [folder for folder, each in session.open_loops.items() if each is self]:
-            del session.open_loops[folder]
+        registry = self._resumer.registry
+        registry.hooks.remove("post_run_cell", self._after_cell)
+        for folder in [folder for folder, each in registry.open_loops.items() if each is self]:
+            del registry.open_loops[folder]
         self._signals.deliver()
 
 

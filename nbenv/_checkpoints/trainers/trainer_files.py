@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import os
+import pickletools
 import re
+import zipfile
+from itertools import islice
 from pathlib import Path, PureWindowsPath
 
 from nbenv._checkpoints.folder.cut_files import Flaw, is_cut_short, read_json
@@ -123,10 +126,6 @@ def _step_in_name(name: str) -> int | None:
 
 def _lightnings_step(file: Path) -> int | None:
     """Reads `global_step` from the start of the pickle, as text and numbers. Nothing is unpickled."""
-    import pickletools
-    import zipfile
-    from itertools import islice
-
     try:
         with zipfile.ZipFile(file) as archive:
             name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))

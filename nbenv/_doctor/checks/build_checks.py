@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from nbenv._base.versions import dotted, release
-from nbenv._base.words import framework_label, framework_title
 from nbenv._doctor import advice, published_wheels
 from nbenv._doctor.finding import Check, Finding, build_of, sees_a_gpu, tools_for, wanted_chips
 from nbenv._doctor.pip_commands import NO_BUILD, install_for, suitable_cudas
 from nbenv._machine.facts import Facts
-from nbenv._machine.frameworks import CHOICES
+from nbenv._machine.frameworks import CHOICES, framework_label, framework_title
 from nbenv._machine.report_records import Accelerator, Framework, Severity
 
 _COMPARED = ("cuda", "rocm", "xpu")  # Apple's GPU needs no build of its own

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from nbenv._base.words import MIB, framework_label, listing, plural, size
+from nbenv._base.words import MIB, listing, plural, size
 from nbenv._doctor import advice
 from nbenv._doctor.finding import Check, Finding, build_of, installed, sees_a_gpu, tools_for, wanted_chips
-from nbenv._machine.devices.choosing import kind_of
 from nbenv._machine.facts import Facts, Mask, Trial
+from nbenv._machine.frameworks import framework_label, kind_of
 from nbenv._machine.report_records import Severity
 
 _BUSY_SHARE = 0.6

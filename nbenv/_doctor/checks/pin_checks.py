@@ -10,7 +10,7 @@ from nbenv._doctor.pip_commands import meeting, torch_domains, without_tag
 from nbenv._machine.facts import Facts, Mismatch
 from nbenv._machine.report_records import Severity
 from nbenv._machine.software.distributions import normalise
-from nbenv._machine.software.pins import TORCH_DOMAINS
+from nbenv._machine.software.requirements import TORCH_DOMAINS
 
 _MOST_NAMED = 3
 

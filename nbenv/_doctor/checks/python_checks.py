@@ -6,11 +6,11 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
-from nbenv._base.words import framework_label, listing
+from nbenv._base.words import listing
 from nbenv._doctor import advice
 from nbenv._doctor.finding import Check, Finding, family
 from nbenv._machine.facts import Facts
-from nbenv._machine.frameworks import CHOICES
+from nbenv._machine.frameworks import CHOICES, framework_label
 from nbenv._machine.report_records import Severity
 
 

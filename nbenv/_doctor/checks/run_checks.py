@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from nbenv._base.words import clock, counted, framework_label, size
+from nbenv._base.words import clock, counted, size
 from nbenv._doctor import advice
 from nbenv._doctor.finding import Check, Finding
 from nbenv._doctor.pip_commands import pinned_with_their_build
-from nbenv._machine.facts import Facts
-from nbenv._machine.frameworks import FRAMEWORKS
-from nbenv._machine.last_run import DEATHS, Ending
+from nbenv._machine.facts import DEATHS, Ending, Facts
+from nbenv._machine.frameworks import FRAMEWORKS, framework_label
 
 # These must go back with their framework, or they would be out of step with it.
 _COMPANIONS = ("torchvision", "torchaudio", "jaxlib", "libtpu")

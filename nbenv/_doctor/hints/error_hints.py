@@ -1,27 +1,25 @@
-"""A line under a traceback, for the errors whose cause there is evidence for.
-
-    machine.py     memory, disks and devices
-    packages.py    two packages that do not fit each other
-    missing.py     a package that an earlier run had
-    builds.py      the doctor's known failures, and GPU add-ons
-
-`tracebacks.py`, `demands.py` and `past.py` gather what those go by.
-"""
+"""Finds the hint for an error, and shows it under the cell's traceback."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from pathlib import Path
 
+from nbenv._base import escape
+from nbenv._base.errors import NbenvError
 from nbenv._base.log import failing_alone
+from nbenv._base.output import hint_html
+from nbenv._base.system import System
 from nbenv._base.threads import within
 from nbenv._doctor.hints.build_hints import build_hint
 from nbenv._doctor.hints.machine_hints import machine_hint
+from nbenv._doctor.hints.missing_hints import PastRun
 from nbenv._doctor.hints.package_hints import package_hint
 from nbenv._doctor.hints.tracebacks import causes_of
 from nbenv._machine.facts import Facts
-from nbenv._machine.report_records import NbenvError
+from nbenv._machine.hosts.frontends import current_shell, detect_frontend, find_names
+from nbenv._machine.hosts.platforms import detect_platform
+from nbenv._machine.probing import glance
 
 _PACKAGES_SECONDS = 4.0  # a folder on sys.path may be on a Drive that hangs
 
@@ -31,14 +29,13 @@ def hint_for(
     look: Callable[[], Facts],
     *,
     glance: Callable[[], Facts] | None = None,
-    journals: Sequence[Path] = (),
-    own_ids: Sequence[str] = (),
+    past_runs: Callable[[], Sequence[PastRun]] = list,
     env: str | None = "env",
 ) -> str | None:
     """Words a hint for an error, or for one that led to it, if nbenv recognises it.
 
     `look` reads the machine afresh, and is called only for an error that needs it. `glance` is a quicker way to what
-    a pip line needs. `journals` are the folders of the project's journals, and `own_ids` name this process's own.
+    a pip line needs. `past_runs` reads the project's earlier runs, the newest first.
     `env` is the user's name for the result of `setup()`, if it has one.
     """
     if isinstance(error, NbenvError):  # it has said its piece
@@ -46,7 +43,7 @@ def hint_for(
     look, causes = cache(look), causes_of(error)
     finders: list[Callable[[], str | None]] = [
         lambda: next(filter(None, (machine_hint(each, look, env) for each in causes)), None),
-        lambda: within(_PACKAGES_SECONDS, partial(package_hint, causes, glance or look, journals, own_ids)),
+        lambda: within(_PACKAGES_SECONDS, partial(package_hint, causes, glance or look, past_runs)),
         lambda: next(filter(None, (build_hint(each, look) for each in causes)), None),
     ]
     for find in finders:
@@ -54,3 +51,13 @@ def hint_for(
             if hint := find():
                 return hint
     return None
+
+
+def show_hint(error: BaseException, look: Callable[[], Facts], past_runs: Callable[[], Sequence[PastRun]]) -> None:
+    """Displays the hint for an error, if it has one."""
+    from IPython.display import display
+
+    platform = detect_platform(System())
+    quick_look = cache(partial(glance, platform, detect_frontend(System(), current_shell(), platform)))
+    if hint := hint_for(error, look, glance=quick_look, past_runs=past_runs, env=find_names().env):
+        display({"text/html": hint_html(hint), "text/plain": escape.printable(f"nbenv: {hint}")}, raw=True)

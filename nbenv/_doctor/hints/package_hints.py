@@ -8,25 +8,21 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 from itertools import permutations
-from pathlib import Path
 
 from nbenv._base.modules import file_of, find_module
 from nbenv._base.versions import satisfies
 from nbenv._base.words import listing
 from nbenv._doctor import advice
-from nbenv._doctor.hints import loaded_packages, package_sources
-from nbenv._doctor.hints.demands import Demand, demand_of
-from nbenv._doctor.hints.missing_hints import missing_hint
-from nbenv._doctor.hints.past_packages import PastRun, read_past_runs
-from nbenv._doctor.hints.tracebacks import Frame, frames_of, message_of
+from nbenv._doctor.hints import package_files
+from nbenv._doctor.hints.missing_hints import PastRun, missing_hint
+from nbenv._doctor.hints.tracebacks import Demand, Frame, demand_of, frames_of, message_of
 from nbenv._doctor.known_failures import COMPILED_AGAINST
 from nbenv._doctor.pip_commands import meeting, pinned
 from nbenv._machine.facts import Facts
 from nbenv._machine.software.distributions import Distribution, Installed, normalise, read_installed
-from nbenv._machine.software.pins import TORCH_DOMAINS
-from nbenv._machine.software.requirements import unmet_by
+from nbenv._machine.software.requirements import TORCH_DOMAINS, unmet_by
 
 _ASKS_FOR_A_PACKAGE = r"(?i)\binstall"
 _SAYS_IT_IS_MISSING = r"(?i)\binstall|\brequires\b|\bmissing\b|not (be )?(found|available)|no module named"
@@ -37,9 +33,9 @@ _MENTION = r"([A-Za-z][\w.-]*\w) ?(>=? ?\d+(?:\.\d+)*)?"
 
 
 def package_hint(
-    causes: Sequence[BaseException], glance: Callable[[], Facts], journals: Sequence[Path], own_ids: Sequence[str]
+    causes: Sequence[BaseException], glance: Callable[[], Facts], past_runs: Callable[[], Sequence[PastRun]]
 ) -> str | None:
-    installed, runs = cache(read_installed), cache(partial(read_past_runs, journals, own_ids))
+    installed, runs = cache(read_installed), cache(past_runs)
     for error in causes:
         message, frames = message_of(error), frames_of(error)
         demand = demand_of(error, message, frames)
@@ -94,7 +90,7 @@ class _Case:
         asker = self._installed.owner_of(demand.asker.file)
         if asker is None:  # the user's own code, where a name that is nowhere on the disk is a typo
             restart = self._restart([provider], demand)
-            return restart if restart and package_sources.has_anywhere(demand.module, demand.name) else None
+            return restart if restart and package_files.has_anywhere(demand.module, demand.name) else None
         if asker is provider:
             return self._restart(self._involved(), demand) or self._for_a_failed_import()
         return (
@@ -117,7 +113,7 @@ class _Case:
         if not isinstance(self._error, ImportError):
             return None
         module = self._error.name if isinstance(self._error, ModuleNotFoundError) else None
-        if module and (late := loaded_packages.needs_a_new_start(module, self._installed)):
+        if module and (late := package_files.needs_a_new_start(module, self._installed)):
             return f"{_title(late)} was installed after this kernel had set its search path. {self._restart_line()}"
         asked_for = list(mentions) if re.search(_ASKS_FOR_A_PACKAGE, self._message) else []
         return missing_hint(module, asked_for, asker, self._installed, self._glance, self._runs)
@@ -130,7 +126,7 @@ class _Case:
             return hint
         says_so = isinstance(self._error, NameError) or re.search(_SAYS_IT_IS_MISSING, self._message)
         is_enough = not least or satisfies(wanted.version or "", least) is not False
-        if says_so and is_enough and loaded_packages.came_after(wanted, asker, frame.module):
+        if says_so and is_enough and package_files.came_after(wanted, asker, frame.module):
             came = f"{_title(wanted)} was installed while this kernel was running"
             return f"{came}, and {_title(asker)} has not noticed. {self._restart_line()}"
         return None
@@ -158,7 +154,7 @@ class _Case:
     def _mentions(self, asker: Frame) -> dict[str, str]:
         """Lists what may be the names of the packages that the error is about, each with any least version."""
         if isinstance(self._error, NameError):  # from an import that was skipped for want of the package
-            owner = self._owner_of_module(package_sources.imported_from(asker.file, self._error.name or ""))
+            owner = self._owner_of_module(package_files.imported_from(asker.file, self._error.name or ""))
             return {owner.name: ""} if owner else {}
         is_own_words = isinstance(self._error, ImportError) and asker.instruction == "RAISE_VARARGS"
         if not (is_own_words or re.search(_ASKS_FOR_A_PACKAGE, self._message)):
@@ -173,7 +169,7 @@ class _Case:
         modules = [*(frame.module for frame in self._frames), *([demand.module] if demand else [])]
         gained = (demand.module, demand.name) if demand and demand.kind == "name" else None
         for package in packages:
-            if old := loaded_packages.old_copy_of(package, self._installed, modules, gained):
+            if old := package_files.old_copy_of(package, self._installed, modules, gained):
                 others = [_title(other) for other in packages[:2] if other is not package]
                 beside = f", beside {listing(others)}" if others else ""
                 changed = f"{_title(package)} is now installed{beside}, but this kernel still has {old} loaded."
@@ -222,7 +218,7 @@ def _what_is_lacking(demand: Demand, asker: Distribution, provider: Distribution
     if demand.kind == "arguments":
         return f"{_title(asker)} calls `{demand.holder}()` with other arguments than it takes in {_title(provider)}."
     if provider.provides(f"{demand.module}.{demand.name}") or any(
-        package_sources.defines(file_of(module), demand.name) for module in (demand.module, *demand.inherits_from)
+        package_files.defines(file_of(module), demand.name) for module in (demand.module, *demand.inherits_from)
     ):
         return None
     wanted = demand.name if demand.kind == "module" else f"{demand.holder or demand.module}.{demand.name}"

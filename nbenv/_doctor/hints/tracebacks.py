@@ -1,15 +1,26 @@
-"""Reads an error's frames and its causes, without running any of the code that they belong to."""
+"""Reads an error's frames and causes, and which code asked for what, without running any of that code."""
 
 from __future__ import annotations
 
 import dis
-from types import FrameType
-from typing import NamedTuple
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
+from typing import Any, Literal, NamedTuple
 
 from nbenv._base.log import failing_alone
+from nbenv._base.modules import namespace_of
 
 _MOST_CAUSES = 30
 _LONGEST_MESSAGE = 100_000
+_WRONG_CALL = (
+    r"(?P<function>[\w.]+)\(\) (?:got an unexpected keyword argument '(?P<keyword>\w+)'"
+    r"|got multiple values for argument|missing \d+ required|takes .* positional arguments? but)"
+)
+_FORMER_HOMES = {"pkg_resources": "setuptools"}  # modules that a package no longer brings
+_MOST_ITEMS = 100  # that are looked at in one container
 
 
 class Frame(NamedTuple):
@@ -76,3 +87,122 @@ def _replaces_its_context(error: BaseException) -> bool:
         return False
     own, handled = frames_of(error), frames_of(error.__context__)
     return not own or not handled or (own[-1].frame is handled[0].frame and own[-1].instruction == "RAISE_VARARGS")
+
+
+class Demand(NamedTuple):
+    """Something that a piece of code asked of a module, and did not get."""
+
+    asker: Frame
+    module: str
+    name: str
+    kind: Literal["name", "module", "attribute", "keyword", "arguments"]
+    holder: str = ""  # the class that lacks the attribute, or the function that was called
+    inherits_from: tuple[str, ...] = ()  # the modules of that class's bases
+
+
+def demand_of(error: BaseException, message: str, frames: Sequence[Frame]) -> Demand | None:
+    if "partially initialized module" in message:  # a circle of imports, or what a failed import left behind
+        return None
+    if isinstance(error, ModuleNotFoundError):
+        module, _, name = (error.name or "").rpartition(".")
+        asker = _asker(frames, error.name or "")
+        if asker and error.name in _FORMER_HOMES:
+            return Demand(asker, _FORMER_HOMES[name], name, "module")
+        return Demand(asker, module, name, "name") if asker and module else None
+    if isinstance(error, ImportError):
+        found = re.match(r"cannot import name '(\w+)' from '([\w.]+)'", message)
+        asker = found and _asker(frames, found[1])
+        return Demand(asker, found[2], found[1], "name") if found and asker else None
+    if isinstance(error, AttributeError):
+        return _attribute(error, frames)
+    if isinstance(error, TypeError) and (call := re.match(_WRONG_CALL, message)):
+        return _call(call["function"], call["keyword"], frames)
+    return None
+
+
+def _asker(frames: Sequence[Frame], name: str) -> Frame | None:
+    """Finds the code that wrote the name. A `__getattr__` that lists it as removed is the one that was asked."""
+    asking = (each for each in reversed(frames) if each.frame.f_code.co_name != "__getattr__")
+    return next((each for each in asking if each.spells(name)), None)
+
+
+def _attribute(error: AttributeError, frames: Sequence[Frame]) -> Demand | None:
+    name, value = error.name, error.obj
+    asker = _asker(frames, name) if name else None
+    if name is None or asker is None:
+        return None
+    if issubclass(type(value), ModuleType):
+        return Demand(asker, str(namespace_of(value).get("__name__")), name, "name")
+    kind: Any = value if issubclass(type(value), type) else type(value)
+    # An array, a table or a bag of settings where something else belongs is a mistake in the data.
+    is_data = kind is not value and any({"__array__", "__getattr__"} & vars(base).keys() for base in kind.__mro__)
+    if is_data or _was_handed_in(value, frames):
+        return None
+    return Demand(asker, kind.__module__, name, "attribute", kind.__name__, tuple(b.__module__ for b in kind.__mro__))
+
+
+def _was_handed_in(value: object, frames: Sequence[Frame]) -> bool:
+    """Whether the notebook has this object, or passed it in. It may then simply be the wrong one."""
+    own = [index for index, each in enumerate(frames) if each.module == "__main__"]
+    held = [item for each in frames[: own[-1] + 2] for item in each.frame.f_locals.values()] if own else []
+    return any(item is value for outer in held for item in _contents(outer, depth=2))
+
+
+def _contents(value: Any, depth: int) -> Iterator[object]:
+    yield value
+    if depth and type(value) in (list, tuple, dict):
+        for item in islice(value.values() if type(value) is dict else value, _MOST_ITEMS):
+            yield from _contents(item, depth - 1)
+
+
+def _call(function: str, keyword: str | None, frames: Sequence[Frame]) -> Demand | None:
+    *classes, last = function.split(".")
+    if last in ("forward", "__call__"):  # which model is called is the user's choice
+        return None
+    called = classes[-1] if classes and last in ("__init__", "__new__") else last
+    asker = _asker(frames, keyword) if keyword else _caller(frames)
+    if asker is None:
+        return None
+    # A function that it does not name, by any name, was handed to it.
+    aliases = (name for name, value in list(asker.frame.f_globals.items()) if _name_of(value) == function)
+    if not (keyword and last == "__init__") and not any(map(asker.spells, (called, last, *aliases))):
+        return None
+    module = _home_of(function, frames[frames.index(asker) :])
+    return Demand(asker, module, keyword or called, "keyword" if keyword else "arguments", function) if module else None
+
+
+def _caller(frames: Sequence[Frame]) -> Frame | None:
+    """Finds the code that chose a call's arguments. One that passes on `*args` may have them from anywhere."""
+    return frames[-1] if frames and frames[-1].instruction != "CALL_FUNCTION_EX" else None
+
+
+def _home_of(function: str, frames: Sequence[Frame]) -> str | None:
+    """Finds the module of a function that could not be entered, and so is known only by its name."""
+    first, _, method = function.partition(".")
+    running = [each.frame.f_code for each in frames]
+    within_reach = {module.partition(".")[0] for each in frames for module in _modules_used_by(each)}
+    homes = {}
+    for name, module in list(sys.modules.items()):
+        found = namespace_of(module).get(first) if name.partition(".")[0] in within_reach else None
+        if _name_of(found) == first and (not method or method in vars(found)):
+            # A function of that name that is running is the caller, unless it is only a decorator around this one.
+            is_running = type(found) is FunctionType and any(found.__code__ is code for code in running)
+            if not is_running or "__wrapped__" in namespace_of(found):
+                homes[str(found.__module__).partition(".")[0]] = str(found.__module__)
+    return homes.popitem()[1] if len(homes) == 1 else None
+
+
+def _modules_used_by(frame: Frame) -> Iterator[str]:
+    yield frame.module
+    for value in (*frame.frame.f_globals.values(), *frame.frame.f_locals.values()):
+        if issubclass(type(value), ModuleType):
+            yield str(namespace_of(value).get("__name__"))
+        elif type(value) in (FunctionType, BuiltinFunctionType):
+            yield str(value.__module__)
+        else:
+            yield from (str(base.__module__) for base in (value if _name_of(value) else type(value)).__mro__)
+
+
+def _name_of(value: Any) -> str | None:
+    """The name of a class or a function. Asking any other object could run its code."""
+    return str(value.__qualname__) if issubclass(type(value), (type, FunctionType, BuiltinFunctionType)) else None

@@ -13,8 +13,8 @@ from contextlib import suppress
 
 from nbenv._base.system import System
 from nbenv._machine.devices import started_frameworks
-from nbenv._machine.devices.choosing import kind_of
 from nbenv._machine.facts import Facts, VariableChange
+from nbenv._machine.frameworks import kind_of
 
 _RECORD = "_NBENV_CHANGED"
 

@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from nbenv._base.system import System, whole_number
 from nbenv._base.threads import Deadline
 from nbenv._machine.facts import Chips, Mask, Tools
-from nbenv._machine.hardware.sensor import Sensor, from_file, scaled
+from nbenv._machine.hardware.sensor import Chip, Sensor, SensorContext, from_file, scaled
 from nbenv._machine.report_records import Accelerator, EnergyMeter
-
-if TYPE_CHECKING:
-    from nbenv._machine.hardware.readings import Chip, SensorContext
-
 
 _TOOLS = Tools(("rocm-smi",), ("rocm-smi", "--showpids"), "HIP_VISIBLE_DEVICES", "rocm")
 _NODES = "/sys/class/kfd/kfd/topology/nodes"

@@ -4,18 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from nbenv._base.modules import has_code
 from nbenv._base.system import System, parse_fields
 from nbenv._base.threads import Deadline
 from nbenv._machine.facts import Chips, Tools
-from nbenv._machine.hardware.sensor import Sensor
+from nbenv._machine.hardware.sensor import Sensor, SensorContext
 from nbenv._machine.report_records import Accelerator, EnergyMeter
-
-if TYPE_CHECKING:
-    from nbenv._machine.hardware.readings import SensorContext
-
 
 _METRICS = ("cpu_total", "efficiency_cores", "performance_cores", "dram", "gpu", "gpu_sram", "ane")
 

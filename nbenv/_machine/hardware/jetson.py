@@ -7,18 +7,14 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from nbenv._base.system import System
 from nbenv._base.threads import Deadline
 from nbenv._machine.facts import Chips, Mask, Tools
 from nbenv._machine.hardware import nvidia
-from nbenv._machine.hardware.sensor import Sensor, from_file
+from nbenv._machine.hardware.sensor import Sensor, SensorContext, from_file
 from nbenv._machine.report_records import Accelerator, EnergyMeter
-
-if TYPE_CHECKING:
-    from nbenv._machine.hardware.readings import SensorContext
-
 
 _ARCHITECTURE = "tegra"
 _DRIVERS = "/sys/bus/i2c/drivers"

@@ -12,20 +12,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbenv._base.system import System
 from nbenv._base.threads import Deadline, gather
 from nbenv._base.versions import release
 from nbenv._machine.facts import Chips, DriverFault, Mask, Tools
 from nbenv._machine.hardware import pci
-from nbenv._machine.hardware.sensor import Sensor, single
+from nbenv._machine.hardware.sensor import Chip, Holder, Sensor, SensorContext, single
 from nbenv._machine.hosts.interpreter import in_wsl
 from nbenv._machine.report_records import Accelerator, EnergyMeter, Partition
-
-if TYPE_CHECKING:
-    from nbenv._machine.hardware.readings import Chip, Holder, SensorContext
-
 
 MASK = "CUDA_VISIBLE_DEVICES"
 _TOOLS = Tools(("nvidia-smi",), ("nvidia-smi",), MASK, "cuda")
@@ -414,8 +410,6 @@ class _LiveGpu:
         return 2.0 if reasons & (_SLOWDOWN | _POWER_BRAKE) else 0.0
 
     def holders(self) -> list[Holder]:
-        from nbenv._machine.hardware.readings import Holder
-
         found = self._library.nvmlDeviceGetComputeRunningProcesses(self.handle)
         holders = [Holder(process.pid, _process_name(process.pid), process.usedGpuMemory) for process in found]
         return sorted(holders, key=lambda holder: -(holder.memory or 0))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import math
 import posixpath
 import re
+import subprocess
 import sys
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING
+from subprocess import Popen
 
 from nbenv._base.modules import has_code
 from nbenv._base.system import System, whole_number
@@ -16,14 +18,8 @@ from nbenv._base.threads import Deadline, gather
 from nbenv._base.words import GIB
 from nbenv._machine.facts import Chips, Tools
 from nbenv._machine.hardware import pci
-from nbenv._machine.hardware.sensor import Sensor
+from nbenv._machine.hardware.sensor import Chip, Sensor, SensorContext
 from nbenv._machine.report_records import Accelerator
-
-if TYPE_CHECKING:
-    from subprocess import Popen
-
-    from nbenv._machine.hardware.readings import Chip, SensorContext
-
 
 _MASK = "TPU_VISIBLE_CHIPS"
 _TOOLS = Tools(("tpu-info",), ("tpu-info",), _MASK, "tpu")
@@ -147,8 +143,6 @@ class _Reader:
         self._child: Popen[bytes] | None = None
 
     def read(self) -> dict[str, float]:
-        import json
-
         child = self._child or self._start()
         assert child.stdin and child.stdout
         child.stdin.write(b"\n")
@@ -161,8 +155,6 @@ class _Reader:
         return readings
 
     def _start(self) -> Popen[bytes]:
-        import subprocess
-
         child = self._child = subprocess.Popen(
             [sys.executable, "-c", _READER],
             stdin=subprocess.PIPE,

@@ -10,18 +10,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbenv._base.system import System
 from nbenv._base.threads import Deadline
 from nbenv._machine.facts import Chips, Hardware
 from nbenv._machine.hardware import cpu, ram, rapl
-from nbenv._machine.hardware.sensor import Sensor
+from nbenv._machine.hardware.jetson import merge
+from nbenv._machine.hardware.sensor import Sensor, SensorContext
 from nbenv._machine.report_records import Accelerator, Cpu, Memory
-
-if TYPE_CHECKING:
-    from nbenv._machine.hardware.readings import SensorContext
-
 
 _NVIDIA, _JETSON = "NVIDIA GPUs", "the Jetson module"
 # What a failure calls the vendor, its file, and the paths of which one must exist for the file to be worth importing.
@@ -75,8 +72,6 @@ def chips_by_vendor(results: Mapping[str, Any]) -> dict[str, list[Accelerator]]:
     """Each chip once, under the row of VENDORS that has its sensors."""
     found: dict[str, Sequence[Accelerator]] = {name: results.get(name, Chips()).accelerators for name in VENDORS}
     if found[_JETSON] and found[_NVIDIA]:
-        from nbenv._machine.hardware.jetson import merge
-
         found[_JETSON], found[_NVIDIA] = [merge(found[_JETSON][0], found[_NVIDIA][0])], found[_NVIDIA][1:]
     ram = results.get(_MEMORY, Memory()).total
     return {

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 from nbenv._base.system import System
-from nbenv._machine.facts import Frontend, Platform
+from nbenv._machine.facts import Frontend, Names, Platform
 
 COLAB = Frontend("colab", "Colab", "widget")
 JUPYTER = Frontend("jupyter", "Jupyter", "widget")
@@ -27,6 +27,8 @@ FRONTENDS = (COLAB, JUPYTER, VSCODE, VOILA, DATABRICKS, BATCH, MARIMO, IPYTHON, 
 # VS Code makes the name of a remote session unique, with UUIDs after the notebook's own name.
 _VSCODE_SUFFIX = r"(-jvsc)?-([0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})+(?=\.ipynb$)"
 _BY_SHELL_CLASS = {"SpyderShell": SPYDER, "PyDevTerminalInteractiveShell": PYCHARM, "DatabricksShell": DATABRICKS}
+
+_ENVIRONMENT = "nbenv._environment", "Environment"  # by its name, since it imports this file
 
 
 def frontend_label(name: str) -> str:
@@ -114,3 +116,20 @@ def is_called_from(module: str, *functions: str) -> bool:
     while frame and not (frame.f_code.co_name in functions and frame.f_globals.get("__name__") == module):
         frame = frame.f_back
     return frame is not None
+
+
+def find_names(project: object = None) -> Names:
+    """Looks for the result of this project's `setup()`, or of any. Outside IPython it gives the usual names."""
+    shell = current_shell()
+    if shell is None:
+        return Names()
+    variables = dict(shell.user_ns)
+    names = [
+        name
+        for name, value in variables.items()
+        if (type(value).__module__, type(value).__name__) == _ENVIRONMENT
+        and not name.startswith("_")  # as IPython's own names for a cell's result do
+        and project in (None, value._project)
+    ]
+    env = "env" if "env" in names else names[-1] if names else None
+    return Names(env, has_nbenv=variables.get("nbenv") is sys.modules["nbenv"])

@@ -6,7 +6,8 @@ import os
 import shutil
 import sys
 
-from nbenv._base.system import System, explain
+from nbenv._base.errors import explain
+from nbenv._base.system import System
 from nbenv._machine.report_records import AccelerateConfig
 
 

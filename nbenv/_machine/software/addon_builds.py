@@ -13,7 +13,7 @@ from nbenv._base.system import System
 from nbenv._base.versions import release
 from nbenv._machine.facts import AddOn
 from nbenv._machine.software.distributions import Distribution, Installed
-from nbenv._machine.software.pins import TORCH_DOMAINS
+from nbenv._machine.software.requirements import TORCH_DOMAINS
 
 # The add-ons that are looked at whatever their version says, and how a message may spell each.
 NAMES = {

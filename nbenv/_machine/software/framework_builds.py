@@ -11,7 +11,7 @@ from nbenv._machine.facts import Build
 from nbenv._machine.frameworks import FRAMEWORKS, TORCH_PLUGINS
 from nbenv._machine.report_records import Framework
 from nbenv._machine.software.distributions import Installed, changed_at, normalise
-from nbenv._machine.software.pins import torch_companions
+from nbenv._machine.software.requirements import torch_companions
 
 # The word in the name of a JAX or MLX plugin, and its backend.
 _PLUGIN_BACKENDS = {"cuda": "cuda", "rocm": "rocm", "oneapi": "xpu", "metal": "metal", "cpu": "cpu"}

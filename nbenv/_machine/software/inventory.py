@@ -13,7 +13,8 @@ from nbenv._base.threads import Deadline, gather
 from nbenv._machine.facts import AddOn, Software
 from nbenv._machine.frameworks import FRAMEWORKS, TENSORFLOW
 from nbenv._machine.report_records import AccelerateConfig, Framework
-from nbenv._machine.software import availability, conflicts, framework_builds, pins
+from nbenv._machine.software import availability, conflicts, framework_builds, requirements
+from nbenv._machine.software.addon_builds import add_ons
 from nbenv._machine.software.distributions import Installed, read_installed, search_path
 from nbenv._version import __version__
 
@@ -39,7 +40,7 @@ def outline() -> Software:
     """Reads only what a pip line depends on: whether there is a pip, and the frameworks' builds."""
     installed = read_installed()
     built = framework_builds.frameworks(installed, System(), thorough=False)
-    versions = {name: installed.version(name) for name in pins.TORCH_DOMAINS}
+    versions = {name: installed.version(name) for name in requirements.TORCH_DOMAINS}
     return unknown()._replace(
         packages=versions | _framework_versions([framework for framework, _ in built]),
         builds={framework.name: build for framework, build in built},
@@ -56,7 +57,7 @@ def probe(system: System, deadline: Deadline, extra_packages: Sequence[str], tho
         "the package versions": partial(_versions, installed, extra_packages),
         "the frameworks' builds": partial(framework_builds.frameworks, installed, system, thorough),
         "the optional features": lambda: availability.features(installed.version("torch"), system),
-        "the packages' requirements": partial(pins.mismatches, installed, thorough),
+        "the packages' requirements": partial(requirements.mismatches, installed, thorough),
         "the loaded modules": partial(conflicts.stale_modules, installed),
         "the duplicate installs": partial(conflicts.duplicates, installed),
         "the working directory": partial(conflicts.shadows, installed),
@@ -94,8 +95,6 @@ def probe(system: System, deadline: Deadline, extra_packages: Sequence[str], tho
 
 
 def _add_ons(installed: Installed) -> tuple[AddOn, ...]:
-    from nbenv._machine.software.addon_builds import add_ons
-
     return tuple(add_ons(installed))
 
 

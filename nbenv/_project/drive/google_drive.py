@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from nbenv._base.system import System, explain
+from nbenv._base.errors import NbenvError, explain
+from nbenv._base.system import System
 from nbenv._base.threads import within
 from nbenv._base.words import listing
 from nbenv._machine.facts import DriveFault
 from nbenv._machine.mounts import read_mounts
-from nbenv._machine.report_records import NbenvError
 
 MOUNT_POINT = Path("/content/drive")
 SET_UP_AGAIN = "Run your `nbenv.setup()` cell again"

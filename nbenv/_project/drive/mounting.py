@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from nbenv._base.system import System, explain
+from nbenv._base.errors import NbenvError, explain
+from nbenv._base.system import System
 from nbenv._base.threads import within
 from nbenv._base.words import Say
 from nbenv._machine.facts import DriveFault
 from nbenv._machine.hosts.frontends import BATCH, current_shell, detect_frontend, is_colab_shell
 from nbenv._machine.hosts.platforms import detect_platform
-from nbenv._machine.report_records import NbenvError
 from nbenv._project.drive.google_drive import SET_UP_AGAIN, Drive, disconnected, hung, my_drive
 
 _RUN_AGAIN = "run your `nbenv.setup()` cell again"

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from nbenv._base.system import explain
+from nbenv._base.errors import explain
 from nbenv._base.threads import Background, Cancelled, stop_if_abandoned, within
 from nbenv._project.drive.google_drive import SET_UP_AGAIN, Drive
 

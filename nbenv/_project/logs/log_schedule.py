@@ -28,7 +28,7 @@ class LogSchedule:
 
     def __init__(self, drive: Drive, on_change: Callable[[], None]) -> None:
         self._drive, self._on_change = drive, on_change
-        self.logs: dict[tuple[Path, Path], LogCopy] = {}
+        self.copies: dict[tuple[Path, Path], LogCopy] = {}
         self.journals: dict[tuple[Path, Path], JournalCopy] = {}
         self._scheduled: list[FolderCopy] = []
         self._wake = threading.Event()
@@ -38,14 +38,14 @@ class LogSchedule:
 
     def log_copy(self, source: Path, project: Path, mount_point: Path) -> LogCopy:
         """Returns the copier of a project's logs, which is the same however often setup() is run."""
-        copy = self.logs.setdefault((source, project), LogCopy(source, project, mount_point, self._drive))
+        copy = self.copies.setdefault((source, project), LogCopy(source, project, mount_point, self._drive))
         copy.mount_point = mount_point
         return copy
 
-    def journal_copy(self, source: Path, destination: Path, mount_point: Path) -> JournalCopy:
-        return self.journals.setdefault(
-            (source, destination), JournalCopy(source, destination, mount_point, self._drive)
-        )
+    def keep_copying_journals(self, source: Path, destination: Path, mount_point: Path) -> None:
+        """Has the journals in a local folder copied to Drive whenever the logs are."""
+        copy = JournalCopy(source, destination, mount_point, self._drive)
+        self.keep_copying(self.journals.setdefault((source, destination), copy))
 
     def keep_copying(self, copy: FolderCopy) -> None:
         if copy in self._scheduled:
@@ -94,7 +94,7 @@ class LogSchedule:
         A copy that has a file open on Drive would keep it from being unmounted.
         """
         with ExitStack() as locks:
-            for source in sorted({source for source, _ in (*self.logs, *self.journals)}):
+            for source in sorted({source for source, _ in (*self.copies, *self.journals)}):
                 locks.enter_context(copy_lock(source, watchdog.Job()))
             yield
 
@@ -177,3 +177,13 @@ def _failure_of(finished: Background[None]) -> str | None:
     except OSError as error:
         return watchdog.failure_of(error)
     return None
+
+
+def between_copies(local_folder: Path, work: Callable[[], None]) -> None:
+    """Starts work on Drive in the background. It takes turns with that folder's copies, and so with flush()."""
+
+    def with_lock() -> None:
+        with copy_lock(local_folder, watchdog.Job()):
+            work()
+
+    Background(with_lock, "nbenv-files")

@@ -12,7 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from nbenv._base.system import System, explain
+from nbenv._base.errors import explain
+from nbenv._base.system import System
 from nbenv._machine.mounts import read_mounts
 from nbenv._project.drive.google_drive import Drive, without_aliases
 from nbenv._project.exports import Exports

@@ -6,13 +6,14 @@ import os
 import shutil
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NoReturn
 
-from nbenv._base.system import System, explain
+from nbenv._base.errors import NbenvError, explain
+from nbenv._base.system import System
 from nbenv._base.threads import within
-from nbenv._machine.report_records import NbenvError
 from nbenv._project.drive import watchdog
 from nbenv._project.drive.google_drive import Drive, why_not_shown
 from nbenv._project.exports import Exports
@@ -20,39 +21,46 @@ from nbenv._project.folders import Blocked, temporary_folder
 from nbenv._project.request import absolute_path
 from nbenv._project.saving import refusals, swap
 from nbenv._project.saving.refusals import Refused, why_not_replaceable
+from nbenv._project.store import Store
 
 _KEPT = ".nbenv-kept-"
 _DRIVE_SECONDS = 2.0
 
 
-class CheckpointSteps(NamedTuple):
-    """What the save of a checkpoint adds to that of any folder."""
-
-    finish: Callable[[Path], list[Path]]  # is given what the block wrote, and returns the files that it has added
-    make_way: Callable[[Path], None]  # is given the target, just before the swap
-
-
 @contextmanager
-def save(
+def safe_save(
     path: str | os.PathLike[str],
-    drive: Drive,
-    exports: Exports,
-    on_drive: Callable[[Path], None],
-    steps: CheckpointSteps | None = None,
+    store: Store,
+    *,
+    finish: Callable[[Path], list[Path]] | None = None,
+    make_way: Callable[[Path], None] | None = None,
 ) -> Iterator[Path]:
-    """Yields a temporary path, and puts what the block writes there in the place of `path`.
+    """Yields a temporary path, and then has what the block wrote there replace `path`.
 
-    `on_drive` is given the mount point, once something has been saved there.
+    A checkpoint adds two steps. `finish` is given what the block wrote, and returns the files that it has added.
+    `make_way` is given the target, just before the swap.
     """
     given = absolute_path(path, "path")
-    drive.refuse_if_stranded(path)
-    mount_point, target = drive.resolve(given) or (None, Path(os.path.realpath(given)))
-    if reason := _why_not_replaceable_soon(target, mount_point, drive, exports):
+    store.drive.refuse_if_stranded(path)
+    mount_point, target = store.drive.resolve(given) or (None, Path(os.path.realpath(given)))
+    if reason := _why_not_replaceable_soon(target, mount_point, store.drive, store.exports):
         raise ValueError(reason)
     if mount_point is None and refusals.is_special(target):
         raise ValueError(f"{target} is neither a file nor a folder, so it cannot be replaced.")
     work = _prepare(target, mount_point)
     new, threads, is_in_use = work / "new" / target.name, threading.enumerate(), False
+
+    def swap_in(work: Path, target: Path, job: watchdog.Job) -> None:
+        """Swaps in the content of a work folder that lies beside the target. On Drive, that is a copy of `new`."""
+        content = work / "new" / target.name
+        swap.make_durable(content)
+        refusals.require_unchanged(new, listing)
+        job.check()  # a save that was given up on must not land on top of a later one
+        if make_way:
+            make_way(target)
+        refusals.require_like_for_like(content, target)
+        swap.put_in_place(work, target, store.exports.model_folders())
+
     try:
         try:
             yield new
@@ -61,16 +69,15 @@ def save(
                 error.add_note("nbenv: the path from saving() does not exist yet. For a folder, call its mkdir().")
             raise
         try:
-            listing = refusals.require_finished(new, threads, is_final=bool(mount_point or steps))
+            listing = refusals.require_finished(new, threads, is_final=bool(mount_point or finish))
             refusals.require_content(new)
-            if steps:
-                listing.update(refusals.list_files(steps.finish(new)))
-            commit = _Commit(new, listing, exports, steps)
+            if finish:
+                listing.update(refusals.list_files(finish(new)))
             if mount_point:
-                with drive.in_use(mount_point):
-                    watchdog.run(lambda job: commit.to_drive(target, mount_point, drive, job), mount_point)
+                with store.drive.in_use(mount_point):
+                    watchdog.run(partial(_copy_to_drive, new, target, mount_point, store, swap_in), mount_point)
             else:
-                commit.swap_in(work, target, watchdog.Job())
+                swap_in(work, target, watchdog.Job())
         except (OSError, Refused) as error:
             is_in_use = isinstance(error, Refused) and error.content == "leave alone"
             raise _failure(error, work, target, on_drive=mount_point is not None) from error
@@ -78,49 +85,38 @@ def save(
         if not is_in_use:  # or the writer would fail too. It is removed once this process has ended
             swap.discard(work)
     if mount_point:
-        on_drive(mount_point)
+        store.copy_logs_after_a_save(mount_point)
 
 
-class _Commit:
-    """The last steps of a save, which put what was written in its place."""
-
-    def __init__(
-        self, written: Path, listing: refusals.Listing, exports: Exports, steps: CheckpointSteps | None
-    ) -> None:
-        self._written, self._listing, self._exports, self._steps = written, listing, exports, steps
-
-    def swap_in(self, work: Path, target: Path, job: watchdog.Job) -> None:
-        new = work / "new" / target.name
-        swap.make_durable(new)
-        refusals.require_unchanged(self._written, self._listing)
-        job.check()  # a save that was given up on must not land on top of a later one
-        if self._steps:
-            self._steps.make_way(target)
-        refusals.require_like_for_like(new, target)
-        swap.put_in_place(work, target, self._exports.model_folders())
-
-    def to_drive(self, target: Path, mount_point: Path, drive: Drive, job: watchdog.Job) -> None:
-        content = [path for path, _ in refusals.plain_content(self._written)]
-        if reason := why_not_replaceable(target, mount_point, drive, self._exports, touch_drive=True) or why_not_shown(
-            mount_point, target
-        ):
-            raise Refused(reason)
-        watchdog.make_below(mount_point, target.parent)
-        if target.is_symlink():
-            target = Path(os.path.realpath(target))
-        swap.recover_and_clean(target.parent)
-        work = swap.make_work_folder(target.parent)
-        try:
-            for path in content:  # not copytree, which fails where Drive refuses to set permissions
-                job.check()
-                twin = work / "new" / target.name / path.relative_to(self._written)
-                if path.is_dir():
-                    twin.mkdir()
-                else:
-                    shutil.copyfile(path, twin)
-            self.swap_in(work, target, job)
-        finally:
-            swap.discard(work)
+def _copy_to_drive(
+    written: Path,
+    target: Path,
+    mount_point: Path,
+    store: Store,
+    swap_in: Callable[[Path, Path, watchdog.Job], None],
+    job: watchdog.Job,
+) -> None:
+    """Copies what was written on local disk into a work folder on Drive, and swaps it in there."""
+    content = [path for path, _ in refusals.plain_content(written)]
+    reason = why_not_replaceable(target, mount_point, store.drive, store.exports, touch_drive=True)
+    if reason := reason or why_not_shown(mount_point, target):
+        raise Refused(reason)
+    watchdog.make_below(mount_point, target.parent)
+    if target.is_symlink():
+        target = Path(os.path.realpath(target))
+    swap.recover_and_clean(target.parent)
+    work = swap.make_work_folder(target.parent)
+    try:
+        for path in content:  # not copytree, which fails where Drive refuses to set permissions
+            job.check()
+            twin = work / "new" / target.name / path.relative_to(written)
+            if path.is_dir():
+                twin.mkdir()
+            else:
+                shutil.copyfile(path, twin)
+        swap_in(work, target, job)
+    finally:
+        swap.discard(work)
 
 
 def _prepare(target: Path, mount_point: Path | None) -> Path:
@@ -175,3 +171,22 @@ def _why_not_replaceable_soon(target: Path, mount_point: Path | None, drive: Dri
             lambda: why_not_replaceable(target, mount_point, drive, exports, touch_drive=mount_point is not None),
         )
     return why_not_replaceable(target, mount_point, drive, exports, touch_drive=False)
+
+
+class NeedsWith(AbstractContextManager[Path]):
+    """Tells someone who has forgotten the `with` that nothing is being saved."""
+
+    def __init__(self, steps: AbstractContextManager[Path], name: str, usage: str) -> None:
+        self._steps, self._name, self._usage = steps, name, f"Use it as {usage}."
+
+    def __enter__(self) -> Path:
+        return self._steps.__enter__()
+
+    def __exit__(self, *outcome: Any) -> bool | None:
+        return self._steps.__exit__(*outcome)
+
+    def __fspath__(self) -> NoReturn:
+        raise TypeError(f"{self._name} is not a path. {self._usage}")
+
+    def __repr__(self) -> str:
+        return f"<{self._name} saves nothing by itself. {self._usage}>"

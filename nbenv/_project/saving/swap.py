@@ -15,6 +15,7 @@ from __future__ import annotations
 import errno
 import os
 import shutil
+import socket
 import stat
 import sys
 import time
@@ -282,8 +283,6 @@ def _is_running(pid: int) -> bool:
 @cache
 def _machine() -> str:
     """Identifies this machine. Only processes that see the same pids get the same answer."""
-    import socket
-
     system = System()
     identity = (
         socket.gethostname(),

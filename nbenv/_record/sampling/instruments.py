@@ -16,8 +16,7 @@ from nbenv._base.threads import PROBE_SECONDS, Deadline, gather
 from nbenv._machine.hardware import cpu, ram, rapl, vendors
 from nbenv._machine.hardware import disk as disks
 from nbenv._machine.hardware.process_tree import ProcessTree
-from nbenv._machine.hardware.readings import Chip, Limits, SensorContext
-from nbenv._machine.hardware.sensor import Sensor
+from nbenv._machine.hardware.sensor import Chip, Limits, Sensor, SensorContext
 from nbenv._machine.mounts import read_mounts
 from nbenv._machine.report_records import Accelerator
 from nbenv._project.survey import measure

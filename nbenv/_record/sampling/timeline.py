@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from nbenv._machine.hardware.readings import Chip
+from nbenv._machine.hardware.sensor import Chip
 
 POINTS = 360
 # A point has a `time`, and these. With several GPUs they are of the busiest and of the fullest.

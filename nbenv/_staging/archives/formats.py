@@ -10,11 +10,11 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from nbenv._base.system import explain
+from nbenv._base.errors import explain
 from nbenv._base.threads import Cancelled
-from nbenv._staging.archives.archive import Archive
 from nbenv._staging.archives.programs import REPACK, unpack_7z, unpack_rar
 from nbenv._staging.archives.tars import unpack_tar, unpack_zstd_tar
+from nbenv._staging.archives.unpacker import Archive
 from nbenv._staging.archives.zips import unpack_split_zip, unpack_zip
 from nbenv._staging.limits import Damaged, Unusable
 from nbenv._staging.retrying_reads import RetryingFile

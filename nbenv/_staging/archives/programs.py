@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO
 
-from nbenv._staging.archives.archive import Archive, Member, pieces, unpack_indexed
+from nbenv._staging.archives.unpacker import Archive, Member, pieces, unpack_indexed
 from nbenv._staging.limits import Damaged, Encrypted, Unusable, require_within_limit
 
 REPACK = "pack it as one .zip or .tar.gz"

@@ -10,12 +10,11 @@ import tarfile
 from collections.abc import Iterator
 from typing import IO, Any, Literal
 
+from nbenv._base.errors import explain
 from nbenv._base.modules import is_regular
-from nbenv._base.system import explain
 from nbenv._project.drive.watchdog import Job
 from nbenv._staging.archives import programs
-from nbenv._staging.archives.archive import Archive
-from nbenv._staging.archives.unpacker import Unpacker
+from nbenv._staging.archives.unpacker import Archive, Unpacker
 from nbenv._staging.limits import Damaged, FreeSpace, Unusable
 from nbenv._staging.retrying_reads import CHUNK
 from nbenv._staging.stage_progress import Step

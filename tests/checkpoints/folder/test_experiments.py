@@ -12,10 +12,9 @@ from pathlib import Path
 import pytest
 
 import nbenv
+from nbenv._checkpoints.folder import experiments, model_survey
 from nbenv._checkpoints.folder import manifest as stored
 from nbenv._commands import cli
-from nbenv._project import store
-from nbenv._ui import experiment_table
 from tests.checkpoints.test_checkpoints import names, save_steps, trainers
 
 pytestmark = pytest.mark.filterwarnings("error:nbenv")
@@ -134,8 +133,8 @@ def test_a_folder_that_hangs_holds_up_neither_the_table_nor_the_panel(env, monke
     monkeypatch.setattr(
         stored, "examine", lambda step, path: (path.parent.name == "z" and stuck.wait(), examine(step, path))[1]
     )
-    monkeypatch.setattr(experiment_table, "_SECONDS", 1)
-    monkeypatch.setattr(store, "_CHECKPOINT_SECONDS", 1)
+    monkeypatch.setattr(experiments, "_SECONDS", 1)
+    monkeypatch.setattr(model_survey, "_CHECKPOINT_SECONDS", 1)
     with pytest.warns(UserWarning, match="slow to read"):
         assert [each.folder.name for each in env.experiments()] == ["a"]
     assert "Ready" in str(nbenv.setup("p", show=False))

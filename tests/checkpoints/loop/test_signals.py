@@ -216,7 +216,7 @@ def test_trainers_callback(machine):
 def test_without_room_in_ram_the_loop_waits_for_its_save(env, torch, monkeypatch, said):
     def written_by_the_next_pass(free, folder):
         monkeypatch.setattr("nbenv._machine.hardware.ram.free_ram", lambda system: free)
-        monkeypatch.setattr("nbenv._project.store.Store.save_in_background", lambda store, write: None)
+        monkeypatch.setattr("nbenv._checkpoints.registry.Registry.save_in_background", lambda registry, write: None)
         checkpoints = env.checkpoints({"weights": torch.ones(1 << 20)}, folder=folder)
         return [checkpoints.latest() is not None for _ in checkpoints.loop(range(2), every=0)][1]
 

@@ -1,24 +1,29 @@
-"""Whether a package was installed or replaced after this process had loaded it, or had looked for it.
+"""What the installed files tell of a package: whether it changed after it was loaded, and which names it defines.
 
 An install is dated by its metadata's folder. The files themselves may be older: uv links them from its cache.
 """
 
 from __future__ import annotations
 
+import os
+import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from itertools import chain, takewhile
+from pathlib import Path
 from types import CodeType, FunctionType
 
 from nbenv._base.modules import file_of, namespace_of
+from nbenv._base.system import System
 from nbenv._base.threads import Deadline
-from nbenv._doctor.hints import package_sources
 from nbenv._machine.software import conflicts
 from nbenv._machine.software.distributions import Distribution, Installed, changed_at, may_provide
 
 _COMPARING_SECONDS = 0.05
 _START_UP_SECONDS = 0.1  # the start of a process is known only roughly, and it installs nothing that soon
+_LARGEST_FILE = 1 << 21
+_SEARCH_SECONDS = 0.1
 
 
 def old_copy_of(
@@ -34,7 +39,7 @@ def old_copy_of(
     if stale := next(filter(None, (conflicts.stale_version(top, package, installed) for top in tops)), None):
         return stale.loaded
     own = [module for module in dict.fromkeys(modules) if installed.owner_of(file_of(module)) is package]
-    if gained and gained[0] in own and package_sources.defines(file_of(gained[0]), gained[1], at_top_level=True):
+    if gained and gained[0] in own and defines(file_of(gained[0]), gained[1], at_top_level=True):
         return "an older copy"
     if any(package.is_at(namespace_of(sys.modules[top]).get("__version__")) for top in tops):
         return None
@@ -92,3 +97,41 @@ def _with_inner(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _with_inner(constant)
+
+
+def _read_source(file: str | None) -> str:
+    return (System().read(file, _LARGEST_FILE) if file and file.endswith(".py") else None) or ""
+
+
+def defines(file: str | None, name: str, *, at_top_level: bool = False) -> bool:
+    """Whether a file defines, assigns or imports a name."""
+    source, indent = _read_source(file), "" if at_top_level else r"(?:[ \t]*|.*\bself\.)"
+    binding = rf"(?:async def|def|class) {name}\b|{name} *(?::[^=\n]*)?=(?!=)|{_import_of(name)}"
+    return name.isidentifier() and name in source and bool(re.search(rf"(?m)^{indent}(?:{binding})", source))
+
+
+def imported_from(file: str, name: str) -> str | None:
+    """The top-level module that a file imports a name from."""
+    found = re.search(rf"(?m)^[ \t]*{_import_of(name)}", _read_source(file)) if name.isidentifier() else None
+    return found and found[0].split()[1].partition(".")[0]
+
+
+def has_anywhere(module: str, name: str) -> bool:
+    """Whether a module's file has a word, or a file below it defines it, as far as a moment's search shows."""
+    file, deadline = file_of(module), Deadline(_SEARCH_SECONDS)
+    if file is None or re.search(rf"\b{re.escape(name)}\b", _read_source(file)):
+        return file is not None
+    below = os.walk(os.path.dirname(file)) if Path(file).stem == "__init__" else ()
+    for folder, folders, files in below:
+        if name in folders or f"{name}.py" in files:
+            return True
+        folders.sort(key=lambda each: not name.lower().startswith(each.replace("_", "")))  # the likeliest first
+        if any(defines(os.path.join(folder, each), name) for each in files):
+            return True
+        if not deadline.remaining:
+            break
+    return False
+
+
+def _import_of(name: str) -> str:
+    return rf"(?:from [\w.]+ import (?:\([^)]*|[^\n#(]*)|import (?:[\w.]+ as )?)\b{name}\b(?! as (?!{name}\b))"

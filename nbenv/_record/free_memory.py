@@ -8,15 +8,19 @@ import traceback
 from collections.abc import Mapping
 
 from nbenv._base.log import failing_alone
+from nbenv._base.output import write
 from nbenv._base.words import MIB, listing, size
 from nbenv._machine.devices import framework_memory, started_frameworks
+from nbenv._machine.hosts.frontends import current_shell
 from nbenv._record.process_usage import Meter
 
 _NAMED = 5
 
 
-def free_memory(variables: Mapping[str, object], notes: started_frameworks.Notes) -> str:
-    """Frees what can be freed, and returns what to tell the user."""
+def free_memory(notes: started_frameworks.Notes) -> None:
+    """Frees what can be freed, and tells the user how much that was, and which variables are the largest."""
+    shell = current_shell()
+    variables = shell.user_ns if shell else vars(sys.modules["__main__"])
     ram, held = Meter().read(ask_children=False).ram or 0, framework_memory.held_on_accelerators(notes)
     _release_last_error()
     gc.collect()
@@ -26,7 +30,7 @@ def free_memory(variables: Mapping[str, object], notes: started_frameworks.Notes
         freed.insert(
             0, f"{size(max(0, held - (framework_memory.held_on_accelerators(notes) or 0)))} of accelerator memory"
         )
-    return f"Freed {listing(freed)}. {_heaviest(variables)}"
+    write(f"Freed {listing(freed)}. {_heaviest(variables)}", sys.stdout)
 
 
 def _release_last_error() -> None:

@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from nbenv._base import escape
+from nbenv._base.errors import NbenvError
+from nbenv._base.output import frame, message_html
 from nbenv._base.words import duration
 from nbenv._doctor.checks.run_checks import environment
-from nbenv._machine.facts import Facts
-from nbenv._machine.last_run import Ending
+from nbenv._machine.facts import Ending, Facts
+from nbenv._project.drive import watchdog
 from nbenv._record import changes, endings, journal
-from nbenv._record.cells_and_runs import Cell, Change, RunFields, run_fields
+from nbenv._record.cells_and_runs import Cell, Change, RunFields, cell_of, run_fields
+from nbenv._record.run_record import journal_folders
 from nbenv._record.run_writer import host_image
-from nbenv._ui import escape, html_page, tables, timeline_chart
+from nbenv._session import Project, Session
+from nbenv._ui import tables, timeline_chart
+
+T = TypeVar("T")
 
 
 class Cells(tables.Table[Cell]):
@@ -43,9 +51,9 @@ class Run(RunFields):
         return f"{heading}\n\n{Cells(self.cells)}" if self.cells else heading
 
     def _repr_html_(self) -> str:
-        heading = f"<div><b>{escape.html(self._title())}</b></div><div>{html_page.message_html(self.explanation)}</div>"
+        heading = f"<div><b>{escape.html(self._title())}</b></div><div>{message_html(self.explanation)}</div>"
         if not self.cells:
-            return html_page.frame(heading)
+            return frame(heading)
         start = self.started.timestamp()
         points = [{name: value for name, value in row.items() if value is not None} for row in self.readings]
         chart = timeline_chart.Chart(
@@ -57,7 +65,7 @@ class Run(RunFields):
             ram_limit=self.ram_limit,
             gpu_memory_limit=self.gpu_memory_limit,
         )
-        return html_page.frame(heading + timeline_chart.chart_html(chart, as_image=True))
+        return frame(heading + timeline_chart.chart_html(chart, as_image=True))
 
     def _title(self) -> str:
         return f"{self.script or 'Run'} of {self.started:%Y-%m-%d %H:%M}, {duration(self.seconds)}"
@@ -75,6 +83,28 @@ class Runs(tables.Table[Run]):
         return tables.runs_layout(self._endings)
 
 
+def list_cells(session: Session) -> Cells:
+    return Cells(map(cell_of, list(session.record.cell_watcher.cells)))
+
+
+def list_runs(session: Session, project: Project) -> Runs:
+    run, vanish = session.record.run, session.platform.lost_when is not None
+    return _read_journals(project, partial(read_runs, machines_vanish=vanish, this_id=run.id if run else None))
+
+
+def list_changes(session: Session, project: Project, since: object) -> Changes:
+    facts, last = session.look(with_folders=False), project.last_run
+    return _read_journals(project, partial(_read_changes, since=since, facts=facts, last_id=last and last.id))
+
+
+def _read_journals(project: Project, read: Callable[[list[Path]], T]) -> T:
+    storage, attached = project.storage, project.attached_journals
+    try:
+        return watchdog.run(lambda job: read([*attached, *journal_folders(storage)]), storage.drive)
+    except OSError as error:
+        raise NbenvError(f"The run record cannot be read. {watchdog.failure_of(error)}") from error
+
+
 def read_runs(folders: Sequence[Path], *, machines_vanish: bool, this_id: str | None = None) -> Runs:
     """Reads the runs in these folders, oldest first but this process's own last. It writes nothing."""
     runs, by_id = [], {}
@@ -87,7 +117,7 @@ def read_runs(folders: Sequence[Path], *, machines_vanish: bool, this_id: str | 
     return Runs(sorted(runs, key=lambda run: run.id == this_id), by_id)
 
 
-def read_changes(folders: Sequence[Path], since: object, facts: Facts, *, last_id: str | None) -> Changes:
+def _read_changes(folders: Sequence[Path], since: object, facts: Facts, *, last_id: str | None) -> Changes:
     runs = journal.find_runs(folders)
     if not isinstance(since, (Run, str, type(None))):
         raise TypeError(f"since must be one of env.runs(), or its id, not {type(since).__name__}.")

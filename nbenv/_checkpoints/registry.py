@@ -1,0 +1,84 @@
+"""What all the checkpoints of one process share. The Session owns it."""
+
+from __future__ import annotations
+
+import atexit
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+from weakref import WeakValueDictionary
+
+from nbenv._base.threads import Background
+from nbenv._machine.devices.started_frameworks import Notes
+from nbenv._machine.hosts.ipython_hooks import Hooks
+from nbenv._project.store import Store
+from nbenv._record.run_record import RunRecord
+
+if TYPE_CHECKING:
+    from nbenv._checkpoints.folder.rotation import Lineage
+    from nbenv._checkpoints.loop.edits import KnownObject
+
+# A pickled or forked object must use the registry of the process that it ends up in, so it keeps this function.
+CurrentRegistry = Callable[[], "Registry"]
+
+
+class OpenLoop(Protocol):
+    """A wrapped loop, or a Trainer with our callback, while it runs."""
+
+    def leave_to_parent(self) -> None: ...
+
+
+class Registry:
+    """The save that is being written, the loops that are running, and the Session's parts that they use."""
+
+    def __init__(self, store: Store, record: RunRecord, hooks: Hooks, framework_notes: Notes) -> None:
+        self.store, self.record, self.hooks, self.framework_notes = store, record, hooks, framework_notes
+        # By folder of checkpoints: the running loop, and the last run's lineage with a weak reference to its owner.
+        self.open_loops: dict[Path, OpenLoop] = {}
+        self.last_lineages: dict[Path, tuple[Lineage, Callable[[], Any]]] = {}
+        # By id: the objects that have been given to `env.checkpoints()`, and the lists and dicts among them.
+        self.known_objects: WeakValueDictionary[int, KnownObject] = WeakValueDictionary()
+        self.container_ids: set[int] = set()
+        self.unattended_blocks = 0  # how many are open, one inside the other
+        self.deleted_on_drive = 0  # bytes of old checkpoints
+        self._said: set[str] = set()
+        self._pending_save: Background[Callable[[], None]] | None = None
+
+    def is_new_topic(self, topic: str) -> bool:
+        """Whether something that is said only once in a process has yet to be said."""
+        is_new = topic not in self._said
+        self._said.add(topic)
+        return is_new
+
+    def save_in_background(self, write: Callable[[], Callable[[], None]]) -> None:
+        """Starts a save, once the last has ended. What `write` returns is called by whoever waits for it."""
+        self.wait_for_saves()
+        self._pending_save = Background(write, "nbenv-save")
+        atexit.register(self.finish_save)
+
+    def wait_for_saves(self) -> None:
+        """Waits for the checkpoint that is being written in the background, if any. Raises its error if it failed."""
+        if save := self._pending_save:
+            save.join()
+            self._pending_save = None
+            atexit.unregister(self.finish_save)
+            save.result()()
+
+    def finish_save(self) -> None:
+        """Waits for a save where no error can be raised. One that failed is printed, and raised by the next wait."""
+        if save := self._pending_save:
+            save.join()
+            try:
+                save.result()
+            except Exception as error:
+                print(f"nbenv: {error}", file=sys.stderr)
+                atexit.unregister(self.finish_save)
+            else:
+                self.wait_for_saves()
+
+    def leave_to_parent(self) -> None:
+        """Has a forked process neither end its parent's loops nor wait for its parent's save."""
+        for loop in self.open_loops.values():
+            loop.leave_to_parent()
+        atexit.unregister(self.finish_save)
