@@ -1,4 +1,7 @@
-"""The public calls: `setup()`, the `Environment` that it returns, and `saving()`. They only delegate."""
+"""The public calls: `setup()`, the `Environment` that it returns, and `saving()`. They only delegate.
+
+A method imports a large feature itself, so that the first cell does not wait for features that it does not use.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +14,6 @@ from typing import TYPE_CHECKING, Any
 
 from nbenv._base.errors import NbenvError
 from nbenv._base.output import write
-from nbenv._checkpoints.folder.experiments import Experiment, list_experiments
-from nbenv._checkpoints.unattended import Unattended
 from nbenv._doctor.device_requests import why_refused
 from nbenv._machine.devices.backends import Started
 from nbenv._machine.devices.launchers import current_rank, is_first
@@ -22,20 +23,18 @@ from nbenv._project.request import (
     Folder,
     read_request,
 )
-from nbenv._project.saving.safe_save import NeedsWith, safe_save
-from nbenv._project.secrets import find_secret
-from nbenv._record.cells_and_runs import Cell, Change
 from nbenv._record.free_memory import free_memory
 from nbenv._session import Project, current_registry, current_session
 from nbenv._ui import text_page
 from nbenv._ui.html_page import page_html
 from nbenv._ui.panel import show_panel
 from nbenv._ui.report import Report, build_page, build_report
-from nbenv._ui.runs import Run, list_cells, list_changes, list_runs
-from nbenv._ui.tables import Experiments
 
 if TYPE_CHECKING:
     from nbenv._checkpoints.checkpoints import Checkpoints
+    from nbenv._checkpoints.folder.experiments import Experiment
+    from nbenv._record.cells_and_runs import Cell, Change
+    from nbenv._ui.runs import Run
 
 
 # What people type, and what they mean by it.
@@ -128,6 +127,8 @@ class Environment:
 
         >>> sources = [cell.source for cell in env.cells()]
         """
+        from nbenv._ui.runs import list_cells
+
         return list_cells(current_session())
 
     def runs(self) -> Sequence[Run]:
@@ -135,6 +136,8 @@ class Environment:
 
         >>> endings = [run.ending for run in env.runs()]
         """
+        from nbenv._ui.runs import list_runs
+
         return list_runs(current_session(), self._project)
 
     def changes(self, since: Run | str | None = None) -> Sequence[Change]:
@@ -142,6 +145,8 @@ class Environment:
 
         >>> changes = env.changes(since=env.runs()[0])
         """
+        from nbenv._ui.runs import list_changes
+
         return list_changes(current_session(), self._project, since)
 
     def free_memory(self) -> None:
@@ -194,6 +199,9 @@ class Environment:
 
         >>> steps = [experiment.step for experiment in env.experiments()]
         """
+        from nbenv._checkpoints.folder.experiments import list_experiments
+        from nbenv._ui.tables import Experiments
+
         return Experiments(list_experiments(self.paths.project / "model", current_registry()))
 
     def stage(
@@ -225,6 +233,8 @@ class Environment:
 
         >>> token = env.secret("HF_TOKEN", default=None)
         """
+        from nbenv._project.secrets import find_secret
+
         session = current_session()
         folders = [self.paths.project, *session.working_directory.users_own()]
         return find_secret(name, default, folders, session.platform, session.silent_vaults)
@@ -259,6 +269,8 @@ class Environment:
         >>> with env.unattended():
         ...     saved = env.checkpoints({"losses": [0.5]}).save(1)
         """
+        from nbenv._checkpoints.unattended import Unattended
+
         return Unattended(self._project.storage, wait, current_session().platform, current_registry)
 
     def restore_output(self) -> None:
@@ -373,6 +385,8 @@ def saving(path: str | os.PathLike[str]) -> AbstractContextManager[Path]:
     >>> with nbenv.saving(env.paths.model / "last.pt") as tmp:
     ...     torch.save({"step": 1}, tmp)
     """
+    from nbenv._project.saving.safe_save import NeedsWith, safe_save
+
     return NeedsWith(
         safe_save(path, current_session().store),
         "nbenv.saving()",

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 from nbenv._base.log import failing_alone
@@ -16,12 +16,10 @@ from nbenv._base.system import System
 from nbenv._base.threads import within
 from nbenv._base.words import Say, listing, size
 from nbenv._checkpoints.folder.model_survey import with_checkpoints
-from nbenv._checkpoints.kaggle_output import Output, bring_in_attached, find_outputs, was_brought_in
 from nbenv._checkpoints.messages import say
 from nbenv._checkpoints.registry import Registry
 from nbenv._doctor.checks.run_checks import died, last_run_news
 from nbenv._doctor.device_requests import start_framework
-from nbenv._doctor.trials import run_trials
 from nbenv._machine.devices import device_variables, started_frameworks
 from nbenv._machine.devices.backends import Started
 from nbenv._machine.facts import (
@@ -46,9 +44,11 @@ from nbenv._project.store import Store
 from nbenv._project.survey import default_caches, measure_again
 from nbenv._project.working_directory import WorkingDirectory
 from nbenv._record.run_record import RunRecord
-from nbenv._record.sampling.instruments import discover
-from nbenv._record.sampling.live_series import LiveSeries
-from nbenv._record.sampling.sampler import Sampler
+
+if TYPE_CHECKING:
+    from nbenv._checkpoints.kaggle_output import Output
+    from nbenv._record.sampling.live_series import LiveSeries
+    from nbenv._record.sampling.sampler import Sampler
 
 _DISK = "the disk"
 
@@ -216,6 +216,8 @@ class Session:
 
     def try_frameworks(self, facts: Facts, progress: Callable[[Sequence[str]], None]) -> Facts:
         """Runs the doctor's trials in child processes, and returns the facts with their outcomes."""
+        from nbenv._doctor.trials import run_trials
+
         for trial in run_trials(facts, current_tpus, progress):
             has_failed_before = any(each.has_failed and each.framework == trial.framework for each in facts.trials)
             if not (trial.skipped and has_failed_before):
@@ -229,6 +231,9 @@ class Session:
                 panel.redraw()
 
     def sampler(self) -> Sampler:
+        from nbenv._record.sampling.instruments import discover
+        from nbenv._record.sampling.sampler import Sampler
+
         with self._sampler_lock:  # the record's thread asks too
             if self._sampler is None:
                 self._sampler = Sampler(
@@ -261,6 +266,8 @@ class Session:
 
     def restore_output(self, project: Project) -> None:
         """Brings in a project's earlier output on Kaggle, and then reads its folders and its runs again."""
+        from nbenv._checkpoints.kaggle_output import bring_in_attached
+
         summary = bring_in_attached(project.storage.paths, self.platform)
         project.attached = ()
         if summary is None:
@@ -293,6 +300,8 @@ class Session:
             self.record.turn_off()
 
     def _look_for_outputs(self, project: Project) -> None:
+        from nbenv._checkpoints.kaggle_output import find_outputs, was_brought_in
+
         def look() -> list[Output]:
             outputs = find_outputs(project.storage.paths, self.platform)
             return [] if any(was_brought_in(output, project.storage.paths) for output in outputs) else outputs

@@ -1,7 +1,5 @@
 """Text stays text. In messages, and only there, a pair of backticks marks a command."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from html import escape
 

@@ -1,7 +1,5 @@
 """Finds modules, and recognises their classes, without importing them or their parents."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Mapping

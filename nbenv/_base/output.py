@@ -4,8 +4,6 @@ Styles are inline and literal, since an untrusted notebook loses <style> and var
 and greys are translucent, so one design reads in light and dark themes.
 """
 
-from __future__ import annotations
-
 import sys
 import warnings
 from types import FrameType

@@ -3,12 +3,10 @@
 Every repeat that can be tried at many places is bounded, since a config may be 1 MiB.
 """
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator
-from functools import cache, lru_cache
+from functools import lru_cache
 
 MASK = "***"
 # The names of the variables that `env.secret()` has exported. Children inherit it, and so mask the same values.
@@ -23,7 +21,6 @@ _SECRET_WORDS = frozenset({"auth", "pass", "pwd", "key"})
 _KINDS_OF_SECRET = frozenset({"api", "access", "private", "secret", "hub", "hf", "ssh"})
 _SIGNATURES = ("sig", "signature")  # secret only in a URL
 
-# The patterns are strings, so that the first cell compiles none of them.
 _TOKEN = (
     r"(?<![\w-])(hf_[A-Za-z0-9]{16,}|A[KS]IA[A-Z0-9]{16}"
     r"|(sk-|gh[pousr]_|github_pat_|glpat-|xox[abp]-|AIza|ya29\.|eyJ|gsk_|KGAT_|wandb_v1_)[\w.-]{16,})"
@@ -90,25 +87,25 @@ def without_exported_secrets(text: str) -> str:
 
 def mask_secrets(text: str) -> str:
     """Masks what `env.secret()` has fetched, well-known kinds of token, and what is named or placed like a secret."""
-    text = _compiled(_TOKEN).sub(MASK, without_exported_secrets(text))
+    text = re.sub(_TOKEN, MASK, without_exported_secrets(text))
     if "://" in text:
         text = re.sub(r"://[^/\s]{1,512}@", f"://{MASK}@", text)
     pieces, done = [], 0
     for lead in sorted(_leads(text), key=re.Match.end):
-        found = _compiled(_VALUE).match(text, lead.end()) if lead.end() >= done else None
+        found = re.compile(_VALUE).match(text, lead.end()) if lead.end() >= done else None
         if found and _is_secret(lead, found):
             pieces += [text[done : lead.end()], MASK]
-            rest = None if found["quoted"] else _compiled(f"{_BARE}+").match(text, found.end())
+            rest = None if found["quoted"] else re.compile(f"{_BARE}+").match(text, found.end())
             done = (rest or found).end()
     return "".join([*pieces, text[done:]])
 
 
 def _leads(text: str) -> Iterator[re.Match[str]]:
     lowered = text.lower()
-    if not _compiled(_HINT).search(lowered):
+    if not re.search(_HINT, lowered):
         return
     for piece, pattern in _LEADS:
-        for lead in _compiled(pattern).finditer(text) if piece in lowered else ():
+        for lead in re.finditer(pattern, text) if piece in lowered else ():
             name = lead.groupdict().get("name")
             is_in_url = text.endswith(("?", "&"), 0, lead.start())
             if name is None or is_secret_name(name) or (is_in_url and name.lower().endswith(_SIGNATURES)):
@@ -119,7 +116,7 @@ def _is_secret(lead: re.Match[str], found: re.Match[str]) -> bool:
     """Tells a secret from code that only mentions one, such as `key=len` or `token = os.environ[...]`."""
     value = found[0][1:] if found["quoted"] and found[0][0].isalpha() else found[0]
     value = value.strip("\\\"'")
-    if _compiled(_PLACEHOLDER).fullmatch(value) or value.lower() in ("bearer", "basic"):
+    if re.fullmatch(_PLACEHOLDER, value) or value.lower() in ("bearer", "basic"):
         return False
     if "sign" not in lead.re.groupindex:
         return True
@@ -127,9 +124,9 @@ def _is_secret(lead: re.Match[str], found: re.Match[str]) -> bool:
     is_shell = lead["sign"] == "=" and not is_argument
     if name.endswith(("Error", "Exception")):
         return False
-    if not found["quoted"] and _compiled(_EXPRESSION).match(value) and (name.islower() or not is_shell):
+    if not found["quoted"] and re.match(_EXPRESSION, value) and (name.islower() or not is_shell):
         return False
-    if is_shell or _compiled(_RANDOM).search(value):
+    if is_shell or re.search(_RANDOM, value):
         return True
     if _is_everyday_name(name):
         return False
@@ -149,8 +146,3 @@ def _is_everyday_name(name: str) -> bool:
 
 def _words(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]{1,64}(?![a-z])|[A-Z]?[a-z]+", name)]
-
-
-@cache
-def _compiled(pattern: str) -> re.Pattern[str]:
-    return re.compile(pattern)

@@ -124,19 +124,6 @@ class System:
         return usage.total, usage.used, usage.free
 
 
-def may_have_children() -> bool:
-    """Whether this process may have a child.
-
-    One system call, where listing them takes a file for each thread. A child's exit status is left alone.
-    """
-    if sys.platform == "linux":
-        try:
-            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        except ChildProcessError:
-            return False
-    return True
-
-
 def parse_fields(text: str, separator: str | None = None) -> dict[str, str]:
     """Parses lines of `key<separator>value`. The first of a repeated key wins."""
     fields: dict[str, str] = {}
@@ -145,12 +132,6 @@ def parse_fields(text: str, separator: str | None = None) -> dict[str, str]:
         if len(parts) == 2:
             fields.setdefault(parts[0].strip(), parts[1].strip())
     return fields
-
-
-def number_after(label: str, text: str | None) -> int | None:
-    """One number from a long table of the kernel's, for what is read at every cell."""
-    words = (text or "").split()
-    return whole_number(words[words.index(label) + 1]) if label in words[:-1] else None
 
 
 def whole_number(text: str | None) -> int | None:

@@ -21,7 +21,6 @@ PROBE_SECONDS = 4.0
 # Healthy calls finish sooner in a row on one thread. After this long, each gets a thread of its own.
 _SHARED_THREAD_SECONDS = 0.03
 _THREAD_NAME = "nbenv-probe"
-_SPARE_SECONDS = 3.0  # longer than the run record's interval
 
 
 class Cancelled(Exception):
@@ -29,15 +28,25 @@ class Cancelled(Exception):
 
 
 class _Worker(threading.Thread):
-    def __init__(self, work: Callable[[], None], name: str) -> None:
+    def __init__(self, work: Callable[[], None], name: str, abandoned: threading.Event) -> None:
         super().__init__(target=work, name=name, daemon=True)
-        self.is_abandoned = False
+        self.abandoned = abandoned
+
+
+def abandonment() -> threading.Event:
+    """Returns the event that is set once nobody waits for this thread's work any more."""
+    thread = threading.current_thread()
+    return thread.abandoned if isinstance(thread, _Worker) else threading.Event()
 
 
 def stop_if_abandoned() -> None:
     """Raises Cancelled if nobody waits for this thread's work any more. Work under a deadline asks before it writes."""
-    thread = threading.current_thread()
-    if isinstance(thread, _Worker) and thread.is_abandoned:
+    if abandonment().is_set():
+        raise Cancelled
+
+
+def sleep_unless_abandoned(seconds: float) -> None:
+    if abandonment().wait(seconds):
         raise Cancelled
 
 
@@ -54,40 +63,7 @@ class Deadline:
         return Deadline(self.remaining - 0.15)
 
 
-class SpareThread:
-    """A thread that waits a little for more work, since starting one costs a good part of a round of readings."""
-
-    def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._is_waiting = False
-        self._next: Callable[[], None] | None = None
-
-    def start(self, work: Callable[[], None]) -> None:
-        """Runs work on the waiting thread, or else on a new one. It never queues behind work that may be stuck."""
-        with self._changed:
-            if self._is_waiting and self._next is None:
-                self._next = work
-                self._changed.notify()
-                return
-        try:
-            threading.Thread(target=self._serve, args=(work,), name=_THREAD_NAME, daemon=True).start()
-        except RuntimeError:  # no threads to be had
-            work()
-
-    def _serve(self, work: Callable[[], None] | None) -> None:
-        while work:
-            work()
-            with self._changed:
-                if self._is_waiting:  # one is enough
-                    return
-                self._is_waiting = True
-                self._changed.wait(_SPARE_SECONDS)
-                work, self._next, self._is_waiting = self._next, None, False
-
-
-def gather(
-    calls: Mapping[K, Callable[[], T]], deadline: Deadline, spare: SpareThread | None = None
-) -> tuple[dict[K, T], dict[K, BaseException]]:
+def gather(calls: Mapping[K, Callable[[], T]], deadline: Deadline) -> tuple[dict[K, T], dict[K, BaseException]]:
     """Runs calls side by side. Returns their results and their errors, with TimeoutError for those still running."""
     waiting = deque(calls.items())
     outcomes: dict[K, tuple[bool, Any]] = {}
@@ -107,8 +83,7 @@ def gather(
                 finished.set()
 
     if calls:
-        start = spare.start if spare else _start
-        start(work)
+        _start(work)
         if not finished.wait(min(_SHARED_THREAD_SECONDS, deadline.remaining)):
             for _ in range(len(waiting)):
                 _start(work)
@@ -163,7 +138,7 @@ class Background(Generic[T]):
 
     def abandon(self) -> None:
         """Has the call end at its next `stop_if_abandoned()`."""
-        self._worker.is_abandoned = True
+        self._worker.abandoned.set()
 
     def result(self) -> T:
         """Returns what the finished call returned, or raises its error."""
@@ -180,7 +155,7 @@ class Background(Generic[T]):
 
 
 def _start(work: Callable[[], None], name: str = _THREAD_NAME) -> _Worker:
-    worker = _Worker(work, name)
+    worker = _Worker(work, name, threading.Event())
     try:
         worker.start()
     except RuntimeError:  # no threads to be had: Pyodide, or a process limit
@@ -203,7 +178,7 @@ def in_parallel(work: Callable[[T], Iterable[T]], first: list[T], threads: int) 
     def add_a_worker() -> None:
         nonlocal workers, threads
         try:
-            threading.Thread(target=worker, name="nbenv-files", daemon=True).start()
+            _Worker(worker, "nbenv-files", abandonment()).start()
             workers += 1
         except RuntimeError:  # a limit on processes or on memory
             threads = workers

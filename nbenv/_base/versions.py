@@ -1,8 +1,5 @@
 """Version numbers, including the ones that vendors make up."""
 
-from __future__ import annotations
-
-import operator
 import re
 
 from packaging.specifiers import SpecifierSet
@@ -21,28 +18,9 @@ def dotted(numbers: tuple[int, ...]) -> str:
 
 def satisfies(version: str, specifier: str) -> bool | None:
     """Whether an installed version meets a specifier such as `>=2.4,<3`. None if either cannot be read."""
-    if _is_within_bounds(version, specifier):
-        return True
     for spelling in (version, dotted(release(version))):
         try:
             return SpecifierSet(specifier).contains(Version(spelling), prereleases=True)
         except ValueError:
             continue
     return None
-
-
-def _is_within_bounds(version: str, specifier: str) -> bool:
-    """Whether a final release meets plain bounds, as in a sound install. Anything else is for `packaging.specifiers`.
-
-    Importing that would add about a twentieth to the first cell.
-    """
-    comparisons = {">=": operator.ge, "<=": operator.le, "<": operator.lt, "==": operator.eq}
-    try:
-        found = Version(version)
-        for clause in specifier.split(","):
-            bound = clause.lstrip("<>=")
-            if "+" in bound or not comparisons[clause.removesuffix(bound)](found, Version(bound)):
-                return False
-    except (KeyError, ValueError):
-        return False
-    return not found.is_prerelease

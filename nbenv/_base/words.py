@@ -1,7 +1,5 @@
 """Wording shared by messages and views."""
 
-from __future__ import annotations
-
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable

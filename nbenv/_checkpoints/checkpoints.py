@@ -1,7 +1,5 @@
 """What `env.checkpoints()` returns."""
 
-from __future__ import annotations
-
 import operator
 import os
 from collections.abc import Iterable, Mapping

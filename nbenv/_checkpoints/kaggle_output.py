@@ -1,7 +1,5 @@
 """A project's earlier output, which Kaggle attaches as a read-only input: finds it, and copies what resuming needs."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import tempfile

@@ -1,7 +1,5 @@
 """How checkpoints, loops and unattended blocks speak to the user."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The ranks of a torch.distributed run. They talk through its key-value store, which needs no device."""
 
-from __future__ import annotations
-
 import json
 import os
 import sys

@@ -1,7 +1,5 @@
 """Saves and restores the objects of one run. `Checkpoints` and its loops both work through this."""
 
-from __future__ import annotations
-
 import json
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping

@@ -1,7 +1,5 @@
 """The line that says where a run resumes, or that it starts afresh."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """`env.unattended()`: when a block ends, makes its work safe and gives a Colab runtime back."""
 
-from __future__ import annotations
-
 import importlib
 import math
 import numbers

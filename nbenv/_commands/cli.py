@@ -1,7 +1,5 @@
 """The `nbenv` command."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import sys

@@ -1,7 +1,5 @@
 """The one parser behind the `nbenv` command and the `%nbenv` magic."""
 
-from __future__ import annotations
-
 import argparse
 import json
 from collections.abc import Sequence

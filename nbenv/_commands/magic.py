@@ -1,7 +1,5 @@
 """`%load_ext nbenv` and `%nbenv`."""
 
-from __future__ import annotations
-
 import argparse
 import ast
 import keyword

@@ -1,7 +1,5 @@
 """Fixes, worded for the host that the user is on."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Meets a request for an accelerator or a framework, or says why it cannot be met."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Callable

@@ -18,7 +18,6 @@ from nbenv._doctor.checks import (
     python_checks,
     run_checks,
     storage_checks,
-    tensorflow_checks,
     tpu_checks,
 )
 from nbenv._doctor.finding import WORST_FIRST, Check, Finding, chosen_frameworks, family
@@ -37,7 +36,6 @@ _FILES = (
     tpu_checks,
     pin_checks,
     addon_checks,
-    tensorflow_checks,
     accelerate_checks,
 )
 CHECKS: tuple[Check, ...] = tuple(check for file in _FILES for check in file.CHECKS)

@@ -1,7 +1,5 @@
 """Gathers what is known of a failure: the framework's own lines, and the clues on the disk."""
 
-from __future__ import annotations
-
 import base64
 import csv
 import hashlib
@@ -18,8 +16,8 @@ from nbenv._base.system import whole_number
 from nbenv._base.threads import Deadline, gather
 from nbenv._machine.devices import device_variables
 from nbenv._machine.facts import Clues, Damage, Lack, Override, Trial
+from nbenv._machine.software.builds import distribution_name
 from nbenv._machine.software.distributions import Distribution, Installed, normalise, read_installed
-from nbenv._machine.software.framework_builds import distribution_name
 from nbenv._machine.software.requirements import requirements_of
 
 _CLUE_SECONDS = 20.0

@@ -3,8 +3,6 @@
 A row applies when its signature is in what the framework said, and its evidence is on this machine.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The pip commands that replace a framework, and leave alone what it shares with other packages."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 

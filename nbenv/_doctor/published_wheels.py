@@ -3,8 +3,6 @@
 From PyTorch's build scripts and torch/cuda/__init__.py, AMD's RELEASES.md, JAX's installation guide and MLX's.
 """
 
-from __future__ import annotations
-
 import re
 
 from nbenv._base.versions import release

@@ -1,7 +1,5 @@
 """The child's half of a trial: start one framework, train with it, import its companions, and write down each step."""
 
-from __future__ import annotations
-
 import importlib
 import json
 import os

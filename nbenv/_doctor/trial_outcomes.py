@@ -1,7 +1,5 @@
 """What the doctor found. A failure is given a cause only on evidence, and is otherwise quoted."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Sequence
 from itertools import takewhile

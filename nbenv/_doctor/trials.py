@@ -1,7 +1,5 @@
 """The doctor: tries each framework in a child process, where a crash or a hang costs nothing."""
 
-from __future__ import annotations
-
 import json
 import os
 import signal

@@ -1,7 +1,5 @@
 """The frameworks that nbenv knows, and which of them `env.device` belongs to."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from typing import NamedTuple
 

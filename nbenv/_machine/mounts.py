@@ -54,11 +54,11 @@ def unescape(field: str) -> str:
 
 
 def _ask_psutil() -> list[Mount]:
-    try:
-        import psutil
+    import psutil
 
+    try:
         partitions = psutil.disk_partitions(all=True)
-    except (ImportError, OSError):
+    except OSError:
         return []
     # Windows marks a mapped network drive in its options, not in its type.
     return [Mount(str(Path(p.mountpoint)), "smb" if "remote" in p.opts else p.fstype) for p in partitions]

@@ -1,7 +1,5 @@
 """Runs every probe, under one deadline."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence

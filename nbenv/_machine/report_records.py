@@ -1,16 +1,16 @@
 """The public records that a report is made of. Sizes are bytes, and unknown is None."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from nbenv._base.frozen import Frozen
-
 Severity = Literal["error", "warning", "info"]
 
 
-class Problem(Frozen):
+@dataclass(frozen=True, kw_only=True)
+class Problem:
     """Something that is wrong or about to go wrong, and one way to fix it.
 
     >>> fixes = [problem.fix for problem in env.problems]
@@ -22,7 +22,8 @@ class Problem(Frozen):
     fix: str
 
 
-class Paths(Frozen):
+@dataclass(frozen=True, kw_only=True)
+class Paths:
     """A project's folders, all absolute. `persistent` says whether `project` outlives this runtime.
 
     >>> env.paths.model.is_dir()
@@ -38,7 +39,8 @@ class Paths(Frozen):
     persistent: bool | None
 
 
-class Host(Frozen):
+@dataclass(frozen=True, kw_only=True)
+class Host:
     """Where this process runs (`platform`), and what shows its output (`frontend`).
 
     >>> python = env.report.host.python
@@ -56,7 +58,8 @@ class Host(Frozen):
     container: bool | None
 
 
-class Cpu(Frozen):
+@dataclass(frozen=True, kw_only=True)
+class Cpu:
     """Logical cores: the machine's, and those left by affinity, cgroups and SLURM.
 
     >>> workers = env.report.cpu.usable_cores
@@ -67,7 +70,8 @@ class Cpu(Frozen):
     usable_cores: int | None = None
 
 
-class Memory(Frozen):
+@dataclass(frozen=True, kw_only=True)
+class Memory:
     """RAM: the machine's, the limit for this process, and what is in use within that limit.
 
     >>> limit = env.report.memory.usable
@@ -79,7 +83,8 @@ class Memory(Frozen):
     shm: int | None = None
 
 
-class Disk(Frozen):
+@dataclass(frozen=True, kw_only=True)
+class Disk:
     """The file system that holds `path`. What it reserves for itself is neither used nor free.
 
     >>> free = [disk.free for disk in env.report.disks]
@@ -91,7 +96,8 @@ class Disk(Frozen):
     free: int
 
 
-class Partition(Frozen):
+@dataclass(frozen=True, kw_only=True)
+class Partition:
     """A MIG instance of an NVIDIA GPU.
 
     >>> names = [part.name for chip in env.report.accelerators for part in chip.partitions]
@@ -103,7 +109,8 @@ class Partition(Frozen):
     visible: bool | None
 
 
-class Accelerator(Frozen):
+@dataclass(frozen=True, kw_only=True)
+class Accelerator:
     """One chip. `visible` says whether a framework started now would be allowed to use it.
 
     >>> names = [chip.name for chip in env.report.accelerators if chip.visible]
@@ -128,7 +135,8 @@ class Accelerator(Frozen):
     hosts: int | None = None  # the machines in a TPU slice
 
 
-class EnergyMeter(Frozen):
+@dataclass(frozen=True, kw_only=True)
+class EnergyMeter:
     """A source of power or energy readings. One that is absent is not listed; one that is forbidden is.
 
     >>> names = [meter.name for meter in env.report.energy if meter.readable]
@@ -142,7 +150,8 @@ class EnergyMeter(Frozen):
     note: str | None = None
 
 
-class Framework(Frozen):
+@dataclass(frozen=True, kw_only=True)
+class Framework:
     """An installed framework or vendor plugin. `backend` and `devices` are None until it has been started.
 
     >>> builds = {framework.name: framework.build for framework in env.report.frameworks}
@@ -155,7 +164,8 @@ class Framework(Frozen):
     devices: tuple[str, ...] | None = None
 
 
-class AccelerateConfig(Frozen):
+@dataclass(frozen=True, kw_only=True)
+class AccelerateConfig:
     """Hugging Face accelerate's command and its configuration, with secrets masked.
 
     >>> settings = env.report.accelerate.config or {}
@@ -166,7 +176,8 @@ class AccelerateConfig(Frozen):
     config: Mapping[str, Any] | None = None
 
 
-class ReportFields(Frozen):
+@dataclass(frozen=True, kw_only=True)
+class ReportFields:
     """The fields of a report. `nbenv.Report` adds the views."""
 
     schema: int = 1

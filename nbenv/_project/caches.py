@@ -1,6 +1,7 @@
 """Where the libraries keep their downloads, and how `setup(cache=...)` moves them."""
 
 import json
+import math
 import os
 import sys
 import time
@@ -15,7 +16,6 @@ from nbenv._machine.report_records import Paths
 from nbenv._machine.software.distributions import read_installed
 
 _RECORD = "_NBENV_CACHES"  # the values that nbenv gave, here or in a parent process. Any other is the user's
-_WEIGH_SECONDS = 1.0
 JAX_CACHE = "JAX_COMPILATION_CACHE_DIR"
 
 
@@ -90,9 +90,9 @@ def installed_caches() -> Iterator[tuple[Library, Path]]:
             yield library, Path(os.path.expanduser(folder)).absolute()
 
 
-def weigh(folder: Path) -> int:
-    """Counts a folder's bytes, as far as they can be counted in a second."""
-    total, deadline = 0, time.monotonic() + _WEIGH_SECONDS
+def weigh(folder: Path, seconds: float = math.inf) -> int:
+    """Counts a folder's bytes, as far as they can be counted in so many seconds."""
+    total, deadline = 0, time.monotonic() + seconds
     for parent, _, names in os.walk(folder):
         for name in names:
             with suppress(OSError):

@@ -1,7 +1,5 @@
 """What is in the way of new content is kept beside it, as `<name>.earlier-<n>`."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 

@@ -26,15 +26,12 @@ class Parent(NamedTuple):
     temporary: bool
     drive_declined: bool
     folders: dict[str, Path]
-    is_this_process: bool = False  # the notebook whose `%run` is running a script
 
 
 def as_parent(storage: ProjectStorage) -> Parent:
     folders = {role: getattr(storage.paths, role) for role in VARIABLES}
     root_variable = os.environ.get("NBENV_ROOT", "")
-    return Parent(
-        storage.name, storage.paths.root, root_variable, storage.temporary, storage.drive_declined, folders, True
-    )
+    return Parent(storage.name, storage.paths.root, root_variable, storage.temporary, storage.drive_declined, folders)
 
 
 class Exports:

@@ -1,7 +1,5 @@
 """Makes folders, and finds local room for disposable ones."""
 
-from __future__ import annotations
-
 import os
 import stat
 import zlib

@@ -42,12 +42,6 @@ class Placement:
     def make(self, parent: Parent | None) -> ProjectStorage:
         request = self.request
         inherited = self._inherit(parent) if parent else None
-        hints: tuple[str, ...] = ()
-        if parent and parent.is_this_process and inherited and (used := self._used_before(inherited)):
-            inherited, hints = (
-                None,
-                (f"This script keeps to {used}, which holds files, and not to the notebook's folders.",),
-            )
         layout = wanted = inherited or self._on_drive() or self._off_drive()
         try:
             storage = self._make(layout)
@@ -66,29 +60,8 @@ class Placement:
             blocked_folders=self._visibly_blocked(wanted) if layout is not wanted else None,
             spare_root=self._spare_root(wanted.root) if self.blocked else None,
             inherited=inherited is not None,
-            hints=(*layout.hints, *hints),
+            hints=layout.hints,
         )
-
-    def _used_before(self, inherited: Layout) -> Path | None:
-        """Finds a folder with files that this script's own arguments lead to.
-
-        In 0.1, a script under `%run` went by its own arguments. What it saved then must still be found.
-        """
-        request, mount_point = self.request, self.drive.mounted_at()
-        if request.root is None and self.platform.is_colab and request.drive is not False and mount_point:
-            folders = self._folders(mount_point / "MyDrive" / DRIVE_ROOT, request.name or UNNAMED)
-        else:
-            folders = self._folders(request.root or Path(self.platform.default_root or Path.cwd()), request.name)
-        notebooks = set(inherited.folders.values())
-
-        def first_with_files() -> Path | None:
-            is_same_project = folders["project"] == inherited.folders["project"]
-            roles = ("model",) if is_same_project else ("model", "data", "logs")
-            return next((folders[role] for role in roles if _holds_files(folders[role], notebooks)), None)
-
-        with suppress(TimeoutError):
-            return within(Drive.ANSWER_SECONDS, first_with_files)
-        return None
 
     def _visibly_blocked(self, layout: Layout) -> dict[str, Path] | None:
         with suppress(OSError):
@@ -259,15 +232,6 @@ def likely_folders(project: str | None, platform: Platform, drive: Drive) -> lis
     if _is_named_working_directory(Path.cwd(), PurePosixPath(project)):
         folders.append(Path.cwd())
     return list(dict.fromkeys(folders))
-
-
-def _holds_files(folder: Path, apart_from: set[Path]) -> bool:
-    for parent, subfolders, names in os.walk(folder):
-        if Path(parent) in apart_from:
-            subfolders.clear()
-        elif any(not name.startswith(".") for name in names):
-            return True
-    return False
 
 
 def _recover_killed_saves(model: Path, system: System) -> None:

@@ -1,7 +1,5 @@
 """Checks the arguments of `setup()`, and other names and paths of the user's, before anything is made or mounted."""
 
-from __future__ import annotations
-
 import os
 import posixpath
 import re

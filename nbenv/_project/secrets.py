@@ -1,7 +1,5 @@
 """`env.secret()`: from the environment, then the host's vault, then a `.env` file."""
 
-from __future__ import annotations
-
 import errno
 import importlib
 import io

@@ -1,7 +1,5 @@
 """Warns of a `!` line that would split a project's path at its space, as "Colab Notebooks" invites."""
 
-from __future__ import annotations
-
 import os
 import re
 import sys

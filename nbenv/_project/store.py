@@ -120,7 +120,7 @@ class Store:
         self.drive.resolve(mount_point)
         try:
             with self.drive.in_use(mount_point):
-                watchdog.run(lambda job: my_drive(mount_point), mount_point)
+                watchdog.run(lambda: my_drive(mount_point), mount_point)
         except OSError as error:
             raise NbenvError(f"Nothing was flushed. {watchdog.failure_of(error)}") from error
         self._log_copy(storage)  # an unpickled project's own copy is not among the others until it is asked for

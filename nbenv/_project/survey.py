@@ -1,7 +1,5 @@
 """Looks at folders and disks. Writes nothing and mounts nothing."""
 
-from __future__ import annotations
-
 import functools
 import os
 import stat
@@ -68,7 +66,7 @@ def default_caches(platform: Platform, system: System) -> tuple[Cache, ...]:
     for library, folder in installed_caches():
         real = Path(os.path.realpath(folder))
         disk = measure(real, mounts, system)
-        size = weigh(real) if disk and is_nearly_full(disk.free, disk.total) else None
+        size = weigh(real, seconds=1.0) if disk and is_nearly_full(disk.free, disk.total) else None
         found.append(
             Cache(library.name, library.variable, folder, judge(real, platform, mounts, system)[0], size, disk)
         )

@@ -1,7 +1,5 @@
 """`setup(chdir=True)`: the project as the working directory, and as a place to import from."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import sys

@@ -1,7 +1,5 @@
 """What the readings taken during a cell add up to, and what they say about why it was slow."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 
 from nbenv._base.words import MIB, size

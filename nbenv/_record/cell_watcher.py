@@ -1,7 +1,5 @@
 """Measures each cell. The hooks read only what is quick, and a thread samples the cells that last."""
 
-from __future__ import annotations
-
 import re
 import threading
 import time
@@ -54,7 +52,7 @@ class CellWatcher:
         self.cells: deque[Entry] = deque(maxlen=KEPT_CELLS)
         self.saves: deque[Entry] = deque(maxlen=KEPT_SAVES)
         self.running: Entry | None = None
-        self.timeline: Timeline | None = None
+        self.timeline = Timeline()
         self.listener: Listener | None = None
         self._sampler, self._meter = sampler, Meter()
         self._cell: _RunningCell | None = None
@@ -123,7 +121,6 @@ class CellWatcher:
         self._tell("save", entry)
 
     def add_reading(self, point: Point) -> None:
-        self.timeline = self.timeline or Timeline()
         self.timeline.add(point)
         self._tell("reading", point)
 

@@ -1,11 +1,10 @@
 """The public records of the run record, and how they are read from a journal. Sizes are bytes, and unknown is None."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from datetime import datetime
 from typing import Any
 
-from nbenv._base.frozen import Frozen
 from nbenv._base.redaction import without_exported_secrets
 from nbenv._doctor.checks.run_checks import explain_ending, name_run
 from nbenv._machine.facts import Ending
@@ -21,7 +20,8 @@ class AtLeast(int):
     """A figure that may really have been higher. Only the views tell it from any other number."""
 
 
-class Cell(Frozen):
+@dataclass(frozen=True, kw_only=True)
+class Cell:
     """One run of one cell, from `env.cells()`. The figures include the kernel's children.
 
     `status` is "ok", "error" or "interrupted". In an earlier run, the cell that it died in is "died", and one that is
@@ -44,7 +44,8 @@ class Cell(Frozen):
     verdict: str | None = None
 
 
-class Change(Frozen):
+@dataclass(frozen=True, kw_only=True)
+class Change:
     """Something that differs from an earlier run, from `env.changes()`. None means that it was not there.
 
     >>> before = {change.name: change.before for change in env.changes()}
@@ -55,7 +56,8 @@ class Change(Frozen):
     after: str | None
 
 
-class RunFields(Frozen):
+@dataclass(frozen=True, kw_only=True)
+class RunFields:
     """The fields of a run. `nbenv.Run` adds the views."""
 
     id: str

@@ -4,8 +4,6 @@ faulthandler writes from C and then lets the signal take its course, so a proces
 the user has set up, faulthandler or a handler of their own, is left alone.
 """
 
-from __future__ import annotations
-
 import faulthandler
 import os
 import re

@@ -1,7 +1,5 @@
 """A project's earlier runs: how this notebook's or script's last one ended, and which journals can go."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -10,7 +8,6 @@ from typing import NamedTuple
 
 from nbenv._base.log import failing_alone
 from nbenv._base.threads import Deadline, stop_if_abandoned, within
-from nbenv._doctor.hints.missing_hints import PastRun
 from nbenv._machine.facts import DEATHS, Ending, LastRun, Platform
 from nbenv._record import endings, journal
 from nbenv._record.owners import Owner
@@ -113,15 +110,15 @@ def drop_old_runs(folders: Sequence[Path]) -> None:
                     journal.path_of(folder, run_id).unlink(missing_ok=True)
 
 
-def read_past_runs(folders: Sequence[Path], own_ids: Sequence[str]) -> list[PastRun]:
+def read_past_runs(folders: Sequence[Path], own_ids: Sequence[str]) -> list[list[journal.Line]]:
     """Reads the latest runs, the newest first, as far as that can be done in time."""
-    runs: list[PastRun] = []
+    runs: list[list[journal.Line]] = []
 
     def read() -> None:
         paths = [path for run_id, path in journal.find_runs(folders).items() if run_id not in own_ids]
         for path in reversed(paths[-_MOST_PAST_RUNS:]):
             stop_if_abandoned()
-            runs.append(PastRun(journal.read(path)))
+            runs.append(journal.read(path))
 
     with failing_alone("Reading the earlier runs"):
         within(_PAST_RUNS_SECONDS, read)

@@ -1,7 +1,5 @@
 """How a run ended, from its journal and from what this machine can still tell."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """`env.free_memory()`."""
 
-from __future__ import annotations
-
 import gc
 import sys
 import traceback

@@ -4,8 +4,6 @@ A key can have any shape, so this looks for words, file names and numbers instea
 The patterns are strings, so that each is compiled only when it is needed.
 """
 
-from __future__ import annotations
-
 import re
 from functools import lru_cache
 from itertools import pairwise

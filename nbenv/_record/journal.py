@@ -14,8 +14,6 @@ A reader passes over a line that it cannot read, and a kind or a key that it doe
 run if a key that it knows has the wrong type.
 """
 
-from __future__ import annotations
-
 import errno
 import json
 import os

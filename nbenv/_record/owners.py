@@ -1,7 +1,5 @@
 """Whose a run is: which notebook or script, in which SLURM job, and which process on which machine."""
 
-from __future__ import annotations
-
 import os
 import socket
 import sys
@@ -58,9 +56,8 @@ def this_process() -> dict[str, Any]:
 
 def ran_here(header: Mapping[str, Any]) -> bool:
     """Whether a run was on this machine and in this container, since they were last started."""
-    if header["machine"] == _machine():
-        return header.get("init") is None or header["init"] == _birth(1)  # a new container may get an old one's number
-    return sys.platform != "linux" and header["machine"] == _host_name()  # as earlier releases knew a Mac
+    # A new container may get an old one's number, but its first process is another.
+    return bool(header["machine"] == _machine() and (header.get("init") is None or header["init"] == _birth(1)))
 
 
 def ran_in_another_container(header: Mapping[str, Any]) -> bool:
@@ -94,11 +91,11 @@ def _boot() -> str | None:
 def _machine() -> str:
     """Identifies this machine. Processes that see the same pids get the same answer, until it is restarted."""
     boot = _boot()
-    return f"{boot[:8]} {System().readlink('/proc/self/ns/pid')}" if boot else _host_name()
-
-
-def _host_name() -> str:
-    return f"{zlib.crc32(socket.gethostname().encode()):08x}"
+    return (
+        f"{boot[:8]} {System().readlink('/proc/self/ns/pid')}"
+        if boot
+        else f"{zlib.crc32(socket.gethostname().encode()):08x}"
+    )
 
 
 def _birth(pid: int) -> str | None:

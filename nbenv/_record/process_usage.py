@@ -1,12 +1,17 @@
 """What this process and its children have used, read quickly enough for the start and the end of every cell."""
 
+from __future__ import annotations
+
 import os
 import sys
 import time
-from typing import NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
-from nbenv._base.system import System, number_after
-from nbenv._machine.hardware.process_tree import ProcessTree
+from nbenv._base.system import System
+
+if TYPE_CHECKING:
+    from nbenv._machine.hardware.process_tree import ProcessTree
 
 
 class Usage(NamedTuple):
@@ -25,16 +30,21 @@ class Meter:
     """
 
     def __init__(self) -> None:
-        self._process_tree: ProcessTree | None = None
         self._children = ""
         self._childrens_ram, self._childrens_seconds = 0, 0.0
+
+    @cached_property
+    def _process_tree(self) -> ProcessTree:
+        from nbenv._machine.hardware.process_tree import ProcessTree
+
+        return ProcessTree()
 
     def read(self, *, ask_children: bool) -> Usage:
         own, own_peak = _own_memory()
         children = System().read(f"/proc/self/task/{os.getpid()}/children")  # None where it cannot be told
         if (ask_children and children != "") or (children or "") != self._children:
             self._children = children or ""
-            self._childrens_ram = max(0, self._members().memory() - (own or 0)) if children != "" else 0
+            self._childrens_ram = max(0, self._process_tree.memory() - (own or 0)) if children != "" else 0
             self.count_childrens_time()
         ended = os.times()
         of_ended = ended.children_user + ended.children_system
@@ -48,11 +58,9 @@ class Meter:
         After a pause, so that what a child did between two cells is billed to neither.
         """
         has_children = self._children or self._childrens_ram
-        self._childrens_seconds = max(0.0, self._members().cpu_seconds() - sum(os.times()[:4])) if has_children else 0.0
-
-    def _members(self) -> "ProcessTree":
-        self._process_tree = self._process_tree or ProcessTree()
-        return self._process_tree
+        self._childrens_seconds = (
+            max(0.0, self._process_tree.cpu_seconds() - sum(os.times()[:4])) if has_children else 0.0
+        )
 
 
 def _own_memory() -> tuple[int | None, int]:
@@ -62,8 +70,8 @@ def _own_memory() -> tuple[int | None, int]:
 
         memory = psutil.Process().memory_info()
         return memory.rss, getattr(memory, "peak_wset", 0) or _peak("SELF")
-    status = System().read("/proc/self/status")
-    now, peak = ((number_after(label, status) or 0) << 10 for label in ("VmRSS:", "VmHWM:"))
+    status = System().read_fields("/proc/self/status", ":")
+    now, peak = (int(status.get(field, "0").removesuffix(" kB")) << 10 for field in ("VmRSS", "VmHWM"))
     return now or None, peak
 
 

@@ -1,7 +1,5 @@
 """The Session's run record: it connects the cell watcher to IPython, and a journal to each project."""
 
-from __future__ import annotations
-
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +11,6 @@ from nbenv._base.errors import explain
 from nbenv._base.log import failing_alone, log_failure
 from nbenv._base.system import System
 from nbenv._base.threads import stop_if_abandoned, within
-from nbenv._doctor.hints.error_hints import show_hint
 from nbenv._machine.facts import Ending, Facts, LastRun, Platform, ProjectStorage
 from nbenv._machine.hosts.frontends import current_shell, is_called_from
 from nbenv._machine.hosts.ipython_hooks import Hooks
@@ -219,6 +216,8 @@ class RunRecord:
         if cell and time.time() - cell["started"] >= FIRST_SAMPLE:  # a trainer's handler may have come and gone
             self.listen_for_sigterm()
         if isinstance(error, Exception) and self._gives_hints:
+            from nbenv._doctor.hints.error_hints import show_hint  # a cell that works needs none of it
+
             show_hint(error, self._look, lambda: read_past_runs(self._folders, self.own_ids))
 
     def _on_exit(self, change: object) -> None:

@@ -1,7 +1,5 @@
 """This process's run in one project, and its journal."""
 
-from __future__ import annotations
-
 import atexit
 import os
 import sys

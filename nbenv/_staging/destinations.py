@@ -6,21 +6,21 @@
 .nbenv-staged-<key>, beside <to>      what that was made from, and what it looked like then
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import filelock
+
 from nbenv._base.system import System
-from nbenv._project.drive.watchdog import Job
+from nbenv._base.threads import stop_if_abandoned
+from nbenv._machine.mounts import mount_of, read_mounts
 from nbenv._staging.limits import NoSpace, Unusable
-from nbenv._staging.locking import locked
 from nbenv._staging.verify import fingerprint
 
 _NAMES_RECORDED = 20
@@ -32,7 +32,7 @@ class Plan(NamedTuple):
     fill: Callable[[Path], None]  # makes the file or the folder at a path that does not exist yet
 
 
-def fill_scratch(area: Path, source: Path, plan: Plan, job: Job) -> Path:
+def fill_scratch(area: Path, source: Path, plan: Plan) -> Path:
     name, made_from, fill = plan
     slot = area / _key(source)
     data, record = slot / "data", slot / "fingerprint"
@@ -42,7 +42,7 @@ def fill_scratch(area: Path, source: Path, plan: Plan, job: Job) -> Path:
         with suppress(FileNotFoundError):
             shutil.rmtree(data)
 
-    with locked(slot, job):
+    with locked(slot):
         if System().read(str(record)) == made_from and (data / name).exists():
             return data / name
         new = _work_path(slot, "partial-")
@@ -66,7 +66,7 @@ def fill_scratch(area: Path, source: Path, plan: Plan, job: Job) -> Path:
     return data / name
 
 
-def fill_chosen(target: Path, area: Path, source: Path, plan: Plan, job: Job, notes: list[str]) -> Path:
+def fill_chosen(target: Path, area: Path, source: Path, plan: Plan, notes: list[str]) -> Path:
     """Stages the source in the folder that the user chose.
 
     What is at `target` is replaced only if it is an empty folder, or our own copy with nothing changed.
@@ -75,7 +75,7 @@ def fill_chosen(target: Path, area: Path, source: Path, plan: Plan, job: Job, no
         raise Unusable(f"{target} is the working directory or a mount. Give a `to=` inside it, such as 'data'")
     target.parent.mkdir(parents=True, exist_ok=True)
     record = target.with_name(f".nbenv-staged-{_key(target.name)}")
-    with locked(area / f"to-{_key(target)}", job, record.with_suffix(".lock")):
+    with locked(area / f"to-{_key(target)}", record.with_suffix(".lock")):
         try:
             old_source, old_version, old_content, old_names = json.loads(record.read_text())
         except (FileNotFoundError, ValueError):
@@ -146,3 +146,32 @@ def _remove(path: Path) -> None:
     shutil.rmtree(path, ignore_errors=True)
     with suppress(OSError):
         path.unlink()
+
+
+@contextmanager
+def locked(local_folder: Path, shared_lock: Path | None = None) -> Iterator[None]:
+    """Keeps other processes from staging the same source during the block.
+
+    `shared_lock` lies beside the result. It is taken too where ranks on other machines could see it.
+    """
+    local_folder.mkdir(parents=True, exist_ok=True)
+    mount = mount_of(shared_lock.resolve(), read_mounts(System())) if shared_lock else None
+    with ExitStack() as held:
+        held.enter_context(_holding(local_folder / "lock"))
+        if shared_lock and mount and mount.is_network:
+            with suppress(NotImplementedError):  # Lustre can be mounted without locks
+                held.enter_context(_holding(shared_lock))
+        yield
+
+
+@contextmanager
+def _holding(path: Path) -> Iterator[None]:
+    lock = filelock.FileLock(path)
+    while not lock.is_locked:
+        stop_if_abandoned()
+        with suppress(filelock.Timeout):
+            lock.acquire(timeout=0.2)
+    try:
+        yield
+    finally:
+        lock.release()

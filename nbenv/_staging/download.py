@@ -18,22 +18,22 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import requests
+from urllib3.exceptions import MaxRetryError
 
 from nbenv._base.log import logger
 from nbenv._base.system import whole_number
+from nbenv._base.threads import sleep_unless_abandoned, stop_if_abandoned
 from nbenv._base.words import duration, size
-from nbenv._project.drive.watchdog import Job
 from nbenv._project.earlier_copies import set_aside
 from nbenv._staging import web
 from nbenv._staging.archives.formats import format_of, is_web_page
+from nbenv._staging.destinations import locked
 from nbenv._staging.limits import FreeSpace, NoSpace, Unusable
-from nbenv._staging.locking import locked
 from nbenv._staging.retrying_reads import CHUNK
 from nbenv._staging.stage_progress import Progress
 from nbenv._staging.urls import Url
 from nbenv._staging.verify import KnownHashes, LfsPointer, WrongHash, hash_of, is_lfs_pointer
 
-PAUSES = (0.5, 1.0, 2.0, 4.0)  # between attempts that get no further
 _OVERLAP = 4096  # the last bytes that have arrived are asked for again, and must be the same
 _CANNOT_APPEND = (errno.EOPNOTSUPP, errno.ENOSYS, errno.ESPIPE, errno.EINVAL, errno.EPERM, errno.EIO)
 
@@ -61,14 +61,14 @@ class Download:
         self._hashes = KnownHashes(area / "hashes")
         self._fault_of_the_old_copy: str | None = None
 
-    def fetch(self, job: Job) -> Path:
-        if done := self._already_there(job):
+    def fetch(self) -> Path:
+        if done := self._already_there():
             return done
         self._folder.mkdir(parents=True, exist_ok=True)
         try:
-            with locked(self._area / self._url.key, job, self._folder / ".lock"):
+            with locked(self._area / self._url.key, self._folder / ".lock"):
                 try:
-                    return self._already_there(job) or self._keep_trying(job)
+                    return self._already_there() or self._keep_trying()
                 finally:
                     with suppress(OSError):
                         self._folder.rmdir()  # if nothing arrived
@@ -81,14 +81,14 @@ class Download:
                 self._partial.unlink(missing_ok=True)
             raise
 
-    def _already_there(self, job: Job) -> Path | None:
+    def _already_there(self) -> Path | None:
         note = _read_note(self._note_file)
         if note is None:
             return None
         path = self._folder / note.name
         if not path.is_file() or path.stat().st_size != note.size:
             return None
-        if self._sha256 and (found := self._hashes.sha256(path, job, self._progress)) != self._sha256:
+        if self._sha256 and (found := self._hashes.sha256(path, self._progress)) != self._sha256:
             self._fault_of_the_old_copy = f"has the SHA-256 {found}, not {self._sha256}"
             return None
         if not self._sha256 and is_lfs_pointer(path):
@@ -96,43 +96,45 @@ class Download:
             return None
         return path
 
-    def _keep_trying(self, job: Job) -> Path:
-        furthest, pauses = self._arrived(), iter(PAUSES)
+    def _keep_trying(self) -> Path:
+        furthest, retries = self._arrived(), web.RETRIES
         while True:
-            job.check()
+            stop_if_abandoned()
             try:
-                return self._attempt(job)
+                return self._attempt()
             except _StartOver:
                 self._partial.unlink(missing_ok=True)
                 cause, asked_wait = "the file keeps changing on the server", 0.0
             except web.Interrupted as error:
                 cause, asked_wait = str(error), error.wait
             if self._arrived() > furthest:
-                furthest, pauses = self._arrived(), iter(PAUSES)
+                furthest, retries = self._arrived(), web.RETRIES
                 continue
-            pause = next(pauses, None)
-            if pause is None:
+            try:
+                retries = retries.increment()
+            except MaxRetryError:
                 so_far = f" after {size(self._arrived())}" if self._arrived() else ""
-                raise Unusable(f"the download stopped{so_far}, since {cause}. Run the cell again to go on")
+                raise Unusable(f"the download stopped{so_far}, since {cause}. Run the cell again to go on") from None
+            pause = retries.get_backoff_time()
             if asked_wait > pause:
                 pause = asked_wait
                 self._progress.begin(f"Waiting {duration(pause)}, as the server asks, for", None)
             logger.debug("Trying the download again in %g s, since %s.", pause, cause)
-            job.cancelled.wait(pause)
+            sleep_unless_abandoned(pause)
 
-    def _attempt(self, job: Job) -> Path:
+    def _attempt(self) -> Path:
         self._folder.mkdir(exist_ok=True)  # a rank that failed has removed it
         begun = _read_note(self._partial_note)
         start = 0
         # Without a version, only the hash can show that two pieces are of one file.
         if begun and begun.size and (begun.version or self._sha256) and self._arrived() <= begun.size:
             start = max(0, self._arrived() - _OVERLAP)
-        with self._server.ask(job, start, begun.version if begun else None) as response:
+        with self._server.ask(start, begun.version if begun else None) as response:
             if response.status_code == 200 and _is_from_the_start(response):
-                return self._begin(response, job)
+                return self._begin(response)
             if not (start and begun and self._continues(response, begun, start)):
                 raise _StartOver
-            return self._go_on(web.sent_pieces(response, job), begun, start, job)
+            return self._go_on(web.sent_pieces(response), begun, start)
 
     def _continues(self, response: requests.Response, begun: DownloadNote, start: int) -> bool:
         """Whether a response goes on from what has arrived. Not every server heeds If-Range."""
@@ -140,10 +142,10 @@ class Download:
         is_the_rest = sent.startswith(f"bytes {start}-") and sent.endswith(f"/{begun.size}")
         return is_the_rest and (version == begun.version or bool(self._sha256 and not version))
 
-    def _begin(self, response: requests.Response, job: Job) -> Path:
+    def _begin(self, response: requests.Response) -> Path:
         headers = response.headers
         name = self._progress.name = self._url.file_name(headers.get("Content-Disposition", ""), response.url)
-        pieces, is_decoded = web.file_pieces(response, name, job)
+        pieces, is_decoded = web.file_pieces(response, name)
         first = next(pieces, b"")
         is_html = "text/html" in headers.get("Content-Type", "") and first.lstrip().startswith(b"<")
         wants_html = self._url.name.lower().endswith((".html", ".htm")) and not format_of(name)
@@ -163,10 +165,10 @@ class Download:
         self._require_space(note, 0)
         self._partial_note.write_text(json.dumps(note._asdict()))
         with self._partial.open("wb") as file:
-            digest = self._write(chain([first], pieces), file, note, hashlib.sha256(), job)
+            digest = self._write(chain([first], pieces), file, note, hashlib.sha256())
         return self._finish(note, digest, is_resumed=False)
 
-    def _go_on(self, pieces: Iterator[bytes], note: DownloadNote, start: int, job: Job) -> Path:
+    def _go_on(self, pieces: Iterator[bytes], note: DownloadNote, start: int) -> Path:
         with self._partial.open("rb") as file:
             file.seek(start)
             overlap = file.read()
@@ -177,15 +179,15 @@ class Download:
             raise _StartOver
         self._require_space(note, start)
         self._progress.name = note.name
-        digest = hash_of(self._partial, job, self._progress) if self._sha256 else hashlib.sha256()
+        digest = hash_of(self._partial, self._progress) if self._sha256 else hashlib.sha256()
         new = sent[len(overlap) :]
         digest.update(new)
-        with self._extended(start + len(overlap), new, job) as extended:
-            self._write(pieces, extended, note, digest, job)
+        with self._extended(start + len(overlap), new) as extended:
+            self._write(pieces, extended, note, digest)
         return self._finish(note, digest, is_resumed=True)
 
     @contextmanager
-    def _extended(self, length: int, new: bytes, job: Job) -> Iterator[BinaryIO]:
+    def _extended(self, length: int, new: bytes) -> Iterator[BinaryIO]:
         """Adds `new` to the `length` bytes that have arrived, and opens the file for more.
 
         A file on a Databricks volume cannot be appended to, so there it is written again from its start.
@@ -204,18 +206,18 @@ class Download:
         with self._partial.open("wb") as file:
             with earlier.open("rb") as source:
                 while chunk := source.read(min(CHUNK, length - file.tell())):
-                    job.check()
+                    stop_if_abandoned()
                     file.write(chunk)
             earlier.unlink()
             file.write(new)
             yield file
 
     def _write(
-        self, pieces: Iterator[bytes], file: BinaryIO, note: DownloadNote, digest: hashlib._Hash, job: Job
+        self, pieces: Iterator[bytes], file: BinaryIO, note: DownloadNote, digest: hashlib._Hash
     ) -> hashlib._Hash:
         step = self._progress.begin("Downloading", note.size, file.tell())
         for piece in pieces:
-            job.check()
+            stop_if_abandoned()
             file.write(piece)
             step.advance(len(piece))
             if self._sha256:

@@ -1,7 +1,5 @@
 """Why a source is refused, and how much it may take."""
 
-from __future__ import annotations
-
 import os
 import shutil
 from pathlib import Path

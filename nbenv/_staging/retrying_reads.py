@@ -1,7 +1,5 @@
 """Reads from a mount that fails now and then. Drive answers errno 5 when it is busy, and recovers."""
 
-from __future__ import annotations
-
 import errno
 import io
 from collections.abc import Callable
@@ -10,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from nbenv._base.log import logger
-from nbenv._project.drive.watchdog import Job
+from nbenv._base.threads import sleep_unless_abandoned, stop_if_abandoned
 
 T = TypeVar("T")
 
@@ -18,25 +16,25 @@ PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0)
 CHUNK = 1 << 20
 
 
-def with_retries(call: Callable[[], T], job: Job) -> T:
+def with_retries(call: Callable[[], T]) -> T:
     for pause in PAUSES:
-        job.check()
+        stop_if_abandoned()
         try:
             return call()
         except OSError as error:
             if error.errno != errno.EIO:
                 raise
             logger.debug("Trying again in %g s after: %s", pause, error)
-        job.cancelled.wait(pause)
-    job.check()
+        sleep_unless_abandoned(pause)
+    stop_if_abandoned()
     return call()
 
 
 class RetryingFile(io.RawIOBase):
     """A file that is opened again after an error, and goes on from where it was."""
 
-    def __init__(self, path: Path | str, job: Job, on_read: Callable[[int], None] | None = None) -> None:
-        self._path, self._job, self._on_read = path, job, on_read
+    def __init__(self, path: Path | str, on_read: Callable[[int], None] | None = None) -> None:
+        self._path, self._on_read = path, on_read
         self._file: io.FileIO | None = None
         self._position = 0
 
@@ -75,7 +73,7 @@ class RetryingFile(io.RawIOBase):
                 self._drop()
                 raise
 
-        return with_retries(once, self._job)
+        return with_retries(once)
 
     def _drop(self) -> None:
         file, self._file = self._file, None

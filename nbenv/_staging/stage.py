@@ -3,8 +3,6 @@
 The steps are `fetch` (a URL), `verify` (a hash), and `unpack` or `copying`, whose result `destinations` puts in place.
 """
 
-from __future__ import annotations
-
 import codecs
 import errno
 import glob
@@ -120,7 +118,7 @@ def _explained(source: Url | Path | str, mount_point: Path | None, scratch: Path
 
 def _plan_download(
     url: Url, data: Path, platform: Platform, request: _Request, progress: Progress
-) -> Callable[[watchdog.Job], Path]:
+) -> Callable[[], Path]:
     from nbenv._staging.download import Download
 
     if url.is_drive_share_link:
@@ -129,13 +127,13 @@ def _plan_download(
             "to your own Drive and give its path, or download it with gdown"
         )
 
-    def work(job: watchdog.Job) -> Path:
+    def work() -> Path:
         folders = [data / "downloads" / key for key in (url.key, url.key_as_typed)]
         folder = next((each for each in folders if each.exists()), folders[0])
-        file = Download(url, folder, request.sha256, request.area, platform.internet_menu, progress).fetch(job)
+        file = Download(url, folder, request.sha256, request.area, platform.internet_menu, progress).fetch()
         progress.name = file.name
         try:
-            return _stage(file, request, progress, job)
+            return _stage(file, request, progress)
         except Damaged as error:
             raise Unusable(f"{error}. To have it downloaded again, delete {folder}") from error.__cause__
 
@@ -149,10 +147,9 @@ def _find_and_stage(
     mount_point: Path | None,
     request: _Request,
     progress: Progress,
-    job: watchdog.Job,
 ) -> Path:
     try:
-        with_retries(source.stat, job)
+        with_retries(source.stat)
     except (FileNotFoundError, NotADirectoryError):
         if mount_point and source.is_relative_to(mount_point) and (why := why_not_shown(mount_point, source)):
             raise Unusable(why.rstrip(".")) from None
@@ -163,7 +160,7 @@ def _find_and_stage(
             places = listing(filter(None, ("`env.paths.data`", platform.input_folder)))
             raise Unusable(f"there is no such file or folder. A relative name is looked for in {places}") from None
         source = found[0]
-    return _stage(source, request, progress, job)
+    return _stage(source, request, progress)
 
 
 def _attached(name: Path, platform: Platform) -> list[Path]:
@@ -176,19 +173,19 @@ def _attached(name: Path, platform: Platform) -> list[Path]:
     return sorted({path for pattern in _IN_DATASETS for path in top.glob(f"{pattern}/{glob.escape(name.as_posix())}")})
 
 
-def _stage(source: Path, request: _Request, progress: Progress, job: watchdog.Job) -> Path:
+def _stage(source: Path, request: _Request, progress: Progress) -> Path:
     source = formats.first_part(source)
-    mode = with_retries(source.stat, job).st_mode
+    mode = with_retries(source.stat).st_mode
     is_folder = stat.S_ISDIR(mode)
     if not is_folder and not stat.S_ISREG(mode):
         raise Unusable("it is neither a file nor a folder")
     if request.sha256 and is_folder:
         raise Unusable("it is a folder, and `sha256=` is for a file")
     if request.sha256:
-        found = verify.KnownHashes(request.area / "hashes").sha256(source, job, progress)
+        found = verify.KnownHashes(request.area / "hashes").sha256(source, progress)
         if found != request.sha256:
             raise verify.WrongHash(found, request.sha256)
-    elif not is_folder and with_retries(lambda: verify.is_lfs_pointer(source), job):
+    elif not is_folder and with_retries(lambda: verify.is_lfs_pointer(source)):
         raise verify.LfsPointer("Run `git lfs pull` in its repository")
 
     packed = None if is_folder else formats.format_of(source.name)
@@ -201,30 +198,28 @@ def _stage(source: Path, request: _Request, progress: Progress, job: watchdog.Jo
     if (target or request.area).is_relative_to(real):
         raise Unusable(f"it is or holds the {'place' if target else 'scratch folder'} that it would be copied to")
 
-    plan = _plan_unpacking(source, *packed, request, progress, job) if packed else _plan_copy(source, progress, job)
+    plan = _plan_unpacking(source, *packed, request, progress) if packed else _plan_copy(source, progress)
     if target:
-        return destinations.fill_chosen(target, request.area, real, plan, job, progress.notes)
-    return destinations.fill_scratch(request.area, source, plan, job)
+        return destinations.fill_chosen(target, request.area, real, plan, progress.notes)
+    return destinations.fill_scratch(request.area, source, plan)
 
 
-def _plan_unpacking(
-    source: Path, named: formats.Format, stem: str, request: _Request, progress: Progress, job: watchdog.Job
-) -> Plan:
+def _plan_unpacking(source: Path, named: formats.Format, stem: str, request: _Request, progress: Progress) -> Plan:
     parts = formats.parts_of(source, named, stem)
-    files = [("", status.st_size, status.st_mtime_ns) for status in (with_retries(part.stat, job) for part in parts)]
+    files = [("", status.st_size, status.st_mtime_ns) for status in (with_retries(part.stat) for part in parts)]
     return Plan(
         stem.strip(".") or "archive",
         verify.fingerprint([*files, request.encoding] if request.encoding else files),
-        lambda target: formats.unpack(Archive(parts, target, request.encoding, job, progress), named),
+        lambda target: formats.unpack(Archive(parts, target, request.encoding, progress), named),
     )
 
 
-def _plan_copy(source: Path, progress: Progress, job: watchdog.Job) -> Plan:
-    entries = tree_copy.list_tree(source, job)
+def _plan_copy(source: Path, progress: Progress) -> Plan:
+    entries = tree_copy.list_tree(source)
     return Plan(
         source.name,
         verify.fingerprint(entry[:3] for entry in entries),
-        lambda target: tree_copy.copy_tree(source, entries, target, job, progress),
+        lambda target: tree_copy.copy_tree(source, entries, target, progress),
     )
 
 

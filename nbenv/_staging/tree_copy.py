@@ -1,7 +1,5 @@
 """Lists and copies a folder with many reads in flight: on a mount, the wait for each file is the whole cost."""
 
-from __future__ import annotations
-
 import os
 import stat
 from collections.abc import Iterable
@@ -9,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nbenv._base.threads import in_parallel
-from nbenv._project.drive.watchdog import Job
 from nbenv._staging.limits import FreeSpace, Unusable, require_within_limit
 from nbenv._staging.retrying_reads import CHUNK, RetryingFile, with_retries
 from nbenv._staging.stage_progress import Progress, Step
@@ -25,7 +22,7 @@ class Entry(NamedTuple):
     mode: int
 
 
-def list_tree(top: Path, job: Job) -> list[Entry]:
+def list_tree(top: Path) -> list[Entry]:
     """Lists all that a folder holds.
 
     Links are followed, since a link into a slow mount would defeat the purpose. Broken ones are left out.
@@ -35,10 +32,10 @@ def list_tree(top: Path, job: Job) -> list[Entry]:
     def visit(task: _Visit) -> Iterable[_Visit]:
         name, links_above = task
         path = os.path.join(top, name) if name else os.path.realpath(top)
-        status = with_retries(lambda: os.lstat(path), job)
+        status = with_retries(lambda: os.lstat(path))
         if stat.S_ISLNK(status.st_mode):
             try:
-                status, real = with_retries(lambda: os.stat(path), job), os.path.realpath(path)
+                status, real = with_retries(lambda: os.stat(path)), os.path.realpath(path)
             except FileNotFoundError:
                 return ()
             if stat.S_ISDIR(status.st_mode) and real in links_above:
@@ -50,14 +47,14 @@ def list_tree(top: Path, job: Job) -> list[Entry]:
             return ()
         entries.append(Entry(name, 0, 0, status.st_mode))
         require_within_limit(len(entries))
-        return [(os.path.join(name, child), links_above) for child in with_retries(lambda: os.listdir(path), job)]
+        return [(os.path.join(name, child), links_above) for child in with_retries(lambda: os.listdir(path))]
 
     first: _Visit = "", (os.path.realpath(top),)
     in_parallel(visit, [first], _THREADS)
     return sorted(entries)
 
 
-def copy_tree(top: Path, entries: list[Entry], target: Path, job: Job, progress: Progress) -> None:
+def copy_tree(top: Path, entries: list[Entry], target: Path, progress: Progress) -> None:
     """Copies the listed files and folders. A lone file is a tree of one entry, with no name."""
     FreeSpace(target.parent).claim(*(entry.size for entry in entries))
     step = progress.begin("Staging", sum(entry.size for entry in entries))
@@ -66,15 +63,15 @@ def copy_tree(top: Path, entries: list[Entry], target: Path, job: Job, progress:
             os.makedirs(target / entry.name, exist_ok=True)
 
     def copy(entry: Entry) -> tuple[()]:
-        _copy_file(top / entry.name, entry, target / entry.name, job, step)
+        _copy_file(top / entry.name, entry, target / entry.name, step)
         return ()
 
     in_parallel(copy, [entry for entry in entries if stat.S_ISREG(entry.mode)], _THREADS)
 
 
-def _copy_file(source: Path, entry: Entry, target: Path, job: Job, step: Step) -> None:
+def _copy_file(source: Path, entry: Entry, target: Path, step: Step) -> None:
     buffer = memoryview(bytearray(min(entry.size + 1, CHUNK) if entry.size else CHUNK))
-    with RetryingFile(source, job, step.advance) as reader, open(target, "wb") as writer:
+    with RetryingFile(source, step.advance) as reader, open(target, "wb") as writer:
         while count := reader.readinto(buffer):
             writer.write(buffer[:count])
     if entry.mode & stat.S_IXUSR:

@@ -3,8 +3,6 @@
 Any part of it but the host and the file's name may be a token.
 """
 
-from __future__ import annotations
-
 import re
 from contextlib import suppress
 from email.message import Message

@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from nbenv._base.system import System
-from nbenv._project.drive.watchdog import Job
 from nbenv._staging.limits import Unusable
 from nbenv._staging.retrying_reads import CHUNK, RetryingFile
 from nbenv._staging.stage_progress import Progress
@@ -53,9 +52,9 @@ def fingerprint(facts: Iterable[object]) -> str:
     return digest.hexdigest()
 
 
-def hash_of(path: Path, job: Job, progress: Progress) -> hashlib._Hash:
+def hash_of(path: Path, progress: Progress) -> hashlib._Hash:
     digest, step = hashlib.sha256(), progress.begin("Checking", path.stat().st_size)
-    with RetryingFile(path, job, step.advance) as file:
+    with RetryingFile(path, step.advance) as file:
         while chunk := file.read(CHUNK):
             digest.update(chunk)
     return digest
@@ -67,10 +66,10 @@ class KnownHashes:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def sha256(self, path: Path, job: Job, progress: Progress) -> str:
+    def sha256(self, path: Path, progress: Progress) -> str:
         note = self._note(path)  # first, so that a file that changes meanwhile is read again
         known = System().read(str(note))
-        return known if known and len(known) == 64 else self._write(note, hash_of(path, job, progress).hexdigest())
+        return known if known and len(known) == 64 else self._write(note, hash_of(path, progress).hexdigest())
 
     def remember(self, path: Path, sha256: str) -> None:
         self._write(self._note(path), sha256)

@@ -3,16 +3,12 @@
 No error of requests is ever shown or chained: they quote the URL, token and all.
 """
 
-from __future__ import annotations
-
 import os
 import re
 import socket
-import time
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from email.utils import mktime_tz, parsedate_tz
 from http.client import responses
 from itertools import chain
 
@@ -21,10 +17,8 @@ import urllib3
 
 from nbenv._base.errors import causes
 from nbenv._base.log import failing_alone
-from nbenv._base.system import whole_number
-from nbenv._base.threads import Background
+from nbenv._base.threads import Background, abandonment, stop_if_abandoned
 from nbenv._base.words import duration
-from nbenv._project.drive.watchdog import Job
 from nbenv._staging.limits import Unusable
 from nbenv._staging.urls import Url
 from nbenv._version import __version__
@@ -33,7 +27,8 @@ TIMEOUT = (15.0, 60.0)  # to connect, and between two pieces
 LONGEST_WAIT = 300.0  # that a server may ask for
 _TICK = 0.05
 _PIECE = 1 << 16  # a cut loses the piece that was on its way
-_BUSY = (408, 429, 500, 502, 503, 504)
+# For attempts that get no further. The download counts them itself, so that Stop can end a pause.
+RETRIES = urllib3.Retry(total=4, backoff_factor=0.5, status_forcelist=(408, 429, 500, 502, 503, 504))
 _NEEDS_A_LOGIN = "The link needs a login, or has expired. Get a direct link, or download the file and give its path"
 _ADVICE = {401: _NEEDS_A_LOGIN, 403: _NEEDS_A_LOGIN, 404: "Check the link: a private file may also get this answer"}
 # Servers put these in Content-Encoding too, though they have done nothing to the file.
@@ -76,19 +71,19 @@ class Server:
         self._has_answered = False
 
     @contextmanager
-    def ask(self, job: Job, start: int = 0, version: str | None = None) -> Iterator[requests.Response]:
+    def ask(self, start: int = 0, version: str | None = None) -> Iterator[requests.Response]:
         """Asks for the file from byte `start` on, provided that it is still that `version`. Stop ends any wait."""
         headers = {"Accept-Encoding": "identity", "User-Agent": f"nbenv/{__version__}"}  # Zenodo refuses requests' own
         if start:
             headers |= {"Range": f"bytes={start}-"} | ({"If-Range": version} if version else {})
         asking = Background(lambda: self._get(headers), "nbenv-files")
         while not asking.wait(_TICK):
-            job.check()
+            stop_if_abandoned()
         with asking.result() as response:
             self._has_answered = True
             if not (response.status_code == 200 or (start and response.status_code in (206, 416))):
                 raise self._refusal(response)
-            with _cut_when_stopped(response, job):
+            with _cut_when_stopped(response):
                 yield response
 
     def _get(self, headers: dict[str, str]) -> requests.Response:
@@ -103,7 +98,7 @@ class Server:
     def _refusal(self, response: requests.Response) -> Exception:
         status = response.status_code
         answer = f"the server answered {status} {responses.get(status, '')}".strip()
-        if status in _BUSY:
+        if RETRIES.is_retry("GET", status):
             wait = _retry_after(response)
             if wait > LONGEST_WAIT:
                 return Unusable(f"{answer}, and asks for a wait of {duration(wait)}. Run the cell again after that")
@@ -136,13 +131,13 @@ def version_of(response: requests.Response) -> str | None:
     return tag if tag and not tag.startswith("W/") else response.headers.get("Last-Modified")
 
 
-def sent_pieces(response: requests.Response, job: Job) -> Iterator[bytes]:
+def sent_pieces(response: requests.Response) -> Iterator[bytes]:
     """Yields the body as it was sent."""
     try:
         yield from response.raw.stream(_PIECE, decode_content=False)
     except (urllib3.exceptions.HTTPError, OSError) as error:
         raise Interrupted(f"the connection broke ({_cause(error)})") from None
-    job.check()  # Stop closes the line, which looks like the end of a body that has no length
+    stop_if_abandoned()  # Stop closes the line, which looks like the end of a body that has no length
     if response.raw.length_remaining:  # urllib3 1 does not mind
         raise Interrupted("the connection was closed early")
 
@@ -155,12 +150,12 @@ def _encodings_of(response: requests.Response) -> list[str]:
     return [name for name in names if name not in _NO_ENCODING][::-1]
 
 
-def file_pieces(response: requests.Response, name: str, job: Job) -> tuple[Iterator[bytes], bool]:
+def file_pieces(response: requests.Response, name: str) -> tuple[Iterator[bytes], bool]:
     """Gives the pieces of the file called `name`, and whether they had to be decompressed.
 
     Some servers compress though asked not to. Others say so of any .gz file, which is wanted as it is.
     """
-    pieces, encodings = sent_pieces(response, job), _encodings_of(response)
+    pieces, encodings = sent_pieces(response), _encodings_of(response)
     if len(encodings) == 1 and name.lower().endswith(_SUFFIXES.get(encodings[0], ())):
         first = next(pieces, b"")
         pieces = chain([first], pieces)
@@ -200,11 +195,13 @@ def _is_gzipped_twice(start: bytes) -> bool:
 
 
 @contextmanager
-def _cut_when_stopped(response: requests.Response, job: Job) -> Iterator[None]:
-    """Shuts the connection if the job is cancelled during the block. Only that wakes a thread that is reading it."""
+def _cut_when_stopped(response: requests.Response) -> Iterator[None]:
+    """Shuts the connection if the work is abandoned during the block. Only that wakes a thread that is reading it."""
+
+    abandoned = abandonment()
 
     def watch(line: socket.socket) -> None:
-        while line.fileno() >= 0 and not job.cancelled.wait(_TICK):
+        while line.fileno() >= 0 and not abandoned.wait(_TICK):
             pass
         with suppress(OSError):  # the block has ended
             line.shutdown(socket.SHUT_RDWR)
@@ -217,12 +214,11 @@ def _cut_when_stopped(response: requests.Response, job: Job) -> Iterator[None]:
 
 
 def _retry_after(response: requests.Response) -> float:
-    """Reads how many seconds the server asks to be left alone for. It gives a number, or a date by its own clock."""
-    text = response.headers.get("Retry-After", "").strip()
-    until, now = parsedate_tz(text), parsedate_tz(response.headers.get("Date"))
-    if until is None:
-        return whole_number(text.partition(".")[0]) or 0.0
-    return max(0.0, mktime_tz(until) - (mktime_tz(now) if now else time.time()))
+    """Reads how many seconds the server asks to be left alone for."""
+    try:
+        return RETRIES.get_retry_after(response.raw) or 0.0
+    except urllib3.exceptions.InvalidHeader:
+        return 0.0
 
 
 def _cause(error: BaseException) -> str:

@@ -1,7 +1,5 @@
 """`dashboard()`: live readings and the run's timeline, in a widget, with a picture that outlives the kernel."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import os
@@ -24,7 +22,6 @@ from nbenv._record.sampling.live_series import LiveSeries
 from nbenv._record.sampling.timeline import POINTS, thinned
 from nbenv._session import Session, current_session
 from nbenv._ui import html_page, live_tiles, timeline_chart, widgets
-from nbenv._ui.live_tiles import Sparklines
 
 _SHORTEST_INTERVAL = 0.02
 _LAST_SECONDS = 300
@@ -66,7 +63,6 @@ class Dashboard(ipywidgets.Box):  # type: ignore[misc]
         super().__init__(children, **parts.root_options("nbenv-dashboard"))
         self._state, self._shows_whole_run = "Live", True
         self._snapshot: Snapshot | None = None
-        self._sparklines = Sparklines()
         self._lock = threading.RLock()
         self._opened, self._timeline_due, self._picture_due = time.time(), 0.0, math.inf
         session.record.watch_cells()
@@ -159,7 +155,7 @@ class Dashboard(ipywidgets.Box):  # type: ignore[misc]
     def _draw(self, snapshot: Snapshot) -> None:
         with self._lock:
             self._snapshot = snapshot
-            self._tiles.value = live_tiles.snapshot_html(snapshot, self._state, self._interval, self._sparklines)
+            self._tiles.value = live_tiles.snapshot_html(snapshot, self._state, self._interval)
             if snapshot.time >= self._timeline_due:
                 self._draw_timeline()
             if snapshot.time >= self._picture_due:
@@ -199,7 +195,7 @@ class Dashboard(ipywidgets.Box):  # type: ignore[misc]
         """
         assert self._snapshot
         limits, end, cell_watcher = self._snapshot.limits, self._snapshot.time, self._cell_watcher
-        earlier = [p for p in cell_watcher.timeline.points if p["time"] < self._opened] if cell_watcher.timeline else []
+        earlier = [p for p in cell_watcher.timeline.points if p["time"] < self._opened]
         points = [*earlier, *self._series.points(recent_only=not whole)]
         start = points[0]["time"] if whole else max(points[0]["time"], end - _LAST_SECONDS)
         start = min(start, end - 10)

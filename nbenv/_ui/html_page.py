@@ -1,7 +1,5 @@
 """Lays a page out as HTML, for notebooks."""
 
-from __future__ import annotations
-
 import os
 
 from nbenv._base import escape

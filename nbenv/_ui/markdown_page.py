@@ -1,7 +1,5 @@
 """For a bug report: complete, and with nothing that says who or where the user is."""
 
-from __future__ import annotations
-
 import getpass
 import os
 import re

@@ -1,13 +1,10 @@
 """Puts a page in front of the user, in the way that their front end can show it, and keeps it true."""
 
-from __future__ import annotations
-
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable
-from functools import partial
 
 from nbenv._base.errors import explain
 from nbenv._base.log import failing_alone, log_failure
@@ -22,7 +19,6 @@ from nbenv._machine.hosts.frontends import MARIMO, current_cell_id, current_exec
 from nbenv._record.sampling.live_series import LiveSeries
 from nbenv._session import Project, Session
 from nbenv._ui import html_page, live_tiles, text_page
-from nbenv._ui.live_tiles import Sparklines
 from nbenv._ui.markdown_page import page_markdown
 from nbenv._ui.report import build_page, trying
 from nbenv._ui.sections import Page
@@ -161,16 +157,14 @@ class Panel:
             self._refresh()
         else:
             self._message = ""
-            self._live = LiveSeries(self._session.sampler(), partial(self._draw_live, Sparklines()))
+            self._live = LiveSeries(self._session.sampler(), self._draw_live)
             self._session.start_live(self._live, _LIVE_INTERVAL)
             self.redraw()
 
-    def _draw_live(self, charts: Sparklines, snapshot: Snapshot) -> None:
+    def _draw_live(self, snapshot: Snapshot) -> None:
         with self._lock:
             if self._live:
-                self._widgets.show_live(
-                    live_tiles.STYLE + live_tiles.snapshot_html(snapshot, "Live", _LIVE_INTERVAL, charts)
-                )
+                self._widgets.show_live(live_tiles.STYLE + live_tiles.snapshot_html(snapshot, "Live", _LIVE_INTERVAL))
         self._follow(snapshot)
 
     def _follow(self, snapshot: Snapshot) -> None:

@@ -1,7 +1,5 @@
 """`report()`, and the record that it returns."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

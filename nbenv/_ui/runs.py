@@ -1,7 +1,5 @@
 """What `env.cells()`, `env.runs()` and `env.changes()` return."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -100,7 +98,7 @@ def list_changes(session: Session, project: Project, since: object) -> Changes:
 def _read_journals(project: Project, read: Callable[[list[Path]], T]) -> T:
     storage, attached = project.storage, project.attached_journals
     try:
-        return watchdog.run(lambda job: read([*attached, *journal_folders(storage)]), storage.drive)
+        return watchdog.run(lambda: read([*attached, *journal_folders(storage)]), storage.drive)
     except OSError as error:
         raise NbenvError(f"The run record cannot be read. {watchdog.failure_of(error)}") from error
 

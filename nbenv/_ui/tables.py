@@ -1,7 +1,5 @@
 """Cells, runs, changes and experiments as tables. Each column is written once, for both HTML and text."""
 
-from __future__ import annotations
-
 import os
 from collections import UserList
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """For terminals, scripts and logs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from nbenv._base.escape import printable

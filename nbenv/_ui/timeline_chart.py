@@ -3,8 +3,6 @@
 Positions across are percentages, so the picture fits any width and its text keeps its size.
 """
 
-from __future__ import annotations
-
 import base64
 import math
 import statistics

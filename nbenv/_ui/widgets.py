@@ -1,7 +1,5 @@
 """Stock ipywidgets, styled alike in versions 7 and 8. Each widget costs a millisecond, so parts are shared."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """ml-indie-tools' MLEnv, over nbenv's own parts."""
 
-from __future__ import annotations
-
 import logging
 import os
 import sys

@@ -11,7 +11,7 @@ from nbenv._doctor.hints.error_hints import hint_for
 from nbenv._machine.facts import Build, Mismatch
 from nbenv._machine.report_records import Framework
 from nbenv._machine.software import distributions
-from nbenv._machine.software.addon_builds import add_ons
+from nbenv._machine.software.builds import add_ons
 from nbenv._machine.software.distributions import Installed
 from tests.rig.facts import RADEON, MadeFacts
 from tests.rig.tree import write_files

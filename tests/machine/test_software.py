@@ -157,7 +157,7 @@ def test_a_report_is_one_frozen_record():
     with pytest.raises(dataclasses.FrozenInstanceError):
         report.cpu.cores = 1
     for wrong in ({"total": 1}, {"path": "/", "total": 1, "used": 1, "free": 0, "colour": 1}):
-        with pytest.raises(TypeError, match="missing or unknown"):
+        with pytest.raises(TypeError, match=r"missing 3 required|unexpected keyword"):
             nbenv.Disk(**wrong)
     data = report.to_dict()
     assert json.loads(json.dumps(data, allow_nan=False)) == data

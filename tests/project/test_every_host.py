@@ -85,14 +85,14 @@ def test_a_script_under_run_gets_its_notebooks_folders(either_stack):
     def model_under_run(arguments):
         (cwd / "train.py").write_text(f"import nbenv; print(nbenv.setup({arguments}show=False).paths.model)")
         cell = kernel.run("%run train.py")
-        return Path(cell.stdout.strip()).relative_to(cwd).as_posix(), "which holds files" in cell.stderr
+        return Path(cell.stdout.strip()).relative_to(cwd).as_posix()
 
-    assert model_under_run("") == model_under_run("'mnist', ") == ("mnist/model/small", False)
-    assert model_under_run("'other', ") == ("other/model", False)
-    assert model_under_run("") == ("mnist/model/small", False)
+    assert model_under_run("") == model_under_run("'mnist', ") == "mnist/model/small"
+    assert model_under_run("'other', ") == "other/model"
+    assert model_under_run("") == "mnist/model/small"
     assert kernel.value("[run.ending for run in env.runs()]") == ["running"]
-    write_files(cwd, {"model/old.pt": "", "mnist/model/old.pt": ""})  # as the first release would have left them
-    assert [model_under_run(""), model_under_run("'mnist', ")] == [("model", True), ("mnist/model", True)]
+    write_files(cwd, {"model/old.pt": "", "mnist/model/old.pt": ""})  # files elsewhere do not draw the script away
+    assert [model_under_run(""), model_under_run("'mnist', ")] == ["mnist/model/small"] * 2
     assert kernel.value("nbenv.setup('digits', show=False).paths.project.name") == "digits"
 
 

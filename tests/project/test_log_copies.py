@@ -17,7 +17,6 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
-from nbenv._project.drive import watchdog
 from nbenv._project.drive.google_drive import Drive
 from nbenv._project.logs import local_logs, log_copy
 from nbenv._project.logs.log_copy import JournalCopy, LogCopy
@@ -43,7 +42,7 @@ class Runtime:
         return LogCopy(self.logs, self.project, self.mount_point, self.drive)
 
     def sync(self, verify=False):
-        self.copier().copy_changed(watchdog.Job(), verify=verify)
+        self.copier().copy_changed(verify=verify)
 
     def write(self, name, text, mode="a"):
         (self.logs / name).parent.mkdir(exist_ok=True)
@@ -66,13 +65,13 @@ def room_for(count):
     """Drive takes so many more bytes, and is then full."""
     transfer, left = log_copy._transfer, [count]
 
-    def limited(reader, writer, size, checksum, job):
+    def limited(reader, writer, size, checksum):
         if writer and size > left[0]:
-            transfer(reader, writer, left[0], checksum, job)
+            transfer(reader, writer, left[0], checksum)
             writer.flush()
             raise OSError(errno.ENOSPC, "No space left on device")
         left[0] -= size if writer else 0
-        return transfer(reader, writer, size, checksum, job)
+        return transfer(reader, writer, size, checksum)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(log_copy, "_transfer", limited)
@@ -256,7 +255,7 @@ def test_a_journal_is_extended_or_replaced(runtime):
     copy, inodes = JournalCopy(runtime.logs, runtime.project / "runs", runtime.mount_point, runtime.drive), []
     for text in ("1\n", "1\n2\n", "2\n"):
         runtime.write("run.jsonl", text, "w")
-        copy.copy_changed(watchdog.Job())
+        copy.copy_changed()
         assert contents(runtime.project, hidden=True) == {"runs/run.jsonl": text}
         inodes.append((runtime.project / "runs/run.jsonl").stat().st_ino)
     assert inodes[0] == inodes[1] != inodes[2]
@@ -264,15 +263,15 @@ def test_a_journal_is_extended_or_replaced(runtime):
 
 def test_restoring_brings_the_last_runtimes_logs_and_overwrites_nothing(tmp_path):
     old, last, new = (Runtime(tmp_path, f"2026010{day}-000000-aaaaaa") for day in (1, 2, 4))
-    assert restore(old.copier(), watchdog.Job()) == [] and not old.project.exists()
+    assert restore(old.copier()) == [] and not old.project.exists()
     write_files(old.copies, {"other.csv": "of another run"})
     write_files(last.copies, {"a.csv": "1\n", "a.csv.earlier-1": "0\n", "tb/events": "e", "mine": "theirs"})
     write_files(last.project / "logs", {"20260103-000000-aaaaaa/.nbenv-copy-77": "half", "notes/x": "x"})
     before = contents(last.copies)
     new.write("mine", "mine")
-    assert restore(new.copier(), watchdog.Job()) == [last.copies / "mine"]
+    assert restore(new.copier()) == [last.copies / "mine"]
     new.write("a.csv", "2\n")
-    assert restore(new.copier(), watchdog.Job()) == []
+    assert restore(new.copier()) == []
     new.sync()
     assert contents(new.logs) == contents(new.copies) == {"a.csv": "1\n2\n", "tb/events": "e", "mine": "mine"}
     assert contents(last.copies) == before
@@ -281,9 +280,9 @@ def test_restoring_brings_the_last_runtimes_logs_and_overwrites_nothing(tmp_path
 def test_a_runtime_that_ends_before_it_has_copied_everything_again_breaks_no_curve(tmp_path):
     first, second, third = (Runtime(tmp_path, f"2026010{day}-000000-aaaaaa") for day in (1, 2, 3))
     write_files(first.copies, {"small": "1", "large": "x" * 100})
-    restore(second.copier(), watchdog.Job())
+    restore(second.copier())
     second.write("small", "2")
     with room_for(10), pytest.raises(OSError, match="No space"):
         second.sync()
-    restore(third.copier(), watchdog.Job())
+    restore(third.copier())
     assert contents(third.logs) == {"small": "12", "large": "x" * 100}

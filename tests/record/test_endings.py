@@ -6,7 +6,6 @@ import re
 import signal
 import sys
 import time
-import zlib
 
 import pytest
 
@@ -174,8 +173,7 @@ def test_a_mac_is_the_same_machine_on_another_network(monkeypatch):
     monkeypatch.setattr(owners, "_boot", owners._boot.__wrapped__)
     monkeypatch.setattr(System, "run", lambda *words: {"kern.bootsessionuuid": UUID[1:]}[words[-1]])
     monkeypatch.setattr("socket.gethostname", lambda: "mac.home")
-    at_home, of_an_earlier_release = owners.this_process(), {"machine": f"{zlib.crc32(b'mac.home'):08x}"}
-    assert owners.ran_here(of_an_earlier_release)
+    at_home = owners.this_process()
     monkeypatch.setattr("socket.gethostname", lambda: "dhcp-7.campus")
     assert owners.is_alive(at_home)
 

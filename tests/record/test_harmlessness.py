@@ -144,4 +144,4 @@ def test_a_sample_that_arrives_after_its_cell_is_dropped():
     watcher._thread = threading.current_thread()  # so that none is started
     watcher.start_cell(1, "x = 1")
     watcher._sample(watcher._cell)
-    assert watcher.timeline is None and [cell["number"] for cell in watcher.cells] == [1]
+    assert not watcher.timeline.points and [cell["number"] for cell in watcher.cells] == [1]

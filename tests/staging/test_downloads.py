@@ -20,10 +20,10 @@ import pytest
 import nbenv
 from nbenv._machine.hosts.platforms import KAGGLE
 from nbenv._project.drive.google_drive import Drive
-from nbenv._project.drive.watchdog import Job
 from nbenv._staging import download, urls
 from nbenv._staging.stage import stage
 from nbenv._staging.urls import Url
+from nbenv._staging.web import RETRIES
 from tests.release.test_docs import examples
 from tests.rig import needs
 from tests.rig.web import Page, Web
@@ -44,7 +44,7 @@ def web(monkeypatch):
 
     monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
     monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.setattr(download, "PAUSES", (0.001, 0.001))
+    monkeypatch.setattr("nbenv._staging.web.RETRIES", RETRIES.new(total=2, backoff_factor=0.0005))
     server = Web()
     yield server
     server.close()
@@ -175,12 +175,7 @@ def test_it_works_again_after_stop(web, env, stuck):
 def test_it_waits_as_long_as_the_server_asks(web, env, monkeypatch, status, asked, least, most):
     waits = []
 
-    def note_waits(job, init=Job.__init__):
-        init(job)
-        real = job.cancelled.wait
-        job.cancelled.wait = lambda seconds: waits.append(seconds) if seconds != 0.05 else real(seconds)
-
-    monkeypatch.setattr(Job, "__init__", note_waits)
+    monkeypatch.setattr(download, "sleep_unless_abandoned", waits.append)
     asked = email.utils.formatdate(time.time() + 60, usegmt=True) if asked == "in a minute" else asked
     url = web.add("/a.bin", status=status, headers={"Retry-After": asked}, then=Page(b"ok"))
     assert env.stage(url).read_bytes() == b"ok" and len(waits) == 1 and least <= waits[0] <= most

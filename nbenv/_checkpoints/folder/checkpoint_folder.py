@@ -1,7 +1,5 @@
 """One folder of checkpoints, on a disk or on Drive: finds the one to go on from, adds one, and deletes old ones."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +11,6 @@ from nbenv._base.errors import NbenvError, explain
 from nbenv._base.output import warn
 from nbenv._base.threads import Background, stop_if_abandoned
 from nbenv._base.words import size
-from nbenv._checkpoints.folder import checksums
 from nbenv._checkpoints.folder import manifest as stored
 from nbenv._checkpoints.folder.config import Config
 from nbenv._checkpoints.folder.manifest import Checkpoint, Manifest
@@ -52,7 +49,7 @@ class CheckpointFolder:
         self.current_registry = current_registry
         self.lineage, self._known, self._has_a_lineage = Lineage(), known, False
         self.went_back_to: int | None = None  # the next save sets the checkpoints after this step aside
-        self._damage_cache = checksums.DamageCache()
+        self._damage_cache = stored.DamageCache()
 
     # Reading
 
@@ -61,7 +58,7 @@ class CheckpointFolder:
         drive = self.current_registry().store.drive
         mount_point, folder = drive.resolve(self.path) or (None, self.path)
 
-        def on_drive(job: watchdog.Job) -> T:
+        def on_drive() -> T:
             assert mount_point
             if reason := why_not_shown(mount_point, folder):
                 raise NbenvError(f"Cannot use {folder}. {reason}")
@@ -136,7 +133,7 @@ class CheckpointFolder:
             raise Damaged(flaw)
         if load is None:
             return None
-        checking = Background(lambda: checksums.find_damage(saved.path), "nbenv-files")
+        checking = Background(lambda: stored.find_damage(saved.path), "nbenv-files")
         try:
             content = load(saved.path)
         except Exception as error:
@@ -195,7 +192,7 @@ class CheckpointFolder:
         def add_manifest(folder: Path) -> list[Path]:
             if finish:
                 finish(folder)
-            summing = Background(lambda: checksums.of_own_files(folder), "nbenv-files")
+            summing = Background(lambda: stored.own_checksums(folder), "nbenv-files")
             if not is_on_drive:  # the disk and the processor can work side by side
                 swap.make_durable(folder)
             lineage, settings = self.lineage, self.config.settings if self.config else None

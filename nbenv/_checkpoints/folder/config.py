@@ -1,7 +1,5 @@
 """`config=`: a run's settings as plain data, and the name of the folder that they lead to."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import enum

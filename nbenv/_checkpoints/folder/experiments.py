@@ -1,29 +1,38 @@
 """Finds the folders of checkpoints in a model folder, and sums each up."""
 
-from __future__ import annotations
-
 import os
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from nbenv._base.errors import NbenvError, explain
-from nbenv._base.frozen import Frozen
 from nbenv._base.output import warn
 from nbenv._base.threads import stop_if_abandoned, within
 from nbenv._checkpoints.folder import manifest as stored
+from nbenv._checkpoints.folder.manifest import (
+    OWN,
+)
 from nbenv._checkpoints.folder.rotation import best_of
 from nbenv._checkpoints.registry import Registry
+from nbenv._checkpoints.trainers import trainer_files
+from nbenv._checkpoints.trainers.trainer_files import is_cut_short
+from nbenv._machine.facts import (
+    WEIGHTS_SUFFIXES,
+    Saved,
+)
+from nbenv._project.caches import weigh
 
 _DEPTH = 4  # a `model=`, a `folder=`, a `config=`, and what `start_over()` set aside
-
 _SECONDS = 10.0
+# Only a checkpoint of ours or of Trainer's has one of these.
+_TRACES = (OWN, *trainer_files.TRAINER_TRACES)
 
 
-class Experiment(Frozen):
+@dataclass(frozen=True, kw_only=True)
+class Experiment:
     """One folder of checkpoints, from `env.experiments()`.
 
     `step` and `saved` are those of its newest whole checkpoint, `metric` is the best, and `size` is in bytes.
@@ -74,7 +83,7 @@ def sum_up(folder: Path, names: list[str]) -> Experiment:
     manifests = {saved.path: stored.read_manifest(saved.path) for saved in found}
     newest_manifest = next(filter(None, manifests.values()), None)
     config = newest_manifest.config if newest_manifest else None
-    size = sum(sum(manifest.files.values()) if manifest else _weigh(path) for path, manifest in manifests.items())
+    size = sum(sum(manifest.files.values()) if manifest else weigh(path) for path, manifest in manifests.items())
     whole = [saved for saved in found if not saved.flaw]
     if not whole:
         return Experiment(folder=folder, config=config, size=size)
@@ -82,15 +91,6 @@ def sum_up(folder: Path, names: list[str]) -> Experiment:
     saved = datetime.fromtimestamp(stored.saved_at(whole[0].path)).astimezone()
     metric = best.metric if best else None
     return Experiment(folder=folder, config=config, step=whole[0].step, metric=metric, saved=saved, size=size)
-
-
-def _weigh(folder: Path) -> int:
-    size = 0
-    for parent, _, files in os.walk(folder):
-        for file in files:
-            with suppress(FileNotFoundError):
-                size += os.lstat(os.path.join(parent, file)).st_size
-    return size
 
 
 def list_experiments(model: Path, registry: Registry) -> list[Experiment]:
@@ -112,3 +112,34 @@ def list_experiments(model: Path, registry: Registry) -> list[Experiment]:
     except OSError as error:
         raise NbenvError(f"Cannot read the experiments in {model}: {explain(error)}.") from error
     return sorted(found, key=lambda each: each.saved.timestamp() if each.saved else 0)
+
+
+def worth_reporting(folder: Path, names: list[str]) -> Iterator[Saved | None]:
+    """Yields the newest whole checkpoint, and torn ones that are newer.
+
+    It yields None for whatever else it has looked at, so that the caller can stop at any time.
+    """
+    strangers = []  # which may be whole checkpoints of some other program, unless they lie among known ones
+    for step, path in stored.newest_first(folder, names):
+        saved = stored.examine(step, path)
+        if saved.flaw and not _has_traces(path):
+            strangers.append(saved)
+            yield None
+            continue
+        yield from strangers
+        strangers.clear()
+        yield saved
+        if not saved.flaw:
+            break
+
+
+def files_cut_short(folder: Path, names: list[str]) -> Iterator[Saved | None]:
+    """Yields the files of weights that are cut short, and None for each that is not."""
+    for name in sorted(names, key=lambda name: (len(name), name), reverse=True):
+        if name.endswith(WEIGHTS_SUFFIXES) and not name.startswith(".") and os.path.isfile(folder / name):
+            yield Saved(folder / name, flaw="it is cut short") if is_cut_short(folder / name) else None
+
+
+def _has_traces(folder: Path) -> bool:
+    names = os.listdir(folder) if folder.is_dir() else ["a file"]
+    return not names or any(name.startswith(_TRACES) for name in names)

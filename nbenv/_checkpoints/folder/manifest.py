@@ -3,8 +3,6 @@
 An OSError other than a missing file passes through: a disk that cannot be read says nothing of the checkpoint.
 """
 
-from __future__ import annotations
-
 import json
 import math
 import os
@@ -12,15 +10,17 @@ import re
 import shutil
 import stat
 import time
+import zipfile
+import zlib
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from nbenv._base.frozen import Frozen
-from nbenv._checkpoints.folder.cut_files import Flaw, read_json
 from nbenv._checkpoints.trainers import trainer_files
+from nbenv._checkpoints.trainers.trainer_files import Flaw, read_json
 from nbenv._machine.facts import Saved
 from nbenv._project.saving.refusals import plain_content
 
@@ -30,9 +30,15 @@ FORMAT = 1
 _NAME = re.compile(r"checkpoint-([0-9]+)")
 _STATE_FILE = re.compile(rf"{OWN}(state\.pt|state\.pkl|array-[0-9]+\.npy|shards|gradients|random\.json|run\.json)")
 _UNKNOWN = f"it has neither {MANIFEST} nor Trainer's {trainer_files.TRAINER_STATE}"
+_CHUNK = 1 << 20
+# File times are coarse, so a checkpoint that is quick to read is read again rather than trusted.
+_WORTH_REMEMBERING = 4 << 20
+
+_Stamp = list[tuple[int, int, int]]  # each file's size and times
 
 
-class Checkpoint(Frozen):
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
     """One whole checkpoint. It is also the path of its folder, wherever a path is taken.
 
     >>> checkpoint = env.checkpoints({"losses": [0.5]}).save(1, metric=0.5)
@@ -183,3 +189,81 @@ def _examine_ours(folder: Path) -> float | None:
         if (found := (folder / name).stat().st_size) != size:
             raise Flaw(f"{name} has {found:,} bytes instead of {size:,}")
     return manifest.metric
+
+
+def own_checksums(folder: Path) -> dict[str, str]:
+    """Computes the CRC-32 of each file that nbenv has written in a checkpoint, by its name in the manifest."""
+    own = [path for path in own_paths(folder) if path != folder / MANIFEST]
+    return {path.relative_to(folder).as_posix(): _checksum(path) for path in sorted(own) if path.is_file()}
+
+
+def find_damage(folder: Path) -> str | None:
+    """Reads a checkpoint's own files, and says in a clause which is damaged, if one is."""
+    manifest = read_manifest(folder)
+    if manifest is None:
+        return None
+    for name in _own_files(manifest):
+        try:
+            if name in manifest.checksums:
+                is_sound = _checksum(folder / name) == manifest.checksums[name]
+            else:
+                is_sound = not name.endswith(".pt") or _zip_is_sound(folder / name)
+        except FileNotFoundError:
+            return f"{name} is missing"
+        if not is_sound:
+            return f"a checksum is wrong in {name}"
+    return None
+
+
+class DamageCache:
+    """Remembers which checkpoints are sound and which are damaged, for as long as their files stay the same."""
+
+    def __init__(self) -> None:
+        self._known: dict[Path, tuple[_Stamp, str | None]] = {}
+
+    def note(self, folder: Path, damage: str | None) -> None:
+        self._known[folder] = _stamp(folder), damage
+
+    def known_damage(self, folder: Path) -> str | None:
+        """Returns the damage that has been found in a checkpoint, without reading it."""
+        stamp, damage = self._known.get(folder, ([], None))
+        return damage if damage and stamp == _stamp(folder) else None
+
+    def damage(self, folder: Path) -> str | None:
+        """Returns the damage in a checkpoint, and reads it if that is not known."""
+        now = _stamp(folder)
+        stamp, damage = self._known.get(folder, ([], None))
+        if stamp != now or (not damage and sum(size for size, _, _ in now) < _WORTH_REMEMBERING):
+            damage = find_damage(folder)
+            self._known[folder] = now, damage
+        return damage
+
+
+def _own_files(manifest: Manifest) -> list[str]:
+    return [name for name in manifest.files if name.startswith(OWN)]
+
+
+def _stamp(folder: Path) -> _Stamp:
+    manifest = read_manifest(folder)
+    try:
+        statuses = [os.stat(folder / name) for name in (MANIFEST, *_own_files(manifest))] if manifest else []
+    except FileNotFoundError:
+        return []
+    return [(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in statuses]
+
+
+def _checksum(file: Path) -> str:
+    checksum = 0
+    with file.open("rb", buffering=0) as reader:
+        while chunk := reader.read(_CHUNK):
+            checksum = zlib.crc32(chunk, checksum)
+    return f"{checksum:08x}"
+
+
+def _zip_is_sound(file: Path) -> bool:
+    """Checks a file of torch's that the manifest has no checksum for. torch writes its own, unless told not to."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return not any(member.CRC for member in archive.infolist()) or archive.testzip() is None
+    except (zipfile.BadZipFile, EOFError, NotImplementedError, ValueError, zlib.error):
+        return False

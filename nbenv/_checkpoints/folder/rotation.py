@@ -1,7 +1,5 @@
 """Which checkpoints a run keeps. It deletes only its own, and only once it has read those that it keeps instead."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping

@@ -1,7 +1,5 @@
 """Keeps each iterable's feed from one epoch to the next, and carries what the iterable remembers across a resume."""
 
-from __future__ import annotations
-
 import gc
 from collections.abc import Sequence
 from typing import Any

@@ -4,8 +4,6 @@ The order is drawn from one seed, and each batch is loaded under a seed of its o
 those before it, nor on which worker loads it, and none has to be loaded in order to be skipped.
 """
 
-from __future__ import annotations
-
 import gc
 import hashlib
 import os

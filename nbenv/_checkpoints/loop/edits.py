@@ -1,7 +1,5 @@
 """Notices that a cell has been edited since its checkpoint: it compares the objects, as they looked when new."""
 
-from __future__ import annotations
-
 import json
 import weakref
 from collections.abc import Iterator, Mapping, MutableMapping

@@ -1,7 +1,5 @@
 """What users put around a wrapped loop, or inside it: `enumerate()`, tqdm, `zip()`, and the `for` statement itself."""
 
-from __future__ import annotations
-
 import dis
 import gc
 import inspect

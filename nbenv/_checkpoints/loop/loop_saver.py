@@ -1,20 +1,20 @@
 """Saves and restores a run in the middle of its loops: in the background, on every rank, and with its gradients."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from nbenv._base.errors import NbenvError
+from nbenv._base.modules import is_a
 from nbenv._base.output import warn
 from nbenv._base.system import System
 from nbenv._base.words import GIB, MIB, size
 from nbenv._checkpoints.folder import manifest as stored
 from nbenv._checkpoints.folder.manifest import Checkpoint
-from nbenv._checkpoints.loop import mid_step, object_settings, random_sources
-from nbenv._checkpoints.loop.mid_step import MidStep
+from nbenv._checkpoints.loop import object_settings, random_sources
+from nbenv._checkpoints.loop.object_settings import contents, is_model, unwrapped
 from nbenv._checkpoints.messages import say, tell
 from nbenv._checkpoints.ranks import current_ranks, own_rank
 from nbenv._checkpoints.resumer import Loaded, Resumer, does_not_fit
@@ -27,6 +27,7 @@ from nbenv._machine.hardware import ram
 _RAM_KEPT_FREE = GIB
 _LARGEST_OWN_VALUE = MIB  # it passes through the ranks' key-value store
 _LONGEST_WAIT_FOR_A_STEP = 256  # passes
+_GRADIENTS_FOLDER = "nbenv-gradients"
 
 
 class Keeper:
@@ -96,7 +97,7 @@ class Keeper:
     def is_good_moment(self, step: int, *, can_wait: bool) -> bool:
         """Whether to save now. It is better to wait while gradients are being accumulated out of our sight."""
         prints = self.gather(f"about to save step {step}", repr(self._mid_step.fingerprint()) if self.ranks else "")
-        is_exact = len(set(prints)) == 1 and not mid_step.accelerate_is_accumulating()
+        is_exact = len(set(prints)) == 1 and not accelerate_is_accumulating()
         self._passes_waited += 1
         if not is_exact and can_wait and self._passes_waited < _LONGEST_WAIT_FOR_A_STEP:
             return False
@@ -116,7 +117,7 @@ class Keeper:
         resumer = self._resumer
         snapshots = {"": resumer.state.snapshot()}
         if gradients := self._mid_step.snapshot():
-            snapshots[mid_step.FOLDER] = gradients
+            snapshots[_GRADIENTS_FOLDER] = gradients
         place = {**place, "mid_step": self._mid_step.describe(), "own_values": self._own_values()}
         place["changed"] = object_settings.changed_by_the_run(self._objects, resumer.settings)
         gathered = self.gather(f"saving step {step}", [place, snapshots[""].capture_generators()])
@@ -188,3 +189,100 @@ class Keeper:
             elif self._resumer.is_new_topic(f"rank 0's {name}"):
                 say(f"{name!r} is over {size(_LARGEST_OWN_VALUE)}, so a resume will give every rank that of rank 0.")
         return values if own_rank() else {}
+
+
+class MidStep:
+    """Saves and restores the gradients, and the layers' modes, of a state's models."""
+
+    def __init__(self, objects: Mapping[str, Any]) -> None:
+        self._objects = objects
+        self._gradients: dict[str, Any] = {}
+        self.state = State({"gradients": self._gradients})  # one for all saves, so that its buffers are used again
+
+    def snapshot(self) -> Snapshot | None:
+        """Takes the gradients that have been accumulated and not yet cleared, if there are any."""
+        self._gradients.update(self._live_gradients())
+        try:
+            return self.state.snapshot() if self._gradients else None
+        finally:
+            self._gradients.clear()
+
+    def describe(self) -> dict[str, list[str]]:
+        """Names the parameters that have a gradient, and the layers that are not in training mode."""
+        return {
+            "gradients": list(self._live_gradients()),
+            "eval": [name for name, layer in self._layers() if not layer.training],
+        }
+
+    def put_back(self, checkpoint: Path, described: Mapping[str, list[str]]) -> None:
+        """Restores what `describe` named. Raises Misfit or Damaged."""
+        with_gradient, in_eval = set(described["gradients"]), set(described["eval"])
+        for name, layer in self._layers():
+            layer.training = name not in in_eval
+        parameters = dict(self._parameters())
+        for parameter in parameters.values():
+            parameter.grad = None
+        if not with_gradient:
+            return
+        if missing := with_gradient - parameters.keys():
+            raise Misfit(f"it has a gradient for {min(missing)}, which is not there")
+        # A sharded gradient is read into its place. Any other is taken as it was saved, which may be sparse.
+        torch = sys.modules["torch"]
+        sharded = [name for name in with_gradient if hasattr(parameters[name], "to_local")]
+        self._gradients.update({name: torch.zeros_like(parameters[name]) for name in sharded})
+        try:
+            self.state.put_back(self.state.read(checkpoint / _GRADIENTS_FOLDER) or {})
+            for name, gradient in self._gradients.items():
+                parameters[name].grad = gradient if name in sharded else gradient.to(parameters[name].device)
+        finally:
+            self._gradients.clear()
+
+    def fingerprint(self) -> list[float]:
+        """Sums up the gradients that every rank should have alike. They differ while DDP's `no_sync()` holds them."""
+        whole = [each for each in self._live_gradients().values() if not hasattr(each, "to_local")]
+        return [float(each.sum().real) for each in (*whole[:4], *whole[-4:])]
+
+    def _live_gradients(self) -> dict[str, Any]:
+        return {name: each.grad.detach() for name, each in self._parameters() if each.grad is not None}
+
+    def _parameters(self) -> Iterator[tuple[str, Any]]:
+        """Yields each parameter once, named by the first object that has it."""
+        seen = set()
+        for name, value in contents(self._objects):
+            if is_a(value, "torch.nn", "Module"):
+                parameters = list(value.parameters())
+            elif is_a(value, "torch.optim", "Optimizer"):
+                parameters = [each for group in value.param_groups for each in group["params"]]
+            else:
+                parameters = [value] if is_a(value, "torch", "Tensor") and value.is_leaf else []
+            for number, parameter in enumerate(parameters):
+                if id(parameter) not in seen:
+                    seen.add(id(parameter))
+                    yield f"{name}/{number}", parameter
+
+    def _layers(self) -> Iterator[tuple[str, Any]]:
+        for name, value in contents(self._objects):
+            if is_model(value):
+                for path, layer in unwrapped(value).named_modules():
+                    yield f"{name}.{path}", _MlxLayer(layer) if isinstance(layer, dict) else layer
+
+
+class _MlxLayer:
+    """Sets the mode of one of MLX's layers alone. Its own `train()` also sets those inside it."""
+
+    def __init__(self, layer: Any) -> None:
+        self._layer = layer
+
+    @property
+    def training(self) -> bool:
+        return bool(self._layer.training)
+
+    @training.setter
+    def training(self, is_training: bool) -> None:
+        self._layer._training = is_training
+
+
+def accelerate_is_accumulating() -> bool:
+    """Whether accelerate is between two steps of the optimizer. It counts those passes where no checkpoint sees."""
+    shared = getattr(getattr(sys.modules.get("accelerate.state"), "GradientState", None), "_shared_state", {})
+    return not shared.get("sync_gradients", True)

@@ -1,7 +1,5 @@
 """Runs a loop and those inside it: counts their passes, saves between two, and finds the place again."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Sized
 from contextlib import nullcontext, suppress

@@ -1,7 +1,5 @@
 """Describes how a run's objects are set up, so that an edit can be noticed. It reads no weights, and calls nothing."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import re

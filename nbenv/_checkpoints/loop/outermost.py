@@ -1,7 +1,5 @@
 """The outermost loops of one `Checkpoints`: which checkpoint each goes on from, and which may follow which."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any, NamedTuple
 

@@ -1,17 +1,16 @@
 """One progress bar for a nest of loops. In a notebook it is an output that is redrawn, so no widget is saved."""
 
-from __future__ import annotations
-
 import math
 import sys
 import time
 from collections.abc import Sequence
 from typing import Any
 
+from tqdm import tqdm
+
 from nbenv._base import escape
 from nbenv._base.log import failing_alone
 from nbenv._base.output import DIM, TONES, frame, write
-from nbenv._base.words import duration
 from nbenv._checkpoints.loop.level import Level
 from nbenv._checkpoints.ranks import own_rank
 from nbenv._machine.hosts.frontends import current_shell
@@ -21,37 +20,42 @@ _SECONDS_IN_A_LOG = 60.0
 
 
 class ProgressBar:
+    """Shows the loops' counts with tqdm's formatting.
+
+    It makes no tqdm object, whose lock would settle multiprocessing's start method before the user has chosen one.
+    """
+
     def __init__(self) -> None:
         self.due_at = math.inf if own_rank() else 0.0
         self._is_in_notebook = hasattr(current_shell(), "kernel")
         self._is_live = self._is_in_notebook or (sys.stderr is not None and sys.stderr.isatty())
         self._output: Any = None
         self._start: tuple[float, float] | None = None  # the time, and the passes that were done then
-        self._width = 0
 
     def show(self, levels: Sequence[Level], saved_step: int | None, *, is_last: bool = False) -> None:
         shown = [level for level in levels if level.shows_progress]
         now = time.monotonic()
         if self.due_at == math.inf or not (is_last or now >= self.due_at):
             return
-        self.due_at = now + (_SECONDS if self._is_live else _SECONDS_IN_A_LOG)
+        self.due_at = now + (_SECONDS if self._is_live or not shown else _SECONDS_IN_A_LOG)
         if not shown:
-            self.due_at = now + _SECONDS
             return
-        done = _passes_done(shown)
+        done, total = _passes_done(shown), shown[0].total
         began, done_then = self._start = self._start or (now, done)
         counts = " › ".join(f"{level.name} {_count(level)}".strip() for level in shown)
-        notes = [duration(now - began)] if now - began >= 1 else []
-        total = shown[0].total
-        if total and notes and done > done_then and not is_last:
-            notes.append(f"about {duration(round((total - done) * (now - began) / (done - done_then)) or 1)} left")
-        if saved_step is not None:
-            notes.append(f"saved at step {saved_step}")
+        notes = tqdm.format_meter(
+            done,
+            total or 0,
+            now - began,
+            initial=done_then,
+            postfix=None if saved_step is None else f"saved at step {saved_step}",
+            bar_format="[{elapsed}<{remaining}{postfix}]" if total else "[{elapsed}{postfix}]",
+        )
         with failing_alone("Showing a loop's progress"):
-            self._draw(min(1.0, done / total) if total else None, counts, " · ".join(notes), is_last)
+            self._draw(min(1.0, done / total) if total else None, counts, notes, is_last)
 
     def _draw(self, share: float | None, counts: str, notes: str, is_last: bool) -> None:
-        line = escape.printable("  ".join(filter(None, (None if share is None else f"{share:4.0%}", counts, notes))))
+        line = escape.printable(f"{counts} {notes}" if share is None else f"{share:4.0%} {counts} {notes}")
         if self._is_in_notebook:
             from IPython.display import display
 
@@ -61,8 +65,9 @@ class ProgressBar:
             else:
                 self._output.update(bundle, raw=True)
         elif self._is_live:
-            print(f"\r{line.ljust(self._width)}", end="\n" if is_last else "\r", file=sys.stderr, flush=True)
-            self._width = len(line)
+            self._output = self._output or tqdm.status_printer(sys.stderr)
+            self._output(line)
+            print(end="\n" if is_last else "\r", file=sys.stderr, flush=True)
         else:
             write(line, sys.stderr)
 

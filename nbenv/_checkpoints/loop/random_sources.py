@@ -3,8 +3,6 @@
 A loop notes them as a pass begins. When it resumes, the code that shuffles for an inner loop then draws what it drew.
 """
 
-from __future__ import annotations
-
 import random
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping

@@ -1,7 +1,5 @@
 """When a run is due to be saved."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import os

@@ -1,7 +1,5 @@
 """Holds back Stop, SIGTERM and SIGUSR1 until the run is saved, and then lets them do what they would have done."""
 
-from __future__ import annotations
-
 import os
 import signal
 import threading

@@ -3,8 +3,6 @@
 It is a series of records that `numpy.save` wrote. Each is a stack of arrays that have the same type and shape.
 """
 
-from __future__ import annotations
-
 import importlib
 import os
 from collections.abc import Sequence

@@ -3,8 +3,6 @@
 A file only names the class. It is looked for among those that are defined, and is neither imported nor called.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import sys
@@ -16,8 +14,8 @@ from typing import Any
 from nbenv._base.log import log_failure
 from nbenv._base.modules import namespace_of
 from nbenv._checkpoints.ranks import process_group
-from nbenv._checkpoints.state.container_handlers import lacks_its_factory, may_fill
 from nbenv._checkpoints.state.key_paths import Place
+from nbenv._checkpoints.state.python_handlers import lacks_its_factory, may_fill
 from nbenv._checkpoints.state.state_errors import Misfit, require_same_names
 from nbenv._checkpoints.state.walk import Handler, Pending, Restorer, Saver, are_plain, is_stateful
 

@@ -1,7 +1,5 @@
 """Which of a model's weights `trainable_only` leaves out, and whether they are the same when it is restored."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Callable, Collection, Mapping
 from typing import Any

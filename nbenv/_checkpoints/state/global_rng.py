@@ -1,7 +1,5 @@
 """The global random generators of Python, NumPy, torch, torch_xla, MLX and Keras, for each rank of a run."""
 
-from __future__ import annotations
-
 import json
 import random
 import sys

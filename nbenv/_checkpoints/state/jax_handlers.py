@@ -1,7 +1,5 @@
 """Handlers for JAX's arrays and pytrees, and for Flax's NNX objects."""
 
-from __future__ import annotations
-
 import re
 import sys
 import zlib

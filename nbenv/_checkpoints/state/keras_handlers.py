@@ -1,7 +1,5 @@
 """Handlers for Keras 3. Variables are matched by their order, since their names change when a model is built again."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable
 from typing import Any

@@ -1,7 +1,5 @@
 """Handlers for MLX's arrays, modules and optimizers."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Handlers for NumPy's arrays, scalars and generators."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 

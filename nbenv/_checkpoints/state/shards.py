@@ -1,7 +1,5 @@
 """Tensors that are spread over the ranks of a run. `torch.distributed.checkpoint` writes and reads them."""
 
-from __future__ import annotations
-
 import errno
 import pickle
 import sys

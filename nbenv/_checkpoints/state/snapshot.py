@@ -1,7 +1,5 @@
 """A state at one moment, on its way to the disk."""
 
-from __future__ import annotations
-
 import copy
 import sys
 from functools import cached_property

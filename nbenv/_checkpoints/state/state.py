@@ -3,8 +3,6 @@
 Each kind of object has a handler, in the table below. docs/state.md describes the files.
 """
 
-from __future__ import annotations
-
 import base64
 import tempfile
 from collections import OrderedDict
@@ -14,12 +12,11 @@ from typing import Any
 
 from nbenv._checkpoints.state import (
     class_handlers,
-    container_handlers,
     jax_handlers,
     keras_handlers,
     mlx_handlers,
     numpy_handlers,
-    plain_handlers,
+    python_handlers,
     state_file,
     torch_handlers,
 )
@@ -33,19 +30,19 @@ __all__ = ["Damaged", "Misfit", "Snapshot", "State", "is_stateful"]
 
 # The first that takes a value handles it. None imports a framework to find that out.
 HANDLERS = Handlers(
-    container_handlers.Lists(),
-    container_handlers.Tuples(),
-    *container_handlers.DICTS,
+    python_handlers.Lists(),
+    python_handlers.Tuples(),
+    *python_handlers.DICTS,
     numpy_handlers.Arrays(),
     torch_handlers.Tensors(),
     torch_handlers.Shards(),
     jax_handlers.Arrays(),
     mlx_handlers.Arrays(),
     numpy_handlers.Scalars(),
-    container_handlers.Deques(),
-    *container_handlers.SETS,
-    *plain_handlers.VALUES,
-    plain_handlers.RandomGenerators(),
+    python_handlers.Deques(),
+    *python_handlers.SETS,
+    *python_handlers.VALUES,
+    python_handlers.RandomGenerators(),
     numpy_handlers.Generators(),
     numpy_handlers.Dtypes(),
     torch_handlers.Generators(),

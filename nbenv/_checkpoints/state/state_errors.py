@@ -1,7 +1,5 @@
 """What can go wrong with a state, and how the libraries' own errors are told apart."""
 
-from __future__ import annotations
-
 import errno
 import re
 

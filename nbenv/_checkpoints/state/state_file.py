@@ -1,7 +1,5 @@
 """The file that holds a state's plain data and its torch tensors, and what a failure to read any of its files means."""
 
-from __future__ import annotations
-
 import errno
 import math
 import mmap

@@ -1,7 +1,5 @@
 """Handlers for torch's tensors, generators, modules and optimizers."""
 
-from __future__ import annotations
-
 import io
 import sys
 import zlib

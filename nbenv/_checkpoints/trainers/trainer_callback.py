@@ -1,7 +1,5 @@
 """What `checkpoints.callback()` returns: a loop's timing and signals, for Hugging Face's Trainer."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import time

@@ -1,15 +1,14 @@
 """The checkpoints that Hugging Face's Trainer, Lightning and Keras write. Looking at them runs no code of theirs."""
 
-from __future__ import annotations
-
+import json
 import os
 import pickletools
 import re
 import zipfile
 from itertools import islice
 from pathlib import Path, PureWindowsPath
+from typing import Any, BinaryIO
 
-from nbenv._checkpoints.folder.cut_files import Flaw, is_cut_short, read_json
 from nbenv._machine.facts import WEIGHTS_SUFFIXES, Saved
 
 TRAINER_STATE = "trainer_state.json"
@@ -18,7 +17,6 @@ TRAINER_TRACES = (TRAINER_STATE, _TRAINER_MARKER, "training_args.bin", "optimize
 _TRAINER_WEIGHTS = (*WEIGHTS_SUFFIXES, ".bin")
 # DeepSpeed and FSDP keep the weights and the optimizer in these, each in its own way.
 _ENGINE_FOLDERS = ("global_step", "pytorch_model_fsdp", "optimizer_")
-
 _KERAS_SUFFIXES = (".keras", ".weights.h5")
 # Where Lightning saves, below its `default_root_dir`: by a `dirpath`, with no logger, and with one.
 _LIGHTNING_FILES = ("*.ckpt", "checkpoints/*.ckpt", "*/version_*/checkpoints/*.ckpt")
@@ -27,6 +25,14 @@ _OTHER_NAMES = (
     r"\d+|(checkpoints?|ckpt|epoch|step)([-_.].*)?|lightning_logs|.*\.(keras|h5|npz|msgpack|bin|pth\.tar|eqx)"
 )
 _MOST_OPCODES = 200  # Lightning's step and version are the first things in its pickle
+_ZIP_START, _ZIP_END = b"PK\x03\x04", b"PK\x05\x06"
+_ZIP_END_BYTES = 22
+_LONGEST_ZIP_COMMENT = 0xFFFF
+_LONGEST_SAFETENSORS_HEADER = 100_000_000
+_HDF5_START = b"\x89HDF\r\n\x1a\n"
+# For each version of HDF5's superblock: where it gives the width of an address, and where its addresses begin.
+_HDF5_LAYOUTS = {0: (13, 24), 1: (13, 28), 2: (9, 12), 3: (9, 12)}
+_HDF5_HEAD_BYTES = 64
 
 
 def examine_trainers(folder: Path, step: int, names: list[str]) -> float | None:
@@ -136,3 +142,63 @@ def _lightnings_step(file: Path) -> int | None:
     except (zipfile.BadZipFile, StopIteration, IndexError, ValueError):
         return None
     return step if isinstance(step, int) and "pytorch-lightning_version" in values else None
+
+
+class Flaw(Exception):
+    """A reason why a checkpoint cannot be used. Its message is a clause."""
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    """Reads a JSON object. Raises Flaw if the file holds anything else."""
+    try:
+        fields = json.loads(file.read_bytes())
+    except (ValueError, RecursionError):
+        fields = None
+    if not isinstance(fields, dict):
+        raise Flaw(f"{file.name} is damaged")
+    return fields
+
+
+def is_cut_short(file: Path) -> bool:
+    """Whether a file of weights ends too early. A format that does not say where it ends passes."""
+    check = {".safetensors": _safetensors_is_short, ".h5": _hdf5_is_short}.get(file.suffix, _zip_is_short)
+    with file.open("rb") as reader:
+        return check(reader, os.fstat(reader.fileno()).st_size)
+
+
+def _safetensors_is_short(reader: BinaryIO, size: int) -> bool:
+    start = reader.read(9)
+    header_size = int.from_bytes(start[:8], "little")
+    if start[8:] != b"{" or header_size > _LONGEST_SAFETENSORS_HEADER:
+        return size < 9
+    reader.seek(8)
+    try:
+        tensors = json.loads(reader.read(header_size))
+        ends = [entry["data_offsets"][1] for name, entry in tensors.items() if name != "__metadata__"]
+        return size < 8 + header_size + int(max(ends, default=0))
+    except (LookupError, TypeError, ValueError):
+        return size < 8 + header_size
+
+
+def _hdf5_is_short(reader: BinaryIO, size: int) -> bool:
+    head = reader.read(_HDF5_HEAD_BYTES)
+    if not _HDF5_START.startswith(head[:8]):
+        return False
+    if size < _HDF5_HEAD_BYTES:
+        return True
+    if head[8] not in _HDF5_LAYOUTS:
+        return False
+    width_at, addresses_at = _HDF5_LAYOUTS[head[8]]
+    width = head[width_at]
+    end_at = addresses_at + 2 * width  # the third address is that of the file's end
+    return size < int.from_bytes(head[end_at : end_at + width], "little")
+
+
+def _zip_is_short(reader: BinaryIO, size: int) -> bool:
+    if not _ZIP_START.startswith(reader.read(4)):
+        return False
+    reader.seek(max(0, size - _ZIP_END_BYTES - _LONGEST_ZIP_COMMENT))
+    tail = reader.read()
+    end = tail.rfind(_ZIP_END)
+    comment_size = int.from_bytes(tail[end + _ZIP_END_BYTES - 2 : end + _ZIP_END_BYTES], "little")
+    return end < 0 or end + _ZIP_END_BYTES + comment_size > len(tail)

@@ -1,7 +1,5 @@
 """A configuration of accelerate's that was written for another machine, or that its launcher cannot read."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any

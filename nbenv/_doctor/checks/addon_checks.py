@@ -1,6 +1,4 @@
-"""GPU add-ons that do not fit torch's build or the GPU."""
-
-from __future__ import annotations
+"""GPU add-ons that do not fit torch's build or the GPU, and TensorFlow, which nbenv checks but does not set up."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,6 +8,7 @@ from nbenv._doctor import advice
 from nbenv._doctor.finding import Check, Finding, build_of, installed, wanted_chips
 from nbenv._doctor.pip_commands import same_torch_build, without_tag
 from nbenv._machine.facts import AddOn, Facts
+from nbenv._machine.frameworks import TENSORFLOW
 from nbenv._machine.report_records import Accelerator, Framework
 
 _USE_SDPA = "Use torch's own attention, which in transformers is `attn_implementation='sdpa'`, or a newer GPU."
@@ -75,4 +74,24 @@ def _fix(facts: Facts, add_on: AddOn, torch: Framework, cuda: tuple[int, ...]) -
     return f"Install a build of it for {wanted}, or remove it with {advice.pip(facts, 'uninstall', '-y', add_on.name)}."
 
 
-CHECKS = (Check(unfit_add_ons, ("gpu-unsupported", "version-mismatch")),)
+def tensorflow_unfit_or_untried(facts: Facts) -> Iterator[Finding]:
+    gpus, tensorflow = wanted_chips(facts, "gpu"), facts.software.tensorflow
+    if tensorflow is None or not gpus:
+        return
+    title, gpu = f"{tensorflow.name} {tensorflow.version}", gpus[0]
+    if gpu.vendor == "nvidia" and build_of(facts, TENSORFLOW).backends == {"cpu"}:
+        message = f"{title} is built for the CPU only, so it cannot use the {gpu.name or 'GPU'}."
+        if facts.on_windows:
+            yield Finding("cpu-only-build", "info", message, "Run it under WSL 2, where it can.", TENSORFLOW)
+        else:
+            run = advice.run_install(facts, "tensorflow[and-cuda]", removing=[tensorflow.name])
+            yield Finding("cpu-only-build", "warning", message, advice.sentence(run), TENSORFLOW)
+    elif not any(trial.framework == TENSORFLOW for trial in facts.trials):
+        message = f"Whether {title} can use the {gpu.name or 'GPU'} has not been checked."
+        yield Finding("probe-failed", "info", message, advice.try_it(facts), TENSORFLOW, explains=False)
+
+
+CHECKS = (
+    Check(unfit_add_ons, ("gpu-unsupported", "version-mismatch")),
+    Check(tensorflow_unfit_or_untried, ("cpu-only-build", "probe-failed")),
+)

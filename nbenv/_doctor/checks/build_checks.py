@@ -1,7 +1,5 @@
 """Frameworks that do not fit the GPU or its driver."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 from nbenv._base.versions import dotted, release

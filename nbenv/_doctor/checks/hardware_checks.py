@@ -1,7 +1,5 @@
 """Hardware that is absent, hidden, broken or taken."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from nbenv._base.words import MIB, listing, plural, size

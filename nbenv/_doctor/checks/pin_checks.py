@@ -1,7 +1,5 @@
 """Packages whose requirement on a framework, NumPy, Triton or one of NVIDIA's libraries is not met."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from nbenv._doctor import advice

@@ -1,7 +1,5 @@
 """An interpreter that is not the one meant, has been changed, or imports something other than what was installed."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """How the last run ended, and what has changed since."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 
 from nbenv._base.words import clock, counted, size

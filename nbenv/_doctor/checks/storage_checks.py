@@ -1,7 +1,5 @@
 """Files that will be lost, and disks that will fill."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """A TPU that is locked, or that the installed software cannot drive."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from nbenv._base.versions import dotted, release

@@ -1,7 +1,5 @@
 """Hints from what the doctor knows: its table of failures, and the GPU add-ons that do not fit."""
 
-from __future__ import annotations
-
 import re
 import sys
 from collections.abc import Callable
@@ -15,7 +13,7 @@ from nbenv._doctor.known_failures import KNOWN, NO_KERNEL_IMAGE
 from nbenv._doctor.trial_outcomes import cause_in_a_cell
 from nbenv._machine.facts import Facts
 from nbenv._machine.frameworks import FRAMEWORKS, TENSORFLOW
-from nbenv._machine.software.addon_builds import NAMES
+from nbenv._machine.software.builds import ADD_ON_NAMES
 from nbenv._machine.software.distributions import normalise, read_installed
 
 _SECONDS = 2.0
@@ -44,8 +42,8 @@ def _add_ons_behind(message: str, frames: list[Frame]) -> set[str]:
     modules = [frame.module for frame in frames if frame.is_an_import] + [frame.module for frame in frames[-1:]]
     names = {normalise(module.partition(".")[0]) for module in modules}
     if any(frame.module != "__main__" for frame in frames[-1:]) or "only supports" in message:
-        names |= {name for name, spelling in NAMES.items() if re.search(spelling, message, re.IGNORECASE)}
-    return names & NAMES.keys()
+        names |= {name for name, spelling in ADD_ON_NAMES.items() if re.search(spelling, message, re.IGNORECASE)}
+    return names & ADD_ON_NAMES.keys()
 
 
 def _why_unfit(add_ons: set[str], findings: list[Finding]) -> Finding | None:
@@ -68,7 +66,7 @@ def _package_behind(error: BaseException, message: str, frames: list[Frame]) -> 
         top = module.partition(".")[0]
         if top in (*FRAMEWORKS, TENSORFLOW):
             return top
-        if family(top) or normalise(top) in NAMES:
+        if family(top) or normalise(top) in ADD_ON_NAMES:
             return "jax" if top == "jaxlib" else normalise(top)
     # A method of a tensor leaves no frame.
     is_torchs = isinstance(error, RuntimeError) and "torch" in sys.modules and re.search(_FROM_THE_GPU, message)

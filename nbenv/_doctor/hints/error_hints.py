@@ -1,7 +1,5 @@
 """Finds the hint for an error, and shows it under the cell's traceback."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 
@@ -13,8 +11,7 @@ from nbenv._base.system import System
 from nbenv._base.threads import within
 from nbenv._doctor.hints.build_hints import build_hint
 from nbenv._doctor.hints.machine_hints import machine_hint
-from nbenv._doctor.hints.missing_hints import PastRun
-from nbenv._doctor.hints.package_hints import package_hint
+from nbenv._doctor.hints.package_hints import Journal, package_hint
 from nbenv._doctor.hints.tracebacks import causes_of
 from nbenv._machine.facts import Facts
 from nbenv._machine.hosts.frontends import current_shell, detect_frontend, find_names
@@ -29,7 +26,7 @@ def hint_for(
     look: Callable[[], Facts],
     *,
     glance: Callable[[], Facts] | None = None,
-    past_runs: Callable[[], Sequence[PastRun]] = list,
+    past_runs: Callable[[], Sequence[Journal]] = list,
     env: str | None = "env",
 ) -> str | None:
     """Words a hint for an error, or for one that led to it, if nbenv recognises it.
@@ -53,7 +50,7 @@ def hint_for(
     return None
 
 
-def show_hint(error: BaseException, look: Callable[[], Facts], past_runs: Callable[[], Sequence[PastRun]]) -> None:
+def show_hint(error: BaseException, look: Callable[[], Facts], past_runs: Callable[[], Sequence[Journal]]) -> None:
     """Displays the hint for an error, if it has one."""
     from IPython.display import display
 

@@ -1,7 +1,5 @@
 """Hints for the errors that come from memory, disks and devices."""
 
-from __future__ import annotations
-
 import errno
 import os
 import re

@@ -3,8 +3,6 @@
 An install is dated by its metadata's folder. The files themselves may be older: uv links them from its cache.
 """
 
-from __future__ import annotations
-
 import os
 import re
 import sys

@@ -1,28 +1,29 @@
-"""Hints for an import, an attribute or a call that fails between two installed packages.
+"""Hints for a package that is missing, and for an import, an attribute or a call that fails between two packages.
 
-Each names both, and gives the first of these that has evidence: a restart, the line that meets a requirement, the line
-that goes back to what worked, or only what the one asks of the other.
+A hint about two packages names both, and gives the first of these that has evidence: a restart, the line that meets a
+requirement, the line that goes back to what worked, or only what the one asks of the other.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from itertools import permutations
+from typing import Any, NamedTuple
 
 from nbenv._base.modules import file_of, find_module
 from nbenv._base.versions import satisfies
-from nbenv._base.words import listing
+from nbenv._base.words import listing, plural
 from nbenv._doctor import advice
 from nbenv._doctor.hints import package_files
-from nbenv._doctor.hints.missing_hints import PastRun, missing_hint
 from nbenv._doctor.hints.tracebacks import Demand, Frame, demand_of, frames_of, message_of
 from nbenv._doctor.known_failures import COMPILED_AGAINST
 from nbenv._doctor.pip_commands import meeting, pinned
 from nbenv._machine.facts import Facts
-from nbenv._machine.software.distributions import Distribution, Installed, normalise, read_installed
-from nbenv._machine.software.requirements import TORCH_DOMAINS, unmet_by
+from nbenv._machine.software.distributions import Distribution, Installed, may_provide, normalise, read_installed
+from nbenv._machine.software.requirements import TORCH_DOMAINS, requirements_of, unmet_by
 
 _ASKS_FOR_A_PACKAGE = r"(?i)\binstall"
 _SAYS_IT_IS_MISSING = r"(?i)\binstall|\brequires\b|\bmissing\b|not (be )?(found|available)|no module named"
@@ -31,11 +32,20 @@ _INSTALLERS = ("pip", "uv", "conda")
 _IMPORTERS = ("importlib", "_frozen_importlib")
 _MENTION = r"([A-Za-z][\w.-]*\w) ?(>=? ?\d+(?:\.\d+)*)?"
 
+_MOST_INSTALLED = 20  # with more than this gone, the host's image has changed, and only what was imported matters
+_MOST_NAMED = 3
+# These come with a framework's build for a GPU. And `nbenv` on PyPI is an unrelated package.
+_NEVER_BY_NAME = r"nbenv(-setup)?$|nvidia-|cuda-|.*-cu(da)?\d\d"
+_UNPUBLISHED = r"\.dev|\+(?!cpu|cu\d|rocm|xpu)"  # a version that was built from a checkout
+_PIN = r"[a-z0-9][a-z0-9-]*==[0-9][\w.+!]*"  # a journal is a file like any other, and this goes into a command
+
+Journal = Sequence[tuple[str, Mapping[str, Any]]]  # the kind and the content of each line
+
 
 def package_hint(
-    causes: Sequence[BaseException], glance: Callable[[], Facts], past_runs: Callable[[], Sequence[PastRun]]
+    causes: Sequence[BaseException], glance: Callable[[], Facts], past_runs: Callable[[], Sequence[Journal]]
 ) -> str | None:
-    installed, runs = cache(read_installed), cache(past_runs)
+    installed, runs = cache(read_installed), cache(lambda: list(map(PastRun, past_runs())))
     for error in causes:
         message, frames = message_of(error), frames_of(error)
         demand = demand_of(error, message, frames)
@@ -116,7 +126,7 @@ class _Case:
         if module and (late := package_files.needs_a_new_start(module, self._installed)):
             return f"{_title(late)} was installed after this kernel had set its search path. {self._restart_line()}"
         asked_for = list(mentions) if re.search(_ASKS_FOR_A_PACKAGE, self._message) else []
-        return missing_hint(module, asked_for, asker, self._installed, self._glance, self._runs)
+        return _missing_hint(module, asked_for, asker, self._installed, self._glance, self._runs)
 
     def _though_installed(self, wanted: Distribution, least: str, asker: Distribution, frame: Frame) -> str | None:
         """Words a hint for an error that speaks of a package that is there. `least` is any version that it asks for."""
@@ -227,3 +237,98 @@ def _what_is_lacking(demand: Demand, asker: Distribution, provider: Distribution
 
 def _title(package: Distribution) -> str:
     return f"{package.name} {package.version}"
+
+
+def _missing_hint(
+    module: str | None,
+    asked_for: Sequence[str],
+    asker: Distribution | None,
+    installed: Installed,
+    glance: Callable[[], Facts],
+    runs: Callable[[], Sequence[PastRun]],
+) -> str | None:
+    """Words a hint for a `module` that was not found, or for the packages that a library has `asked_for`."""
+    for run in runs() if module or asked_for else ():
+        then = run.last_packages()
+        gone = [name for name in then.versions if name not in installed.by_name] if then else []
+        if then is None or not gone:
+            continue
+        wanted = [name for name in gone if name in asked_for or (module and _is_behind(name, module, then))]
+        if wanted:
+            return _had_it(wanted[0], gone, then, glance())
+    if module is None or asker is None:
+        return None
+    for requirement in requirements_of(asker):
+        if may_provide(requirement.name, module) and not installed.get(requirement.name):
+            wanted_line = f"{normalise(requirement.name)}{requirement.specifier}"
+            lacking = f"{asker.name} {asker.version} needs {wanted_line}, which is not installed."
+            return f"{lacking} {advice.install(glance(), wanted_line)}"
+    return None
+
+
+def _had_it(wanted: str, gone: Sequence[str], then: Packages, facts: Facts) -> str:
+    others = [name for name in gone if name != wanted and not re.match(_NEVER_BY_NAME, name)]
+    if len(others) > _MOST_INSTALLED:
+        others = [name for name in others if any(_is_behind(name, module, then) for module in then.imported)]
+    had = f"An earlier run had {wanted} {then.versions[wanted]}, which is not installed now."
+    if others:
+        named = others if len(others) <= _MOST_NAMED else [plural(len(others), "other package")]
+        had += f" Nor {'is' if len(others) == 1 else 'are'} {listing(named)}."
+    own_builds = [n for n in (wanted, *others) if n.startswith("nbenv") or re.search(_UNPUBLISHED, then.versions[n])]
+    if versions := {name: then.versions[name] for name in (wanted, *others) if name not in own_builds}:
+        line = advice.pip(facts, "install", *pinned(facts, versions))
+        had += f" {advice.sentence(advice.online(facts, f'run {line}'))}"
+    if own_builds:
+        had += f" Install {listing(own_builds)} from where you got {'it' if len(own_builds) == 1 else 'them'}."
+    return had
+
+
+def _is_behind(package: str, module: str, then: Packages) -> bool:
+    """Whether a package was the source of a module. A looser likeness will do for a module that the run imported."""
+    is_variant = module in then.imported and re.fullmatch(rf"{re.escape(normalise(module))}-\w+", package)
+    return may_provide(package, module) or bool(is_variant)
+
+
+class Packages(NamedTuple):
+    versions: Mapping[str, str]
+    imported: frozenset[str]
+
+
+class PastRun:
+    """One earlier run's journal, asked about its packages."""
+
+    def __init__(self, lines: Journal) -> None:
+        self._lines = lines
+
+    def last_packages(self) -> Packages | None:
+        return next((_packages(entry) for kind, entry in reversed(self._lines) if kind == "packages"), None)
+
+    def packages_when_it_worked(self, module: str) -> Packages | None:
+        """What was installed when this run imported a module. None if it did not, or may have failed in that.
+
+        A failed import leaves parts of the module behind, and the journal has no errors of quick cells. So the cells
+        around the import must have ended well, and so must the last one that did more than install.
+        """
+        found, has_failed, is_in_a_cell, ended_well = None, False, False, True
+        for kind, entry in self._lines:
+            if kind == "packages" and found is None:
+                packages = _packages(entry)
+                found = packages if packages and module in packages.imported else None
+                has_failed = has_failed and found is not None
+            elif kind == "start" and found is None:
+                is_in_a_cell = True
+            elif kind == "cell":
+                is_error, source = entry.get("status") == "error", str(entry.get("source"))
+                has_failed |= is_error and (found is None or is_in_a_cell or module in source)
+                ended_well = ended_well if source.startswith(("%pip", "!")) else not is_error
+                is_in_a_cell = False
+            elif kind == "error":
+                ended_well = False
+        return found if ended_well and not has_failed else None
+
+
+def _packages(entry: Mapping[str, Any]) -> Packages | None:
+    with suppress(KeyError, TypeError, AttributeError):
+        versions = {name: each for name, each in entry["versions"].items() if re.fullmatch(_PIN, f"{name}=={each}")}
+        return Packages({name: str(each) for name, each in versions.items()}, frozenset(entry["imported"]))
+    return None

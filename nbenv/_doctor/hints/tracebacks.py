@@ -1,7 +1,5 @@
 """Reads an error's frames and causes, and which code asked for what, without running any of that code."""
 
-from __future__ import annotations
-
 import dis
 import re
 import sys

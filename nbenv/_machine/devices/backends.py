@@ -1,7 +1,5 @@
 """Chooses a framework and starts it on a device: torch with XLA and the vendors' plugins, JAX or MLX."""
 
-from __future__ import annotations
-
 import importlib
 import logging
 import os

@@ -3,8 +3,6 @@
 The record of what nbenv changed is itself a variable, so a child process also knows which values are not the user's.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import sys

@@ -1,7 +1,5 @@
 """Gives back what the frameworks have cached, and weighs variables. Only loaded frameworks are asked."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator
 from itertools import islice

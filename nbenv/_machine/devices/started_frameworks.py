@@ -1,7 +1,5 @@
 """Looks at the frameworks that this process has already started. Never imports or starts one."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from operator import attrgetter

@@ -1,7 +1,5 @@
 """AMD GPUs, from the kernel's compute topology. amdsmi is not used: importing it without ROCm raises."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple

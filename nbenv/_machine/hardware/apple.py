@@ -1,7 +1,5 @@
 """Apple silicon, through sysctl and ioreg."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from nbenv._base.system import System, number_after, whole_number
+from nbenv._base.system import System, whole_number
 from nbenv._machine.mounts import unescape
 
 _BASE = "/sys/fs/cgroup"
@@ -85,7 +85,7 @@ def oom_kills(system: System) -> tuple[str, int] | None:
 
 def read_oom_kills(system: System, path: str) -> int | None:
     """The count in the file that `oom_kills` found."""
-    return number_after("oom_kill", system.read(path))
+    return whole_number(system.read_fields(path).get("oom_kill"))
 
 
 def io_pressure_files(system: System) -> list[str]:

@@ -5,13 +5,16 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from nbenv._base.system import System, whole_number
 from nbenv._machine.hardware import cgroups
 from nbenv._machine.hardware.apple import sysctl
-from nbenv._machine.hardware.process_tree import ProcessTree
 from nbenv._machine.hardware.sensor import Sensor, percent_of_time, single
 from nbenv._machine.report_records import Cpu
+
+if TYPE_CHECKING:
+    from nbenv._machine.hardware.process_tree import ProcessTree
 
 
 def probe(system: System) -> Cpu:

@@ -5,11 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import TYPE_CHECKING
 
 from nbenv._base.system import System, whole_number
 from nbenv._machine.hardware import cgroups
-from nbenv._machine.hardware.process_tree import ProcessTree
 from nbenv._machine.hardware.sensor import Rate, Sensor, percent_of_time, scaled, single
+
+if TYPE_CHECKING:
+    from nbenv._machine.hardware.process_tree import ProcessTree
 
 
 def sensors(system: System, folder: Callable[[], str], process_tree: ProcessTree) -> Iterator[Sensor]:

@@ -1,7 +1,5 @@
 """Intel GPUs that torch.xpu can use. The graphics in most Intel laptops cannot be, and is left out."""
 
-from __future__ import annotations
-
 from nbenv._base.system import System
 from nbenv._base.threads import Deadline
 from nbenv._machine.facts import Chips, Mask, Tools

@@ -1,7 +1,5 @@
 """NVIDIA Jetson modules, the older of which have no NVML."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Huawei Ascend and Intel Gaudi chips, as far as their device nodes show them."""
 
-from __future__ import annotations
-
 from nbenv._base.system import System, whole_number
 from nbenv._base.threads import Deadline
 from nbenv._machine.facts import Chips, Tools

@@ -5,6 +5,7 @@ In order: the probe, the mask, the sensors, and the calls into the library that 
 
 from __future__ import annotations
 
+import ctypes
 import os
 import re
 import warnings
@@ -487,8 +488,6 @@ def _library_is_present(system: System) -> bool:
         return any(map(system.exists, places))
     if system.platform != "linux":
         return False
-    import ctypes
-
     for name in (_LIBRARY, *(f"{system.root}{folder}/{_LIBRARY}" for folder in _HOST_FOLDERS)):
         try:
             ctypes.CDLL(name)  # once it is loaded, pynvml finds it by name

@@ -1,6 +1,7 @@
-"""This process and its descendants: `!python train.py`, DataLoader workers."""
+"""This process and its descendants: `!python train.py`, DataLoader workers.
 
-from __future__ import annotations
+psutil takes a tenth of the first cell to import, so this file is imported only where a process tree is made.
+"""
 
 import math
 import os
@@ -10,7 +11,7 @@ from functools import cached_property
 
 import psutil
 
-from nbenv._base.system import System, may_have_children
+from nbenv._base.system import System
 
 
 class ProcessTree:
@@ -94,8 +95,6 @@ class ProcessTree:
         return self._listed
 
     def _list_members(self) -> list[psutil.Process]:
-        if not may_have_children():
-            return [self._root]
         if not self._kernel_lists_children:  # psutil reads every process on the machine to find them
             return [self._root, *self._root.children(recursive=True)]
         members = [self._root]

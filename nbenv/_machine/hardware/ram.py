@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from nbenv._base.system import System, whole_number
 from nbenv._base.words import MIB
 from nbenv._machine.hardware import cgroups
-from nbenv._machine.hardware.process_tree import ProcessTree
 from nbenv._machine.hardware.sensor import Limits, Sensor, single
 from nbenv._machine.report_records import Memory
+
+if TYPE_CHECKING:
+    from nbenv._machine.hardware.process_tree import ProcessTree
 
 
 def probe(system: System) -> Memory:
@@ -31,6 +34,8 @@ def free_ram(system: System) -> int:
     if ram.usable is None:
         return 0
     if ram.used is None:  # under SLURM, with no count of the job's use
+        from nbenv._machine.hardware.process_tree import ProcessTree
+
         return ram.usable - ProcessTree().memory()
     return ram.usable - ram.used
 

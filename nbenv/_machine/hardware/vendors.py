@@ -1,35 +1,31 @@
 """The machine's processors, memory and meters. One file a vendor; none knows a framework.
 
 A vendor's file has `probe(system, deadline) -> Chips`, and `sensors(context)` if its chips give live readings.
-The first cell imports these files, so what only a sensor needs is imported where it is used.
 """
-
-from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 from nbenv._base.system import System
 from nbenv._base.threads import Deadline
 from nbenv._machine.facts import Chips, Hardware
-from nbenv._machine.hardware import cpu, ram, rapl
-from nbenv._machine.hardware.jetson import merge
+from nbenv._machine.hardware import amd, apple, cpu, intel, jetson, npu, nvidia, ram, rapl, tpu
 from nbenv._machine.hardware.sensor import Sensor, SensorContext
 from nbenv._machine.report_records import Accelerator, Cpu, Memory
 
 _NVIDIA, _JETSON = "NVIDIA GPUs", "the Jetson module"
-# What a failure calls the vendor, its file, and the paths of which one must exist for the file to be worth importing.
+# What a failure calls the vendor, its file, and the paths of which one must exist for the chips to be usable.
 VENDORS = {
-    "TPUs": ("tpu", ("/sys/bus/pci/devices",)),
-    _NVIDIA: ("nvidia", ()),
-    _JETSON: ("jetson", ("/etc/nv_tegra_release", "/sys/firmware/devicetree")),
-    "AMD GPUs": ("amd", ("/dev/kfd",)),
-    "Intel GPUs": ("intel", ("/dev/dri",)),
-    "Apple silicon": ("apple", ("/System/Library",)),
-    "Ascend and Gaudi chips": ("npu", ("/dev/davinci_manager", "/dev/davinci0", "/dev/accel")),
+    "TPUs": (tpu, ("/sys/bus/pci/devices",)),
+    _NVIDIA: (nvidia, ()),
+    _JETSON: (jetson, ("/etc/nv_tegra_release", "/sys/firmware/devicetree")),
+    "AMD GPUs": (amd, ("/dev/kfd",)),
+    "Intel GPUs": (intel, ("/dev/dri",)),
+    "Apple silicon": (apple, ("/System/Library",)),
+    "Ascend and Gaudi chips": (npu, ("/dev/davinci_manager", "/dev/davinci0", "/dev/accel")),
 }
 _CPU, _MEMORY, _METERS = "the CPU", "the memory", "the CPU's energy meters"
 
@@ -44,10 +40,10 @@ def probes(system: System, deadline: Deadline) -> dict[str, Callable[[], Any]]:
     }
 
 
-def _probe_vendor(module: str, signs: tuple[str, ...], system: System, deadline: Deadline) -> Chips:
+def _probe_vendor(module: ModuleType, signs: tuple[str, ...], system: System, deadline: Deadline) -> Chips:
     if signs and not any(map(system.exists, signs)):
         return Chips()
-    chips: Chips = import_module(f"{__package__}.{module}").probe(system, deadline)
+    chips: Chips = module.probe(system, deadline)
     return chips
 
 
@@ -72,7 +68,7 @@ def chips_by_vendor(results: Mapping[str, Any]) -> dict[str, list[Accelerator]]:
     """Each chip once, under the row of VENDORS that has its sensors."""
     found: dict[str, Sequence[Accelerator]] = {name: results.get(name, Chips()).accelerators for name in VENDORS}
     if found[_JETSON] and found[_NVIDIA]:
-        found[_JETSON], found[_NVIDIA] = [merge(found[_JETSON][0], found[_NVIDIA][0])], found[_NVIDIA][1:]
+        found[_JETSON], found[_NVIDIA] = [jetson.merge(found[_JETSON][0], found[_NVIDIA][0])], found[_NVIDIA][1:]
     ram = results.get(_MEMORY, Memory()).total
     return {
         name: [replace(chip, memory_total=ram) if chip.unified_memory else chip for chip in chips]
@@ -82,5 +78,5 @@ def chips_by_vendor(results: Mapping[str, Any]) -> dict[str, list[Accelerator]]:
 
 
 def vendor_sensors(vendor: str, context: SensorContext) -> list[Sensor]:
-    module = import_module(f"{__package__}.{VENDORS[vendor][0]}")
+    module = VENDORS[vendor][0]
     return list(module.sensors(context)) if hasattr(module, "sensors") else []

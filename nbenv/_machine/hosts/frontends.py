@@ -1,7 +1,5 @@
 """What shows this process's output, and so what kind of output it can show."""
 
-from __future__ import annotations
-
 import os
 import re
 import sys

@@ -1,7 +1,5 @@
 """The operating system and the Python environment."""
 
-from __future__ import annotations
-
 import locale
 import os
 import sys

@@ -1,7 +1,5 @@
 """The only place that registers with IPython's events."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial

@@ -1,7 +1,5 @@
 """The hosts that nbenv knows. A new host is a row of PLATFORMS."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from nbenv._base.system import System

@@ -1,7 +1,5 @@
 """Reads accelerate's YAML or JSON configuration as it was written, within bounds, with its secrets masked."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

@@ -1,7 +1,5 @@
 """Hugging Face accelerate's command and configuration file."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import sys

@@ -1,7 +1,5 @@
 """`available()`, and the report's features."""
 
-from __future__ import annotations
-
 import re
 import sys
 

@@ -1,7 +1,5 @@
 """Ways in which `import x` gets something other than what `pip install x` put there."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import re
@@ -194,7 +192,7 @@ def _installed_since_start(installed: Installed) -> list[Distribution]:
 
 
 def process_start() -> float:
-    if sys.platform == "linux":  # without importing psutil, which would be a sixth of the first cell
+    if sys.platform == "linux":  # psutil goes by the boot time in whole seconds, so it can be a second off
         ticks = int((System().read("/proc/self/stat") or "").rpartition(")")[2].split()[19])
         return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
     import psutil

@@ -1,15 +1,15 @@
 """What is installed, from one listing of each folder on sys.path.
 
-importlib.metadata would serve, but it parses each package's whole description, and so takes five times as long.
+importlib.metadata reads each package. It does not find them, since it would list a folder with no deadline, and one
+may be on a Drive that hangs.
 """
-
-from __future__ import annotations
 
 import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from importlib.metadata import PackageMetadata, PathDistribution
 from pathlib import Path
 
 from nbenv._base.modules import list_folder
@@ -42,31 +42,48 @@ def may_provide(package: str, module: str) -> bool:
     return is_alike or (module in _UNLIKE_NAMES and bool(re.fullmatch(_UNLIKE_NAMES[module], name)))
 
 
+class _Metadata(PathDistribution):
+    """Reads a package's metadata without its description, which is most of the text and of the time to parse it."""
+
+    def read_text(self, filename: str | os.PathLike[str]) -> str:
+        try:
+            text = Path(str(self._path), filename).read_text(encoding="utf-8", errors="replace")
+        except OSError:
+            return ""
+        return text.partition("\n\n")[0] if text.startswith("Metadata-Version") else text
+
+    @cached_property
+    def metadata(self) -> PackageMetadata:
+        return super().metadata
+
+
 class Distribution:
     def __init__(self, directory: str, folder: str) -> None:
         self.directory, self.folder = directory, folder
+        self.path = os.path.join(directory, folder)
 
-    @property
-    def path(self) -> str:
-        return self.directory + os.sep + self.folder  # os.path.join would take as long as the stat that follows
+    @cached_property
+    def _reader(self) -> _Metadata:
+        return _Metadata(Path(self.path))
 
     @cached_property
     def version(self) -> str | None:
         """The installed version, or None for a leftover folder with no metadata in it."""
-        return next(self._header("Version"), None)
+        return self._field("Version")
 
     @property
     def name(self) -> str:
-        return next(self._header("Name"), self.folder.partition("-")[0])
+        return self._field("Name") or self.folder.partition("-")[0]
 
     def requirements(self) -> list[str]:
-        return list(self._header("Requires-Dist"))
+        return self._reader.requires or []
 
     def is_at(self, version: object) -> bool:
         """Whether it has this version, which a folder's name or a module may give without the build's tag."""
         return isinstance(version, str) and version.partition("+")[0] == (self.version or "").partition("+")[0]
 
     def files(self) -> Iterator[str]:
+        """The files in its RECORD. importlib.metadata's own list takes a second for torch alone."""
         return (line.partition(",")[0] for line in self.lines("RECORD"))
 
     def has_file(self, file: str) -> bool:
@@ -96,22 +113,11 @@ class Distribution:
             any(line.startswith((f"{path}/", f"{path}.")) for line in self.lines("RECORD")) or module in self.modules()
         )
 
-    def _header(self, field: str) -> Iterator[str]:
-        is_bare_file = self.folder.endswith(".egg-info") and os.path.isfile(self.path)
-        for line in self.lines(
-            "" if is_bare_file else "METADATA" if self.folder.endswith(".dist-info") else "PKG-INFO"
-        ):
-            if line == "\n":
-                return
-            if line.startswith(field + ":") and (value := line[len(field) + 1 :].strip()):
-                yield value
+    def lines(self, name: str) -> list[str]:
+        return self._reader.read_text(name).splitlines()
 
-    def lines(self, name: str) -> Iterator[str]:
-        try:
-            with open(os.path.join(self.path, name) if name else self.path, encoding="utf-8", errors="replace") as file:
-                yield from file
-        except OSError:
-            return
+    def _field(self, name: str) -> str | None:
+        return next(iter(self._reader.metadata.get_all(name) or ()), "").strip() or None
 
 
 class Installed:

@@ -1,7 +1,5 @@
 """What is installed, from metadata and files alone. Nothing here imports a package that it reports on."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,8 +11,8 @@ from nbenv._base.threads import Deadline, gather
 from nbenv._machine.facts import AddOn, Software
 from nbenv._machine.frameworks import FRAMEWORKS, TENSORFLOW
 from nbenv._machine.report_records import AccelerateConfig, Framework
-from nbenv._machine.software import availability, conflicts, framework_builds, requirements
-from nbenv._machine.software.addon_builds import add_ons
+from nbenv._machine.software import availability, builds, conflicts, requirements
+from nbenv._machine.software.builds import add_ons
 from nbenv._machine.software.distributions import Installed, read_installed, search_path
 from nbenv._version import __version__
 
@@ -39,7 +37,7 @@ def unknown(extra_packages: Sequence[str] = ()) -> Software:
 def outline() -> Software:
     """Reads only what a pip line depends on: whether there is a pip, and the frameworks' builds."""
     installed = read_installed()
-    built = framework_builds.frameworks(installed, System(), thorough=False)
+    built = builds.frameworks(installed, System(), thorough=False)
     versions = {name: installed.version(name) for name in requirements.TORCH_DOMAINS}
     return unknown()._replace(
         packages=versions | _framework_versions([framework for framework, _ in built]),
@@ -55,7 +53,7 @@ def probe(system: System, deadline: Deadline, extra_packages: Sequence[str], tho
     installed = Installed(listings.items(), system)
     calls: dict[str, Callable[[], Any]] = {
         "the package versions": partial(_versions, installed, extra_packages),
-        "the frameworks' builds": partial(framework_builds.frameworks, installed, system, thorough),
+        "the frameworks' builds": partial(builds.frameworks, installed, system, thorough),
         "the optional features": lambda: availability.features(installed.version("torch"), system),
         "the packages' requirements": partial(requirements.mismatches, installed, thorough),
         "the loaded modules": partial(conflicts.stale_modules, installed),
@@ -64,7 +62,7 @@ def probe(system: System, deadline: Deadline, extra_packages: Sequence[str], tho
         "the pip command": partial(conflicts.foreign_pip, system),
         "the activated environment": partial(conflicts.activated, system),
         "the GPU add-ons": lambda: _add_ons(installed) if thorough else (),
-        "TensorFlow's build": partial(framework_builds.tensorflow, installed),
+        "TensorFlow's build": partial(builds.tensorflow, installed),
     }
     results, errors = gather(calls, deadline.inner())
     for what, error in (unlisted | errors).items():

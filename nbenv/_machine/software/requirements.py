@@ -7,14 +7,15 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
-
-from packaging.markers import Marker
-from packaging.requirements import Requirement
+from typing import TYPE_CHECKING
 
 from nbenv._base.versions import dotted, release, satisfies
 from nbenv._machine.facts import Companion, Mismatch, Pin
 from nbenv._machine.frameworks import FRAMEWORKS, TORCH_PLUGINS
 from nbenv._machine.software.distributions import Distribution, Installed, changed_at, normalise
+
+if TYPE_CHECKING:
+    from packaging.requirements import Requirement
 
 _FOR_ITS_DEVELOPERS = r"dev|test|doc|lint|quality|ci|benchmark|example|build|typ(e|ing)|min"
 TORCH_DOMAINS = ("torchvision", "torchaudio", "torchtext")
@@ -51,6 +52,8 @@ def unmet_by(needed: Distribution, package: Distribution) -> str | None:
 
 
 def _applying(lines: list[str], extra: str) -> Iterator[Requirement]:
+    from packaging.requirements import Requirement
+
     for line in lines:
         with suppress(ValueError):
             requirement = Requirement(line)
@@ -112,7 +115,7 @@ def _pins(name: str, distribution: Distribution) -> Iterator[Pin]:
     for line in distribution.requirements():
         if not line.lower().startswith(_WATCHED):
             continue
-        # Not packaging.requirements, which takes twice as long to import as the comparison does.
+        # Not packaging.requirements, whose parser would add a tenth to the first cell.
         if parts := re.match(r"([\w.-]+) *(?:\[(.*?)\])?[ (]*([^;)]*)[ )]*;?(.*)", line):
             needs, extras, specifier, marker = parts.groups("")
             needs, specifier = normalise(needs), specifier.replace(" ", "")
@@ -205,6 +208,8 @@ def is_unmet(version: str, specifier: str) -> bool:
 def _applies(pin: Pin) -> bool:
     if not pin.marker or pin.is_extra:
         return True
+    from packaging.markers import Marker
+
     try:
         return Marker(pin.marker).evaluate()
     except ValueError:

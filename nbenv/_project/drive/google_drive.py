@@ -4,8 +4,6 @@ Only the mount table says that Drive is mounted. A folder called MyDrive proves 
 os.path.ismount says False of a dead mount.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 from collections.abc import Callable, Iterator

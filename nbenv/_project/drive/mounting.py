@@ -1,7 +1,5 @@
 """Has Colab mount Google Drive or finish its uploads, and says why it could not."""
 
-from __future__ import annotations
-
 import importlib
 import itertools
 import os

@@ -1,16 +1,13 @@
 """Long work on Drive, which may be unmounted, die or hang at any moment."""
 
-from __future__ import annotations
-
 import errno
 import os
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
 from nbenv._base.errors import explain
-from nbenv._base.threads import Background, Cancelled, stop_if_abandoned, within
+from nbenv._base.threads import Background, stop_if_abandoned, within
 from nbenv._project.drive.google_drive import SET_UP_AGAIN, Drive
 
 T = TypeVar("T")
@@ -20,24 +17,12 @@ _TICKS_BETWEEN_CHECKS = 5
 _CLEAN_UP_SECONDS = 5.0
 
 
-class Job:
-    """What a worker and its caller share."""
-
-    def __init__(self) -> None:
-        self.cancelled = threading.Event()
-
-    def check(self) -> None:
-        if self.cancelled.is_set():
-            raise Cancelled
-
-
-def run(work: Callable[[Job], T], mount_point: Path | None, on_tick: Callable[[], None] | None = None) -> T:
+def run(work: Callable[[], T], mount_point: Path | None, on_tick: Callable[[], None] | None = None) -> T:
     """Runs `work` for as long as it takes, unless the Drive at `mount_point` stops answering: then raises OSError.
 
     The caller stays free to take an interrupt, which a thread that is stuck in a FUSE call is not.
     """
-    job = Job()
-    running = Background(lambda: work(job), "nbenv-files")
+    running = Background(work, "nbenv-files")
     try:
         ticks = 0
         while not running.wait(_TICK):
@@ -47,7 +32,6 @@ def run(work: Callable[[Job], T], mount_point: Path | None, on_tick: Callable[[]
             if mount_point and ticks % _TICKS_BETWEEN_CHECKS == 0:
                 require_an_answer(mount_point)
     except BaseException as error:
-        job.cancelled.set()
         running.abandon()
         running.wait(0 if isinstance(error, OSError) else _CLEAN_UP_SECONDS)
         raise

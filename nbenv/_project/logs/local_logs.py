@@ -1,7 +1,5 @@
 """The local folder for the logs of a project that is on Drive, which does not upload a file while it is open."""
 
-from __future__ import annotations
-
 import os
 import time
 import zlib

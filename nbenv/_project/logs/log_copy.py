@@ -4,8 +4,6 @@ Any other copy that has the log's name is kept as `<name>.earlier-<n>`. A log th
 its copy along. Every step is a rename or an append, so a copier may be killed anywhere.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import stat
@@ -18,6 +16,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from nbenv._base.system import System
+from nbenv._base.threads import stop_if_abandoned
 from nbenv._project.drive import watchdog
 from nbenv._project.drive.google_drive import Drive
 from nbenv._project.earlier_copies import earlier_copies, set_aside
@@ -50,7 +49,7 @@ Ledger = dict[Log, Copied | None]
 
 
 @contextmanager
-def copy_lock(source: Path, job: watchdog.Job) -> Iterator[None]:
+def copy_lock(source: Path) -> Iterator[None]:
     """Locks a folder against other copiers, threads and processes alike. The lock needs no room on the disk."""
     if sys.platform == "win32" or not source.is_dir():
         yield
@@ -63,7 +62,7 @@ def copy_lock(source: Path, job: watchdog.Job) -> Iterator[None]:
             with suppress(BlockingIOError):
                 fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
-            job.check()
+            stop_if_abandoned()
             time.sleep(0.02)
         yield
     finally:
@@ -77,15 +76,15 @@ class FolderCopy:
     def __init__(self, source: Path, mount_point: Path, drive: Drive) -> None:
         self.source, self.mount_point, self.drive = source, mount_point, drive
 
-    def copy_changed(self, job: watchdog.Job, *, verify: bool = False) -> None:
+    def copy_changed(self, *, verify: bool = False) -> None:
         """Copies the files that have changed.
 
         Raises the first OSError, once every file has had its turn. `verify` also looks for copies that have gone.
         """
-        with copy_lock(self.source, job):
-            self._copy_all(job, verify)
+        with copy_lock(self.source):
+            self._copy_all(verify)
 
-    def _copy_all(self, job: watchdog.Job, verify: bool) -> None:
+    def _copy_all(self, verify: bool) -> None:
         raise NotImplementedError
 
     def make_on_drive(self, folder: Path) -> None:
@@ -106,7 +105,7 @@ class LogCopy(FolderCopy):
     def destination(self) -> Path:
         return self.project / "logs" / local_logs.runtime_name(self.source)
 
-    def _copy_all(self, job: watchdog.Job, verify: bool) -> None:
+    def _copy_all(self, verify: bool) -> None:
         found = self._files(self.source, (Path(os.path.realpath(self.source)),))
         logs = {Log(str(file.relative_to(self.source)), status.st_ino): status for file, status in found}
         if not logs:
@@ -128,10 +127,10 @@ class LogCopy(FolderCopy):
         errors = []
         try:
             for log in changed:
-                job.check()
+                stop_if_abandoned()
                 names = [old.name for old in former[log] if _may_be_renamed(before[old], logs[log])]
                 try:
-                    ledger[log] = self._copy(log, before.get(log), names, destination, job)
+                    ledger[log] = self._copy(log, before.get(log), names, destination)
                 except OSError as error:
                     if os.path.exists(self.source / log.name):  # one that has just been rotated away is no failure
                         errors.append(error)
@@ -142,9 +141,7 @@ class LogCopy(FolderCopy):
         if errors:
             raise errors[0]
 
-    def _copy(
-        self, log: Log, known: Copied | None, former_names: list[str], destination: Path, job: watchdog.Job
-    ) -> Copied | None:
+    def _copy(self, log: Log, known: Copied | None, former_names: list[str], destination: Path) -> Copied | None:
         copy = destination / log.name
         with (self.source / log.name).open("rb") as reader:
             status = os.fstat(reader.fileno())
@@ -152,13 +149,13 @@ class LogCopy(FolderCopy):
                 return None  # the names have been shuffled again since the listing
             settled = abs(time.time_ns() - status.st_mtime_ns) > _SETTLING_NS
             self.make_on_drive(copy.parent)
-            prefix = _as_prefix(copy, reader, job, known)
+            prefix = _as_prefix(copy, reader, known)
             if former_names:
-                prefix = _fetch_renamed(copy, prefix, [destination / name for name in former_names], reader, job)
+                prefix = _fetch_renamed(copy, prefix, [destination / name for name in former_names], reader)
             if prefix:
-                checksum = _extend(copy, reader, prefix, status.st_size, job)
+                checksum = _extend(copy, reader, prefix, status.st_size)
             else:
-                with partial_copy(reader, status.st_size, destination / PARTIAL, job) as checksum:
+                with partial_copy(reader, status.st_size, destination / PARTIAL) as checksum:
                     set_aside(copy)
                     os.rename(destination / PARTIAL, copy)
             if not prefix or reader.tell() > prefix.size:
@@ -214,7 +211,7 @@ class JournalCopy(FolderCopy):
         self._destination = destination
         self._copied: dict[str, tuple[int, int, int]] = {}
 
-    def _copy_all(self, job: watchdog.Job, verify: bool) -> None:
+    def _copy_all(self, verify: bool) -> None:
         for name in System().listdir(str(self.source)):
             file, copy = self.source / name, self._destination / name
             if name.startswith(".") or not file.is_file():
@@ -225,11 +222,11 @@ class JournalCopy(FolderCopy):
                 if self._copied.get(name) == version and (not verify or copy.exists()):
                     continue
                 self.make_on_drive(self._destination)
-                if prefix := _as_prefix(copy, reader, job):
-                    _extend(copy, reader, prefix, status.st_size, job)
+                if prefix := _as_prefix(copy, reader):
+                    _extend(copy, reader, prefix, status.st_size)
                 else:
                     partial = copy.with_name(f"{PARTIAL}-{name}")
-                    with partial_copy(reader, status.st_size, partial, job):
+                    with partial_copy(reader, status.st_size, partial):
                         os.replace(partial, copy)
                 self._copied[name] = version
 
@@ -261,7 +258,7 @@ class _Prefix(NamedTuple):
     checksum: int
 
 
-def _as_prefix(copy: Path, log: BinaryIO, job: watchdog.Job, known: Copied | None = None) -> _Prefix | None:
+def _as_prefix(copy: Path, log: BinaryIO, known: Copied | None = None) -> _Prefix | None:
     """Checks that a copy is the start of its log.
 
     None unless the log starts with all that is in `copy`. What is `known` of that spares reading it from Drive.
@@ -271,32 +268,30 @@ def _as_prefix(copy: Path, log: BinaryIO, job: watchdog.Job, known: Copied | Non
         return None
     log.seek(0)
     if known and known.size == size:
-        checksum = _transfer(log, None, size, 0, job)
+        checksum = _transfer(log, None, size, 0)
         return _Prefix(size, checksum) if checksum == known.checksum else None
     with copy.open("rb") as reader:
         while chunk := reader.read(_CHUNK):
-            job.check()
+            stop_if_abandoned()
             if chunk != log.read(len(chunk)):
                 return None
             checksum = zlib.crc32(chunk, checksum)
     return _Prefix(log.tell(), checksum)
 
 
-def _fetch_renamed(
-    copy: Path, prefix: _Prefix | None, former: Iterable[Path], log: BinaryIO, job: watchdog.Job
-) -> _Prefix | None:
+def _fetch_renamed(copy: Path, prefix: _Prefix | None, former: Iterable[Path], log: BinaryIO) -> _Prefix | None:
     """Gives a renamed log's copy the new name, unless what has that name is a `prefix` that is as long."""
     # Another log may have displaced it by now.
     sizes = {file: _size_of(file) or 0 for name in (*former, copy) for file in (name, *reversed(earlier_copies(name)))}
     for candidate in sorted(sizes, key=lambda file: -sizes[file]):
-        if sizes[candidate] > (prefix.size if prefix else 0) and (found := _as_prefix(candidate, log, job)):
+        if sizes[candidate] > (prefix.size if prefix else 0) and (found := _as_prefix(candidate, log)):
             set_aside(copy)
             os.rename(candidate, copy)
             return found
     return prefix
 
 
-def _extend(copy: Path, log: BinaryIO, prefix: _Prefix, size: int, job: watchdog.Job) -> int:
+def _extend(copy: Path, log: BinaryIO, prefix: _Prefix, size: int) -> int:
     """Appends the rest of a log to its copy, and returns the checksum.
 
     Appending spares Drive a whole new file, and its Trash the old one.
@@ -306,7 +301,7 @@ def _extend(copy: Path, log: BinaryIO, prefix: _Prefix, size: int, job: watchdog
         return prefix.checksum
     try:
         with copy.open("ab") as writer:
-            return _transfer(log, writer, size - prefix.size, prefix.checksum, job)
+            return _transfer(log, writer, size - prefix.size, prefix.checksum)
     except OSError:
         with suppress(OSError):  # the last of Drive's room is better left to the checkpoints
             os.truncate(copy, prefix.size)
@@ -314,12 +309,12 @@ def _extend(copy: Path, log: BinaryIO, prefix: _Prefix, size: int, job: watchdog
 
 
 @contextmanager
-def partial_copy(reader: BinaryIO, size: int, partial: Path, job: watchdog.Job) -> Iterator[int]:
+def partial_copy(reader: BinaryIO, size: int, partial: Path) -> Iterator[int]:
     """Copies to `partial`, for the block to rename, and yields the checksum. Whatever fails, nothing is left."""
     try:
         reader.seek(0)
         with partial.open("wb") as writer:
-            checksum = _transfer(reader, writer, size, 0, job)
+            checksum = _transfer(reader, writer, size, 0)
         yield checksum
     finally:
         _remove(partial)
@@ -331,13 +326,13 @@ def _remove(partial: Path) -> None:
         partial.unlink()
 
 
-def _transfer(reader: BinaryIO, writer: BinaryIO | None, count: int, checksum: int, job: watchdog.Job) -> int:
+def _transfer(reader: BinaryIO, writer: BinaryIO | None, count: int, checksum: int) -> int:
     """Copies bytes, and returns the running checksum.
 
     Reads at most `count` bytes, so that a log that keeps growing cannot keep the copy going.
     """
     while count > 0 and (chunk := reader.read(min(count, _CHUNK))):
-        job.check()
+        stop_if_abandoned()
         checksum, count = zlib.crc32(chunk, checksum), count - len(chunk)
         if writer:
             writer.write(chunk)

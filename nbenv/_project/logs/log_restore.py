@@ -1,14 +1,11 @@
 """Brings the last runtime's logs back from Drive, so that they can be added to."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from nbenv._project.drive import watchdog
 from nbenv._project.logs.log_copy import PARTIAL, LogCopy, copy_lock, partial_copy
 
 # In a runtime's folder on Drive: the runtime whose logs it went on with. If it ended before it had copied them all
@@ -18,13 +15,13 @@ _RUNTIME = re.compile(r"\d{8}-\d{6}-[0-9a-f]+")
 _NOT_A_LOG = re.compile(r"\.nbenv-.*|.*\.earlier-\d+")
 
 
-def restore(copy: LogCopy, job: watchdog.Job) -> list[Path]:
+def restore(copy: LogCopy) -> list[Path]:
     """Brings the last runtime's logs back from Drive.
 
     Returns the copies that were left on Drive since a local log has their name, unless that was known before.
     """
     copy.source.mkdir(parents=True, exist_ok=True)
-    with copy_lock(copy.source, job):
+    with copy_lock(copy.source):
         own = copy.destination()
         known = _continued_by(own)
         last = known or _last_runtime(own)
@@ -35,7 +32,7 @@ def restore(copy: LogCopy, job: watchdog.Job) -> list[Path]:
             (own / _CONTINUES).write_text(f"{last.name}\n")
         in_the_way = []
         for name, file in _logs_up_to(last).items():
-            if not _bring(file, copy.source / name, job):
+            if not _bring(file, copy.source / name):
                 in_the_way.append(file)
         return [] if known else in_the_way
 
@@ -77,7 +74,7 @@ def _logs_in(folder: Path) -> Iterator[Path]:
             yield entry
 
 
-def _bring(file: Path, log: Path, job: watchdog.Job) -> bool:
+def _bring(file: Path, log: Path) -> bool:
     """Copies one log back. Returns False if something else has its name."""
     if os.path.lexists(log):
         return False
@@ -86,7 +83,7 @@ def _bring(file: Path, log: Path, job: watchdog.Job) -> bool:
     except (FileExistsError, NotADirectoryError):
         return False
     partial = log.with_name(PARTIAL)
-    with file.open("rb") as reader, partial_copy(reader, file.stat().st_size, partial, job):
+    with file.open("rb") as reader, partial_copy(reader, file.stat().st_size, partial):
         if os.path.lexists(log):  # a logger has opened it in the meantime
             return False
         os.rename(partial, log)

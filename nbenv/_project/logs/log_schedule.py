@@ -1,7 +1,5 @@
 """When logs are copied: after each cell and each save, every few minutes, and as Python exits."""
 
-from __future__ import annotations
-
 import atexit
 import sys
 import threading
@@ -95,7 +93,7 @@ class LogSchedule:
         """
         with ExitStack() as locks:
             for source in sorted({source for source, _ in (*self.copies, *self.journals)}):
-                locks.enter_context(copy_lock(source, watchdog.Job()))
+                locks.enter_context(copy_lock(source))
             yield
 
     def before_cell(self) -> None:
@@ -158,11 +156,11 @@ class LogSchedule:
 
     def _at_exit(self) -> None:
         self._exiting.set()
-        job = watchdog.Job()
-        running = {copy: Background(partial(copy.copy_changed, job), "nbenv-files") for copy in self._scheduled}
+        running = {copy: Background(copy.copy_changed, "nbenv-files") for copy in self._scheduled}
         deadline = Deadline(EXIT_SECONDS)
         late = [copy for copy, work in running.items() if not work.wait(deadline.remaining)]
-        job.cancelled.set()
+        for copy in late:
+            running[copy].abandon()
         deadline = Deadline(_CLEAN_UP_SECONDS)
         for copy, work in running.items():
             work.wait(deadline.remaining)
@@ -183,7 +181,7 @@ def between_copies(local_folder: Path, work: Callable[[], None]) -> None:
     """Starts work on Drive in the background. It takes turns with that folder's copies, and so with flush()."""
 
     def with_lock() -> None:
-        with copy_lock(local_folder, watchdog.Job()):
+        with copy_lock(local_folder):
             work()
 
     Background(with_lock, "nbenv-files")

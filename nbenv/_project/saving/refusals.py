@@ -1,7 +1,5 @@
 """Why `saving()` may refuse: the folder must never be replaced, or what the block wrote is not fit to replace it."""
 
-from __future__ import annotations
-
 import gc
 import os
 import stat

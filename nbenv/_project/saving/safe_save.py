@@ -1,7 +1,5 @@
 """`saving()`: a checkpoint is either the old one or the new one."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import threading
@@ -13,7 +11,7 @@ from typing import Any, NoReturn
 
 from nbenv._base.errors import NbenvError, explain
 from nbenv._base.system import System
-from nbenv._base.threads import within
+from nbenv._base.threads import stop_if_abandoned, within
 from nbenv._project.drive import watchdog
 from nbenv._project.drive.google_drive import Drive, why_not_shown
 from nbenv._project.exports import Exports
@@ -50,12 +48,12 @@ def safe_save(
     work = _prepare(target, mount_point)
     new, threads, is_in_use = work / "new" / target.name, threading.enumerate(), False
 
-    def swap_in(work: Path, target: Path, job: watchdog.Job) -> None:
+    def swap_in(work: Path, target: Path) -> None:
         """Swaps in the content of a work folder that lies beside the target. On Drive, that is a copy of `new`."""
         content = work / "new" / target.name
         swap.make_durable(content)
         refusals.require_unchanged(new, listing)
-        job.check()  # a save that was given up on must not land on top of a later one
+        stop_if_abandoned()  # a save that was given up on must not land on top of a later one
         if make_way:
             make_way(target)
         refusals.require_like_for_like(content, target)
@@ -77,7 +75,7 @@ def safe_save(
                 with store.drive.in_use(mount_point):
                     watchdog.run(partial(_copy_to_drive, new, target, mount_point, store, swap_in), mount_point)
             else:
-                swap_in(work, target, watchdog.Job())
+                swap_in(work, target)
         except (OSError, Refused) as error:
             is_in_use = isinstance(error, Refused) and error.content == "leave alone"
             raise _failure(error, work, target, on_drive=mount_point is not None) from error
@@ -93,8 +91,7 @@ def _copy_to_drive(
     target: Path,
     mount_point: Path,
     store: Store,
-    swap_in: Callable[[Path, Path, watchdog.Job], None],
-    job: watchdog.Job,
+    swap_in: Callable[[Path, Path], None],
 ) -> None:
     """Copies what was written on local disk into a work folder on Drive, and swaps it in there."""
     content = [path for path, _ in refusals.plain_content(written)]
@@ -108,13 +105,13 @@ def _copy_to_drive(
     work = swap.make_work_folder(target.parent)
     try:
         for path in content:  # not copytree, which fails where Drive refuses to set permissions
-            job.check()
+            stop_if_abandoned()
             twin = work / "new" / target.name / path.relative_to(written)
             if path.is_dir():
                 twin.mkdir()
             else:
                 shutil.copyfile(path, twin)
-        swap_in(work, target, job)
+        swap_in(work, target)
     finally:
         swap.discard(work)
 

@@ -10,8 +10,7 @@ Between those two steps, a note in the project's model folder says where they ar
     .nbenv-swap-<random>                               the path of the work folder, relative to the note
 """
 
-from __future__ import annotations
-
+import ctypes
 import errno
 import os
 import shutil
@@ -220,8 +219,6 @@ def _replace_in_two_steps(new: Path, target: Path, old: Path) -> None:
 
 def _exchange(one: Path, other: Path) -> bool:
     """Swaps two paths in one step, where the system and the file system can."""
-    import ctypes
-
     names, exchange, here = (os.fsencode(one), os.fsencode(other)), 2, -100  # RENAME_EXCHANGE or _SWAP; AT_FDCWD
     with suppress(AttributeError, OSError):
         if sys.platform == "linux":

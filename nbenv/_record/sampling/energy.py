@@ -1,7 +1,5 @@
 """Adds up power and energy over the parts that report them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """One viewer's own series of readings: its interval, history, peaks and energy, and the warnings that they call for."""
 
-from __future__ import annotations
-
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """A whole run's load and memory in a bounded number of points. Thinning keeps the peaks."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from nbenv._machine.hardware.sensor import Chip

@@ -1,7 +1,5 @@
 """Which files are archives, and what reads each. A new format is a row of FORMATS."""
 
-from __future__ import annotations
-
 import errno
 import re
 from collections.abc import Callable
@@ -76,7 +74,7 @@ def parts_of(path: Path, named: Format, stem: str) -> list[Path]:
 def unpack(archive: Archive, named: Format) -> None:
     if named.unpack is None:
         raise Unusable(f"its kind of archive is not supported. Unpack it, and {REPACK}")
-    with RetryingFile(archive.path, archive.job) as file:
+    with RetryingFile(archive.path) as file:
         start = file.read(512) or b""
     if not start:
         raise Unusable("it is empty. Upload or download it again")

@@ -4,8 +4,6 @@ The program lists the members, then pours their content into a pipe. It writes n
 outside the folder or fill the disk.
 """
 
-from __future__ import annotations
-
 import os
 import shutil
 import subprocess

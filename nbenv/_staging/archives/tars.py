@@ -1,7 +1,5 @@
 """Unpacks a tar, plain or compressed, in one pass."""
 
-from __future__ import annotations
-
 import gzip
 import importlib
 import shutil
@@ -12,7 +10,7 @@ from typing import IO, Any, Literal
 
 from nbenv._base.errors import explain
 from nbenv._base.modules import is_regular
-from nbenv._project.drive.watchdog import Job
+from nbenv._base.threads import stop_if_abandoned
 from nbenv._staging.archives import programs
 from nbenv._staging.archives.unpacker import Archive, Unpacker
 from nbenv._staging.limits import Damaged, FreeSpace, Unusable
@@ -57,25 +55,25 @@ def _unpack(stream: Any, archive: Archive, mode: Literal["r:", "r|"] = "r:", ste
 
     `r|` is for a stream that cannot seek, and `step` for one whose source is read by another process.
     """
-    unpacker, space, job = Unpacker(archive.target), FreeSpace(archive.target), archive.job
+    unpacker, space = Unpacker(archive.target), FreeSpace(archive.target)
     encoding = archive.encoding or "utf-8"
     try:
         with tarfile.open(fileobj=stream, mode=mode, tarinfo=_StrictHeader, encoding=encoding) as tar:
             while member := tar.next():
-                job.check()
+                stop_if_abandoned()
                 tar.members.clear()  # type: ignore[attr-defined]  # it would keep a record of each
                 space.claim(member.size)
                 if place := unpacker.place(member.name):
-                    _write(tar, member, place, unpacker, job)
+                    _write(tar, member, place, unpacker)
                 if step:
                     step.advance(member.size)
     except tarfile.TarError as error:
         raise Damaged(explain(error)) from error
-    _read_to_the_checksum(stream, job)
+    _read_to_the_checksum(stream)
     unpacker.finish()
 
 
-def _write(tar: tarfile.TarFile, member: tarfile.TarInfo, place: str, unpacker: Unpacker, job: Job) -> None:
+def _write(tar: tarfile.TarFile, member: tarfile.TarInfo, place: str, unpacker: Unpacker) -> None:
     if member.isdir():
         unpacker.folder(place)
     elif member.issym():
@@ -83,23 +81,23 @@ def _write(tar: tarfile.TarFile, member: tarfile.TarInfo, place: str, unpacker: 
     elif member.islnk():
         unpacker.hard_link(place, member.linkname)
     elif member.isfile():
-        unpacker.file(place, _content(tar, member, job), executable=bool(member.mode & stat.S_IXUSR))
+        unpacker.file(place, _content(tar, member), executable=bool(member.mode & stat.S_IXUSR))
     else:
         raise Unusable(f"its member {member.name!r} is a device or a pipe, not a file")
 
 
-def _content(tar: tarfile.TarFile, member: tarfile.TarInfo, job: Job) -> Iterator[bytes]:
+def _content(tar: tarfile.TarFile, member: tarfile.TarInfo) -> Iterator[bytes]:
     reader = tar.extractfile(member)
     assert reader
     while chunk := reader.read(min(CHUNK, member.size)):
-        job.check()
+        stop_if_abandoned()
         yield chunk
 
 
-def _read_to_the_checksum(stream: IO[bytes], job: Job) -> None:
+def _read_to_the_checksum(stream: IO[bytes]) -> None:
     try:
         while stream.read(CHUNK):
-            job.check()
+            stop_if_abandoned()
     except gzip.BadGzipFile as error:
         # This comes only after the checksum has passed. Like tar, we overlook what follows that.
         if not str(error).startswith("Not a gzipped file"):

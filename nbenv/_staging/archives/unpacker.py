@@ -1,7 +1,5 @@
 """Writes an archive's members into a folder, and never outside it. Every format's reader uses this."""
 
-from __future__ import annotations
-
 import io
 import os
 import posixpath
@@ -13,8 +11,7 @@ from itertools import chain
 from pathlib import Path
 from typing import IO, Literal, NamedTuple
 
-from nbenv._base.threads import in_parallel
-from nbenv._project.drive.watchdog import Job
+from nbenv._base.threads import in_parallel, stop_if_abandoned
 from nbenv._staging.limits import Damaged, FreeSpace, Unusable
 from nbenv._staging.retrying_reads import CHUNK, RetryingFile
 from nbenv._staging.stage_progress import Progress
@@ -152,7 +149,6 @@ class Archive(NamedTuple):
     parts: Sequence[Path]  # several if it is split, with the one to open first
     target: Path
     encoding: str | None
-    job: Job
     progress: Progress
 
     @property
@@ -160,7 +156,7 @@ class Archive(NamedTuple):
         return self.parts[0]
 
     def open(self, on_read: Callable[[int], None] | None = None) -> IO[bytes]:
-        return io.BufferedReader(RetryingFile(self.path, self.job, on_read), CHUNK)
+        return io.BufferedReader(RetryingFile(self.path, on_read), CHUNK)
 
 
 class Member(NamedTuple):
@@ -180,7 +176,7 @@ def unpack_indexed(archive: Archive, members: Sequence[Member], read: Callable[[
 
     `read` gives the content of the member with that number. It is called in order, and its result is used up.
     """
-    unpacker, job = Unpacker(archive.target), archive.job
+    unpacker = Unpacker(archive.target)
     # Everything that the index can give away is refused before a byte is written.
     places = [unpacker.place(member.name) for member in members]
     FreeSpace(archive.target).claim(*(member.size for member in members))
@@ -191,7 +187,7 @@ def unpack_indexed(archive: Archive, members: Sequence[Member], read: Callable[[
     def content(number: int, member: Member) -> Iterator[bytes]:
         size = crc = 0
         for chunk in read(number) if member.size else ():
-            job.check()
+            stop_if_abandoned()
             size, crc = size + len(chunk), zlib.crc32(chunk, crc)
             step.advance(len(chunk))
             yield chunk
@@ -217,7 +213,7 @@ def unpack_indexed(archive: Archive, members: Sequence[Member], read: Callable[[
                 batch.append((place, member, list(chunks)))
                 held += member.size
             if len(batch) == _BATCH or held > CHUNK:
-                job.check()
+                stop_if_abandoned()
                 yield batch
                 batch, held = [], 0
         yield batch

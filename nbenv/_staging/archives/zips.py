@@ -1,7 +1,5 @@
 """Unpacks a zip: zipfile reads its index, and 7z the content that Python cannot."""
 
-from __future__ import annotations
-
 import io
 import re
 import stat

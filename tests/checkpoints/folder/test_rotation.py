@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 import nbenv
-from nbenv._checkpoints.folder import checksums
+from nbenv._checkpoints.folder import manifest
 from nbenv._project.saving import swap
 from tests.checkpoints.test_checkpoints import names, save_steps
 from tests.rig import needs
@@ -59,10 +59,10 @@ def test_a_best_that_is_arriving_or_zeroed_stays_and_so_does_the_best_good_one(e
 
 
 def test_a_large_checkpoint_is_read_once_unless_it_changes(env, monkeypatch):
-    read, find = [], checksums.find_damage
-    monkeypatch.setattr(checksums, "_WORTH_REMEMBERING", 0)
+    read, find = [], manifest.find_damage
+    monkeypatch.setattr(manifest, "_WORTH_REMEMBERING", 0)
     save_steps(env, [None] * 3)
-    monkeypatch.setattr(checksums, "find_damage", lambda folder: (read.append(folder.name[-1]), find(folder))[1])
+    monkeypatch.setattr(manifest, "find_damage", lambda folder: (read.append(folder.name[-1]), find(folder))[1])
     checkpoints = resumed(env)
     for step in (4, 5):
         checkpoints.save(step)
@@ -277,7 +277,7 @@ class TwoNotebooks(RuleBasedStateMachine):
     @invariant()
     def nothing_else_is_damaged(self):
         sound = self.on_disk() - self.harmed.keys()
-        assert [step for step in sound if checksums.find_damage(self.file_of(step).parent)] == []
+        assert [step for step in sound if manifest.find_damage(self.file_of(step).parent)] == []
 
 
 @pytest.mark.spawns

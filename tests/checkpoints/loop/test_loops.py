@@ -65,8 +65,8 @@ def steps(checkpoints):
 def test_a_list_goes_on_where_it_was_and_then_has_nothing_left(env, said):
     assert after_kills(lambda fuse: collect(env, list("abcde"), fuse), 2, 0, 1) == (list("abcde"), ["d", "e"])
     lines = said().splitlines()
-    assert "Resumed from step 3" in lines[-3] and lines[-2:] == [" 60%  3/5  saved at step 3", lines[-1]]
-    assert lines[-1].startswith("100%  5/5") and lines[-1].endswith("saved at step 5")
+    assert "Resumed from step 3" in lines[-3] and lines[-2:] == [" 60% 3/5 [00:00<?, saved at step 3]", lines[-1]]
+    assert lines[-1].startswith("100% 5/5") and lines[-1].endswith("saved at step 5]")
     assert collect(env, list("abcde")) == (list("abcde"), []) and "Nothing is left to do" in said()
     assert collect(env, list("abcdef")) == (list("abcdef"), ["f"]) and env.checkpoints().latest().step == 6
 
