@@ -57,7 +57,8 @@ def seconds_for(machine: Machine, cell: str, words: str) -> float:
     kernel.run(FIRST_CELL)
     kernel.run("time.sleep(1.5)")  # the run record settles
     hint = kernel.attempt(cell).text
-    assert words in hint and bool(hint) == bool(words), hint
+    assert words in hint, hint
+    assert bool(hint) == bool(words), hint
     seconds: float = kernel.value("clock[-1] - clock[-2]")
     machine.close()
     return seconds

@@ -1,4 +1,4 @@
-"""What `checkpoints.loop()` costs: a pass, a batch, a save in the background, and a resume.
+"""What `checkpoints.loop()` costs: an iteration, a batch, a save in the background, and a resume.
 
 python -m benchmarks.loops
 """
@@ -61,11 +61,11 @@ STALL = """
         done.result(); shutil.rmtree(env.paths.data / "dcp")
         return stall
     checkpoints, rounds = env.checkpoints({"model": model}), []
-    passes = iter(checkpoints.loop(range(99), every=0, progress=False))
-    next(passes)
+    iterations = iter(checkpoints.loop(range(99), every=0, progress=False))
+    next(iterations)
     for _ in range(12):
         os.sync()
-        ours = seconds(passes.__next__)
+        ours = seconds(iterations.__next__)
         checkpoints.all(); os.sync()  # the first waits for the save
         rounds.append([ours, seconds(by_hand), with_dcp()])
         os.remove(env.paths.data / "plain.pt")
@@ -96,7 +96,7 @@ def main() -> None:
     print_hardware()
     with new_machine() as machine:
         ours, bare = medians(machine.run(START + PASSES))
-        verdict("A pass with no save", (ours - bare) * 1e6, " µs", at_most=5)
+        verdict("An iteration with no save", (ours - bare) * 1e6, " µs", at_most=5)
         for name, rounds in machine.run(START + LOADERS).items():
             speed = statistics.median(plain / ours for plain, ours in rounds)
             verdict(f"Speed kept, {name} ({medians(rounds)[0] * 1000:.2f} ms a batch)", speed * 100, " %", at_least=95)

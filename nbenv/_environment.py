@@ -353,7 +353,7 @@ def setup(
     with session.working_directory.as_before_entering():
         request = read_request(project, model, framework, accelerator, root, drive, show, chdir, cache, record)
     mode = request.show
-    session.look(with_folders=False)
+    session.refresh(with_folders=False)
     insists = request.framework or request.accelerator != "auto"
     if insists and (reason := why_refused(session.facts_for(request))):  # before Drive asks for consent
         raise NbenvError(reason)
@@ -380,7 +380,7 @@ def _say(message: str) -> None:
 def saving(path: str | os.PathLike[str]) -> AbstractContextManager[Path]:
     """Yields a temporary path to write a file or a folder to, and then puts that in the place of `path`.
 
-    Whatever happens, `path` holds the old content or the new, whole. A folder is replaced, never merged.
+    Whatever happens, `path` holds the old content or the new, complete. A folder is replaced, never merged.
 
     >>> with nbenv.saving(env.paths.model / "last.pt") as tmp:
     ...     torch.save({"step": 1}, tmp)

@@ -91,7 +91,7 @@ class Session:
         )
         # The vaults of secrets that have timed out, each with the secret and the run of the cell that asked.
         self.silent_vaults: dict[str, str] = dict(forked_from.silent_vaults) if forked_from else {}
-        self.record = RunRecord(self.hooks, self.store, self.sampler, self._look_at_latest_project)
+        self.record = RunRecord(self.hooks, self.store, self.sampler, self._refresh_latest_project)
         self.registry = Registry(self.store, self.record, self.hooks, self.framework_notes)
         self.panels: list[Any] = []  # those whose buttons still work
         self.dashboard: Any = None
@@ -103,7 +103,7 @@ class Session:
         self._notebooks_project: Project | None = None
         self.working_directory: WorkingDirectory = forked_from.working_directory if forked_from else WorkingDirectory()
         self._sampler: Sampler | None = None
-        self._is_thorough = False  # only a first cell is short of time, and a later look must not lose a finding
+        self._is_thorough = False  # only a first cell is short of time, and a later refresh must not lose a finding
         self._sampler_lock = threading.Lock()
         self._live: list[LiveSeries] = []
 
@@ -111,7 +111,7 @@ class Session:
     def platform(self) -> Platform:
         return self._machine.platform if self._machine else detect_platform(System())
 
-    def look(
+    def refresh(
         self,
         *,
         with_folders: bool = True,
@@ -153,10 +153,10 @@ class Session:
 
     def measure_disks(self, project: Project | None) -> None:
         """Reads only the free space again, which is cheap enough for every live reading, and redraws if it moved."""
-        machine = self._machine or self.look()
+        machine = self._machine or self.refresh()
         before = project.storage if project else machine.storage
         now = within(0.5, partial(measure_again, before, System()))
-        if _free_space(now) == _free_space(before) or self._machine is not machine:  # a full look came in between
+        if _free_space(now) == _free_space(before) or self._machine is not machine:  # a refresh came in between
             return
         if project and isinstance(now, ProjectStorage):
             project.storage = now
@@ -165,8 +165,8 @@ class Session:
         self.redraw()
 
     def facts(self, project: Project | None, machine: Facts | None = None) -> Facts:
-        """The latest look, or the one given, for one project or for the machine alone."""
-        machine = machine or self._machine or self.look(with_folders=project is None)
+        """The latest facts, or those given, for one project or for the machine alone."""
+        machine = machine or self._machine or self.refresh(with_folders=project is None)
         names = find_names(project)
         if project is None:
             return self._with_trials(machine._replace(names=names))
@@ -181,15 +181,15 @@ class Session:
         return self._with_trials(facts)
 
     def facts_for(self, request: Request) -> Facts:
-        """The latest look, for a request that has no folders yet."""
-        machine = self._machine or self.look(with_folders=False)
+        """The latest facts, for a request that has no folders yet."""
+        machine = self._machine or self.refresh(with_folders=False)
         return self._with_trials(machine._replace(request=request, storage=MachineStorage(), names=find_names()))
 
     def set_up(self, request: Request, announce: Say) -> Project:
         is_script = is_called_from("IPython.core.magics.execution", "run")  # `%run`, which is like `!python`
         notebooks = as_parent(self._notebooks_project.storage) if is_script and self._notebooks_project else None
         with self.working_directory.as_before_entering():
-            storage = with_checkpoints(self.store.place(request, self.platform, announce, notebooks))
+            storage = with_checkpoints(self.store.set_up(request, self.platform, announce, notebooks))
         notices = move_caches(request.cache, storage.paths) if request.cache else ()
         with suppress(OSError):
             storage = storage._replace(caches=within(1.5, lambda: default_caches(self.platform, System())))
@@ -201,7 +201,7 @@ class Session:
             self._notebooks_project = project
         if request.chdir:
             self.working_directory.enter(storage.paths.project, is_on_drive=storage.drive is not None)
-            self.look(with_folders=False)  # its files may hide a module
+            self.refresh(with_folders=False)  # its files may hide a module
         self._projects.add(project)
         device_variables.apply(self.facts(project), self.framework_notes)
         if self._sampler and (folder := self._local_folder()):
@@ -254,7 +254,7 @@ class Session:
 
     def start_framework(self, request: Request) -> Started:
         def read_again(request: Request) -> Facts:
-            self.look(with_folders=False)
+            self.refresh(with_folders=False)
             return self.facts_for(request)
 
         return start_framework(self.facts_for(request), self.framework_notes, read_again)
@@ -274,7 +274,7 @@ class Session:
             return
         last_run = self.record.read_again(project.storage, self.platform) if project.request.record else None
         project.last_run = last_run or project.last_run
-        self.look()
+        self.refresh()
         say(summary)
         if last_run:  # which the panel could not know of, and in a saved version cannot be redrawn with
             facts = self.facts(project)
@@ -302,16 +302,16 @@ class Session:
     def _look_for_outputs(self, project: Project) -> None:
         from nbenv._checkpoints.kaggle_output import find_outputs, was_brought_in
 
-        def look() -> list[Output]:
+        def find() -> list[Output]:
             outputs = find_outputs(project.storage.paths, self.platform)
             return [] if any(was_brought_in(output, project.storage.paths) for output in outputs) else outputs
 
         with failing_alone("Looking for an earlier output"):
-            project.attached = within(2.0, look)
+            project.attached = within(2.0, find)
         project.notices += project.attached_hints
 
-    def _look_at_latest_project(self) -> Facts:
-        self.look()
+    def _refresh_latest_project(self) -> Facts:
+        self.refresh()
         return self.facts(self.latest_project)
 
     def _local_folder(self) -> Path | None:

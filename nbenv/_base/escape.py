@@ -33,4 +33,4 @@ def with_code(message: str, prose: Callable[[str], str], code: Callable[[str], s
     parts = message.split("`")
     if len(parts) % 2 == 0 or "" in parts[1::2]:
         return prose(message)
-    return "".join(code(part) if place % 2 else prose(part) for place, part in enumerate(parts))
+    return "".join(code(part) if index % 2 else prose(part) for index, part in enumerate(parts))

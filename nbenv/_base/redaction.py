@@ -105,11 +105,12 @@ def _leads(text: str) -> Iterator[re.Match[str]]:
     if not re.search(_HINT, lowered):
         return
     for piece, pattern in _LEADS:
-        for lead in re.finditer(pattern, text) if piece in lowered else ():
-            name = lead.groupdict().get("name")
-            is_in_url = text.endswith(("?", "&"), 0, lead.start())
-            if name is None or is_secret_name(name) or (is_in_url and name.lower().endswith(_SIGNATURES)):
-                yield lead
+        if piece in lowered:
+            for lead in re.finditer(pattern, text):
+                name = lead.groupdict().get("name")
+                is_in_url = text.endswith(("?", "&"), 0, lead.start())
+                if name is None or is_secret_name(name) or (is_in_url and name.lower().endswith(_SIGNATURES)):
+                    yield lead
 
 
 def _is_secret(lead: re.Match[str], found: re.Match[str]) -> bool:

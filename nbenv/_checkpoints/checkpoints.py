@@ -50,7 +50,7 @@ class Checkpoints:
             raise (ValueError if isinstance(best, str) else TypeError)(
                 f"best must be 'min', 'max' or None, not {best!r}."
             )
-        keep = None if keep is None else _whole_number(keep, "keep", at_least=1)
+        keep = None if keep is None else _complete_number(keep, "keep", at_least=1)
         settings = None if config is None else read_config(config, storage.paths.project)
         path = storage.paths.model if folder is None else _folder_under(storage.paths.model, folder)
         path = path / settings.folder_name if settings else path
@@ -68,8 +68,8 @@ class Checkpoints:
     def restore(self, step: SupportsIndex | Literal["best"] | None = None) -> int:
         """Loads a checkpoint into the state's objects, and returns its step. It returns 0 if there is none.
 
-        `step` is None for the newest that is whole, a number, or "best". Looking at an older one changes nothing on
-        disk. If you then save, the checkpoints after it are set aside.
+        `step` is None for the newest that is complete, a number, or "best". Looking at an older one changes nothing on
+        disk. If you then save, the checkpoints after it move to a backup folder.
 
         >>> checkpoints = env.checkpoints({"model": torch.nn.Linear(4, 1)})
         >>> checkpoints.restore()
@@ -77,11 +77,11 @@ class Checkpoints:
         """
         if isinstance(step, str) and step != "best":
             raise ValueError(f"step must be a whole number, 'best' or None, not {step!r}.")
-        which = step if step is None or isinstance(step, str) else _whole_number(step, "step", at_least=0)
+        which = step if step is None or isinstance(step, str) else _complete_number(step, "step", at_least=0)
         return self._loops.restore(which)
 
     def start_over(self) -> None:
-        """Sets the folder's checkpoints aside, in a subfolder, so that the run starts afresh. It deletes nothing.
+        """Moves the checkpoints to a backup folder, so that the run starts afresh. It deletes nothing.
 
         >>> checkpoints = env.checkpoints({"model": torch.nn.Linear(4, 1)})
         >>> checkpoints.start_over()
@@ -91,9 +91,9 @@ class Checkpoints:
     def loop(
         self, iterable: Iterable[T], *, every: float | str | None = None, name: str | None = None, progress: bool = True
     ) -> Loop[T]:
-        """Wraps a loop, as tqdm does. It saves between passes and at its end, and a rerun goes on where it was.
+        """Wraps a loop, as tqdm does. It saves between iterations and at its end, and a rerun goes on where it was.
 
-        `every` is the time between saves: seconds, or "90s", "10min" or "1h". 0 saves after each pass, and None
+        `every` is the time between saves: seconds, or "90s", "10min" or "1h". 0 saves after each iteration, and None
         about every five minutes. Loops may be nested. Those that follow one another each need a `name`.
 
         >>> squares = []
@@ -102,13 +102,13 @@ class Checkpoints:
         """
         if not self._resumer.state.objects:
             raise ValueError(
-                "A loop needs a state to save. Give what its passes change, as in "
+                "A loop needs a state to save. Give what its iterations change, as in "
                 '`env.checkpoints({"results": results})`. If they only write files, give `{"done": []}`.'
             )
         return Loop(self._loops, iterable, every, name, progress)
 
     def score(self, metric: SupportsFloat | str) -> None:
-        """Inside a loop, has the run saved as this pass ends, with a metric for `best=`.
+        """Inside a loop, has the run saved as this iteration ends, with a metric for `best=`.
 
         >>> checkpoints = env.checkpoints({"losses": []}, best="min")
         >>> for loss in checkpoints.loop([0.5, 0.25, 0.75], progress=False):
@@ -157,7 +157,7 @@ class Checkpoints:
         )
 
     def latest(self) -> Checkpoint | None:
-        """The newest whole checkpoint: ours, or one of Trainer's, Lightning's or Keras's. None if there is none at all.
+        """The newest complete checkpoint, be it ours, Trainer's, Lightning's or Keras's. None if there is none.
 
         >>> if latest := env.checkpoints().latest():
         ...     weights = torch.load(latest.path / "weights.pt")
@@ -165,7 +165,7 @@ class Checkpoints:
         return self._resumer.latest()
 
     def best(self) -> Checkpoint | None:
-        """The whole checkpoint with the best metric. Without `best=`, it goes by what the run that saved was given.
+        """The complete checkpoint with the best metric. Without `best=`, it goes by what the run that saved was given.
 
         >>> checkpoints = env.checkpoints({"model": torch.nn.Linear(4, 1)}, best="min")
         >>> first, second = checkpoints.save(1, metric=0.2), checkpoints.save(2, metric=0.3)
@@ -175,7 +175,7 @@ class Checkpoints:
         return self._resumer.best()
 
     def all(self) -> list[Checkpoint]:
-        """The whole checkpoints, the oldest first.
+        """The complete checkpoints, the oldest first.
 
         >>> steps = [checkpoint.step for checkpoint in env.checkpoints().all()]
         """
@@ -186,7 +186,7 @@ class Checkpoints:
         return f"<nbenv checkpoints in {str(folder.path)!r}, keep={folder.keep}, best={folder.best!r}>"
 
     def _checkpoint(self, step: SupportsIndex, metric: Any) -> Checkpoint:
-        number = _whole_number(step, "step", at_least=0)
+        number = _complete_number(step, "step", at_least=0)
         return Checkpoint(path=self._folder.path / stored.name_of(number), step=number, metric=_checked_metric(metric))
 
 
@@ -199,7 +199,7 @@ def _checked_metric(metric: Any) -> float | None:
         raise kind(f"metric must be one number ({explain(error)}).") from None
 
 
-def _whole_number(value: Any, argument: str, *, at_least: int) -> int:
+def _complete_number(value: Any, argument: str, *, at_least: int) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{argument} must be a whole number, not {value!r}.")
     if (number := operator.index(value)) < at_least:

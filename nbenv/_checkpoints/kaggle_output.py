@@ -63,7 +63,7 @@ def was_brought_in(output: Output, paths: Paths) -> bool:
 def bring_in(output: Output, paths: Paths) -> Brought:
     """Copies each folder's newest and best checkpoint, the model folder's other files, the logs and the journals.
 
-    It overwrites nothing, and each file or checkpoint appears whole or not at all. Raises OSError.
+    It overwrites nothing, and each file or checkpoint appears complete or not at all. Raises OSError.
     """
     brought = Brought([], [], [])
     with _opened(output, paths) as source:
@@ -123,7 +123,7 @@ def _opened(output: Output, paths: Paths) -> Iterator[Path]:
 
 
 def _needed(source: Path, target: Path, *, has_checkpoints: bool) -> Iterator[Path]:
-    """Yields the files and the checkpoints below `source` that resuming may need. What was set aside stays behind."""
+    """Yields the files and the checkpoints below `source` that resuming may need. Backups stay behind."""
     if not source.is_dir():
         return
     checkpoints = {path for _, path in newest_first(source)} if has_checkpoints else set()
@@ -141,9 +141,9 @@ def _needed(source: Path, target: Path, *, has_checkpoints: bool) -> Iterator[Pa
 def _checkpoints_needed(source: Path, target: Path) -> list[Path]:
     """Chooses the best checkpoint and then the newest, unless the project has got further already."""
     found = [examine(step, path) for step, path in newest_first(source)]
-    whole = [saved for saved in found if not saved.flaw]
-    newest = (whole or found)[0]  # with none that is whole, restore() gets to say so, and does not start afresh
-    best = best_of(whole, read_manifest(newest.path))
+    complete = [saved for saved in found if not saved.flaw]
+    newest = (complete or found)[0]  # with none that is complete, restore() gets to say so, and does not start afresh
+    best = best_of(complete, read_manifest(newest.path))
     reached = max((step for step, _ in newest_first(target)), default=-1)
     chosen = dict.fromkeys(saved for saved in (best, newest) if saved)
     return [saved.path for saved in chosen if (saved.step or 0) >= reached]

@@ -45,21 +45,21 @@ class Ranks:
         self._prefix = f"{prefix}/{self._store.add(f'{prefix}/count/{self.rank}', 1)}"
         self._round = 0
 
-    def gather(self, place: str, value: object = None) -> list[Any]:
-        """Waits for every rank, and returns what each gave. `place` says where this rank is, which must be alike."""
+    def gather(self, position: str, value: object = None) -> list[Any]:
+        """Waits for every rank, and returns what each gave. `position` says where this rank is, which must be alike."""
         self._round += 1
         keys = [f"{self._prefix}/{self._round}/{rank}" for rank in range(self.count)]
-        self._store.set(keys[self.rank], json.dumps([place, value]))
+        self._store.set(keys[self.rank], json.dumps([position, value]))
         nap, deadline = 0.00005, time.monotonic() + _WAIT_SECONDS
         while not self._store.check(keys):
             if time.monotonic() > deadline:
-                raise _out_of_step(f"rank {self.rank} has waited {_WAIT_SECONDS / 60:.0f} minutes {place}")
+                raise _out_of_step(f"rank {self.rank} has waited {_WAIT_SECONDS / 60:.0f} minutes {position}")
             time.sleep(nap := min(nap * 1.2, _LONGEST_NAP))
-        places, values = zip(*(json.loads(self._store.get(key)) for key in keys), strict=True)
+        positions, values = zip(*(json.loads(self._store.get(key)) for key in keys), strict=True)
         self._store.delete_key(f"{self._prefix}/{self._round - 1}/{self.rank}")  # all have read that one by now
-        for rank, other in enumerate(places):
-            if other != places[0]:
-                raise _out_of_step(f"rank 0 is {places[0]}, and rank {rank} is {other}")
+        for rank, other in enumerate(positions):
+            if other != positions[0]:
+                raise _out_of_step(f"rank 0 is {positions[0]}, and rank {rank} is {other}")
         return list(values)
 
 
@@ -101,6 +101,6 @@ class Exchange:
 
 def _out_of_step(how: str) -> NbenvError:
     return NbenvError(
-        f"The ranks are out of step: {how}. Every rank must run each wrapped loop, for the same number of passes. "
+        f"The ranks are out of step: {how}. Every rank must run each wrapped loop, for the same number of iterations. "
         "Leave a loop that only one rank runs unwrapped."
     )

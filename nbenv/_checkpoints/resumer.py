@@ -32,7 +32,7 @@ Snapshots = Mapping[str, Snapshot]  # by subfolder of the checkpoint. The state'
 
 
 class TooLittleRam(NbenvError, MemoryError):
-    """A checkpoint is whole, and does not fit in the RAM that is free."""
+    """A checkpoint is complete, and does not fit in the RAM that is free."""
 
 
 class DoesNotFit(NbenvError):
@@ -75,9 +75,9 @@ class Resumer:
 
     def latest(self) -> Checkpoint | None:
         self.registry.wait_for_saves()
-        found = self.folder.first_sound(self.folder.examine)
+        found = self.folder.first_complete(self.folder.examine)
         if found is None and not self.state.objects:
-            found = self.folder.first_sound(lambda: trainer_files.single_files(self.folder.path))
+            found = self.folder.first_complete(lambda: trainer_files.single_files(self.folder.path))
         if found is None:
             self._warn_if_out_of_reach()
             return None
@@ -90,7 +90,7 @@ class Resumer:
         rated = self.folder.watched(self.folder.by_metric)
         if rated is None:
             warn("No checkpoint is the best until env.checkpoints() is given best='min' or best='max'.")
-        found = self.folder.first_sound(lambda: rated or (), must_find=False)
+        found = self.folder.first_complete(lambda: rated or (), must_find=False)
         return _public(found[0]) if found else None
 
     def all(self) -> list[Checkpoint]:
@@ -107,7 +107,7 @@ class Resumer:
         self.registry.wait_for_saves()
         if self._has_started_over and which is None:  # rank 0 may still be moving the checkpoints
             return None
-        found = self.folder.first_sound(lambda: self._candidates(which), self.load)
+        found = self.folder.first_complete(lambda: self._candidates(which), self.load)
         if found is None:
             self._warn_if_out_of_reach()
             return None
@@ -132,27 +132,27 @@ class Resumer:
                 "Free some memory, or restart the kernel, and restore before you load your data."
             ) from error
 
-    def put_back(self, checkpoint: Path, loaded: Loaded, place: Mapping[str, Any] | None) -> list[str]:
-        """Restores the objects and the generators. Returns the places in the state that the checkpoint lacks.
+    def put_back(self, checkpoint: Path, loaded: Loaded, position: Mapping[str, Any] | None) -> list[str]:
+        """Restores the objects and the generators. Returns the key paths in the state that the checkpoint lacks.
 
-        `place` is that of a loop, which has this rank's own values, and undoes all that later passes have done.
+        `position` is that of a loop, which has this rank's own values, and undoes all that later iterations have done.
         """
-        leaving = place["own_values"] if place else ()
+        leaving = position["own_values"] if position else ()
         try:
             if self.state.objects and loaded.state is None:
                 raise Misfit("it was not saved with a state, so load its files yourself, from latest()")
-            kept = self.state.put_back(loaded.state or {}, leaving=leaving, undoing=place is not None)
+            kept = self.state.put_back(loaded.state or {}, leaving=leaving, undoing=position is not None)
         except Misfit as misfit:
             raise does_not_fit(checkpoint, misfit) from misfit.__cause__
         global_rng.put_back(loaded.random)
         return kept
 
     def resume(
-        self, saved: Saved, loaded: Loaded, place: Mapping[str, Any] | None = None, *, looks_for_edits: bool = True
+        self, saved: Saved, loaded: Loaded, position: Mapping[str, Any] | None = None, *, looks_for_edits: bool = True
     ) -> None:
         """Restores a checkpoint, makes it this run's own, and tells the user."""
         set_by_hand = edits.rates_set_by_hand(self._known, self.state.objects)
-        kept = self.put_back(saved.path, loaded, place)
+        kept = self.put_back(saved.path, loaded, position)
         self.folder.go_on_from(saved)
         self.mark_used()
         moment = self.folder.watched(lambda: stored.saved_at(saved.path))
@@ -164,7 +164,7 @@ class Resumer:
             return
         began = loaded.run.get("settings", {})
         found = edits.find_edits(began, self._known, self.state.objects)
-        self.settings = edits.settings_in_force(began, self._as_new(), found)
+        self.settings = edits.settings_in_use(began, self._as_new(), found)
         found += edits.overridden_rates(set_by_hand, self._known)
         if found and not own_rank():
             warn(edits.edits_warning(found, saved.path, has_config=self.folder.config is not None))
@@ -239,17 +239,17 @@ class Resumer:
 
     # Saving
 
-    def save(self, checkpoint: Checkpoint, place: object) -> None:
-        """Saves the state. `place` is that of a loop which has finished, if one has."""
+    def save(self, checkpoint: Checkpoint, position: object) -> None:
+        """Saves the state. `position` is that of a loop which has finished, if one has."""
         self.registry.wait_for_saves()
         if own_rank():
             self._save_on_another_rank(checkpoint.step)
         else:
             snapshots, random = self._collect(checkpoint.step)
-            tell(self.write(checkpoint, snapshots, random, place))
+            tell(self.write(checkpoint, snapshots, random, position))
 
     @contextmanager
-    def saving(self, checkpoint: Checkpoint, place: object) -> Iterator[Path]:
+    def saving(self, checkpoint: Checkpoint, position: object) -> Iterator[Path]:
         """Yields a folder for the user's own files, and then saves the state with them."""
         self.registry.wait_for_saves()
         if own_rank():
@@ -259,7 +259,7 @@ class Resumer:
             return
 
         def add_state(folder: Path) -> None:
-            self._write_files(folder, checkpoint.step, *self._collect(checkpoint.step), place)
+            self._write_files(folder, checkpoint.step, *self._collect(checkpoint.step), position)
 
         notes: list[Note] = []
         with self.folder.saving(checkpoint, notes, add_state if self.state.objects else None) as folder:
@@ -278,12 +278,14 @@ class Resumer:
         if snapshot.note and self.is_new_topic(snapshot.note):
             say(snapshot.note)
 
-    def write(self, checkpoint: Checkpoint, snapshots: Snapshots, random: dict[str, Any], place: object) -> list[Note]:
+    def write(
+        self, checkpoint: Checkpoint, snapshots: Snapshots, random: dict[str, Any], position: object
+    ) -> list[Note]:
         """Writes a checkpoint, on rank 0 and on any thread. Returns what to tell the user."""
         notes: list[Note] = []
         try:
             with self.folder.saving(checkpoint, notes) as folder:
-                self._write_files(folder, checkpoint.step, snapshots, random, place)
+                self._write_files(folder, checkpoint.step, snapshots, random, position)
         finally:
             for snapshot in snapshots.values():
                 snapshot.cancel()
@@ -309,14 +311,14 @@ class Resumer:
             self.write_own_part(snapshot, step)
 
     def _write_files(
-        self, folder: Path, step: int, snapshots: Snapshots, random: dict[str, Any], place: object
+        self, folder: Path, step: int, snapshots: Snapshots, random: dict[str, Any], position: object
     ) -> None:
         with self._explaining(step):
             for name, snapshot in snapshots.items():
                 (folder / name).mkdir(exist_ok=True)
                 snapshot.write(folder / name)
             global_rng.write(folder, random)
-            (folder / _RUN_FILE).write_text(json.dumps({"settings": self.settings, "loop": place}))
+            (folder / _RUN_FILE).write_text(json.dumps({"settings": self.settings, "loop": position}))
 
     @contextmanager
     def _explaining(self, step: int) -> Iterator[None]:

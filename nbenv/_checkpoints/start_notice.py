@@ -12,7 +12,7 @@ from nbenv._checkpoints.folder import manifest as stored
 from nbenv._checkpoints.folder.config import Config, differences
 from nbenv._checkpoints.trainers import trainer_files
 from nbenv._machine.facts import Saved
-from nbenv._project.earlier_copies import is_set_aside
+from nbenv._project.backups import is_backup
 
 _SECONDS = 3.0
 _MOST_NAMED = 3
@@ -31,7 +31,7 @@ def age(moment: float) -> str:
 def resumed(saved: Saved, moment: float, kept: Sequence[str]) -> str:
     """Words the line that says where a run has resumed.
 
-    `kept` are the places in the state that the checkpoint lacks.
+    `kept` are the key paths in the state that the checkpoint lacks.
     """
     metric = "" if saved.metric is None else f", metric {saved.metric:.4g}"
     lacks = f". It has nothing for {_few(kept)}, where your values stay." if kept else ""
@@ -69,7 +69,7 @@ def _change_since_the_last(folder: Path, config: Config) -> str | None:
     others = [
         each
         for each in experiments.checkpoint_folders(folder.parent, depth=1)
-        if each and each[0] != folder and not is_set_aside(each[0])
+        if each and each[0] != folder and not is_backup(each[0])
     ]
     for other, names in sorted(others, key=lambda each: experiments.last_saved(*each), reverse=True):
         manifest = stored.read_manifest(stored.newest_first(other, names)[0][1])

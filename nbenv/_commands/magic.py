@@ -27,7 +27,7 @@ from nbenv._session import current_session
 from nbenv._ui import text_page
 from nbenv._ui.html_page import page_html
 from nbenv._ui.panel import show_panel
-from nbenv._ui.report import build_page, build_report, look_for_report
+from nbenv._ui.report import build_page, build_report, facts_for_report
 
 _HINT = "`%nbenv setup my-project` makes your folders and binds `env`. `%nbenv dashboard` shows live readings."
 _START_UP = ("init_extensions", "_run_startup_files", "_run_exec_lines", "_run_exec_files")
@@ -117,7 +117,7 @@ def _is_thrown_away() -> bool:
 
 
 def _report(options: argparse.Namespace) -> None:
-    facts = look_for_report(current_session().latest_project, **grammar.report_keywords(options))
+    facts = facts_for_report(current_session().latest_project, **grammar.report_keywords(options))
     if words := grammar.formatted(build_report(facts), options):
         write(words, sys.stdout)
         return
@@ -207,5 +207,5 @@ def _greet(result: object) -> None:
     session = current_session()
     session.hooks.remove("post_run_cell", _greet)
     if session.owes_greeting:
-        session.look()
+        session.refresh()
         show_panel(session, None, "auto", (_HINT,))

@@ -64,18 +64,19 @@ def too_late(facts: Facts) -> str | None:
     """
     accelerator, named = facts.request.accelerator, facts.request.framework
     wanted = kind_of(accelerator)
-    for view in facts.running if wanted != "auto" else ():
-        owner = TPU_TAKERS.get(view.framework)
-        if owner is None or named not in (None, owner) or view.framework not in facts.started:
-            continue
-        kind = view.backend if view.backend in ("cpu", "tpu") else "gpu"
-        # A GPU may still be had through another framework, and torch reaches one without XLA.
-        has_other_way = wanted == "gpu" and (owner == "torch" or (not named and "torch" in facts.software.imported))
-        if kind != wanted and not has_other_way and (accelerator, view.framework) != ("xla", "torch_xla"):
-            return (
-                f"accelerator={accelerator!r} cannot be met: {framework_label(view.framework)} has already "
-                f"started on the {kind.upper()}, and cannot move. {advice.sentence(advice.restart(facts))}"
-            )
+    if wanted != "auto":
+        for view in facts.running:
+            owner = TPU_TAKERS.get(view.framework)
+            if owner is None or named not in (None, owner) or view.framework not in facts.started:
+                continue
+            kind = view.backend if view.backend in ("cpu", "tpu") else "gpu"
+            # A GPU may still be had through another framework, and torch reaches one without XLA.
+            has_other_way = wanted == "gpu" and (owner == "torch" or (not named and "torch" in facts.software.imported))
+            if kind != wanted and not has_other_way and (accelerator, view.framework) != ("xla", "torch_xla"):
+                return (
+                    f"accelerator={accelerator!r} cannot be met: {framework_label(view.framework)} has already "
+                    f"started on the {kind.upper()}, and cannot move. {advice.sentence(advice.restart(facts))}"
+                )
     return None
 
 

@@ -69,7 +69,7 @@ def diagnose(facts: Facts) -> Diagnosis:
 
 
 def solved(before: Facts, now: Facts) -> frozenset[str]:
-    """Lists the codes of the problems that have been put right between two looks.
+    """Lists the codes of the problems that have been put right between two refreshes.
 
     One that only can no longer be seen is not among them, as when its framework was uninstalled.
     """
@@ -82,7 +82,7 @@ def solved(before: Facts, now: Facts) -> frozenset[str]:
 
 
 def uninstalled(before: Facts, now: Facts) -> list[str]:
-    """Lists the frameworks that have gone between two looks."""
+    """Lists the frameworks that have gone between two refreshes."""
     return [name for name in before.software.builds if name not in now.software.builds and now.software.complete]
 
 

@@ -29,7 +29,7 @@ class Check(NamedTuple):
     codes: tuple[str, ...]
     # Finding nothing is a pass only where this holds. Elsewhere the check had nothing to go on.
     can_pass: Callable[[Facts], bool] = lambda facts: True
-    # Whether a later look still saw what an earlier one found fault with. If not, its pass solves nothing.
+    # Whether a later refresh still saw what an earlier one found fault with. If not, its pass solves nothing.
     is_comparable: Callable[[Facts, Facts], bool] = lambda before, now: True
 
 

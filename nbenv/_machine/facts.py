@@ -25,8 +25,8 @@ from nbenv._machine.report_records import (
 
 DriverFault = Literal["mismatch", "missing", "no-library", "forbidden", "unknown-error"]
 WEIGHTS_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors")
-# "sound", or where the locale has been changed to ASCII since Python started.
-LocaleState = Literal["sound", "thread", "process", "variable"]
+# "ok", or where the locale has been changed to ASCII since Python started.
+LocaleState = Literal["ok", "thread", "process", "variable"]
 DEATHS = ("out-of-memory", "crashed", "killed", "vanished")
 
 
@@ -102,7 +102,7 @@ class Build(NamedTuple):
     backends: frozenset[str] = frozenset()  # "cuda", "rocm", "tpu"...; "cpu" for a CPU build; empty if unknown
     cuda: tuple[tuple[int, ...], ...] = ()  # the CUDA versions, oldest first
     installed_at: float | None = None  # when it, or a package that it runs on, was last installed
-    companions: tuple[Companion, ...] = ()  # known only to a thorough look
+    companions: tuple[Companion, ...] = ()  # known only to a thorough refresh
 
 
 class Pin(NamedTuple):
@@ -179,7 +179,7 @@ class Software(NamedTuple):
     has_pip: bool = True
     complete: bool = True  # False: some of sys.path could not be read
     builds: Mapping[str, Build] = MappingProxyType({})  # by `Framework.name`, and TensorFlow's
-    add_ons: tuple[AddOn, ...] = ()  # known only to a thorough look
+    add_ons: tuple[AddOn, ...] = ()  # known only to a thorough refresh
     tensorflow: Framework | None = None  # only if it has been imported, or there is no other framework
 
 
@@ -265,15 +265,17 @@ class ProjectStorage(NamedTuple):
     folders: tuple[Folder, ...] = ()
     disks: tuple[Disk, ...] = ()
     caches: tuple[Cache, ...] = ()
-    checkpoint: Saved | None = None  # the newest whole one in the model folder, or in a folder below it
-    torn: tuple[Saved, ...] = ()  # newer ones that are not whole, and files of weights that are cut short
+    checkpoint: Saved | None = None  # the newest complete one in the model folder, or in a folder below it
+    damaged: tuple[Saved, ...] = ()  # newer ones that are not complete, and files of weights that are cut short
     examined_checkpoints: bool = False  # whether there was time to look at all that matter
     drive: Path | None = None  # the mount point, when the project is on Drive
     drive_fault: DriveFault | None = None
     drive_declined: bool = False
     log_copies: LogCopies | None = None
     blocked: str | None = None  # why the usual place was given up for a temporary one
-    blocked_folders: Mapping[str, Path] | None = None  # that place's, by role, if a look can tell that they are blocked
+    blocked_folders: Mapping[str, Path] | None = (
+        None  # that place's, by role, if a refresh can tell that they are blocked
+    )
     is_unblocked: bool = False  # they could be used by now
     spare_root: Path | None = None  # a place that works, looked for when this one does not
     temporary: bool = False

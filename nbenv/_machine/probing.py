@@ -40,7 +40,7 @@ def gather_facts(
 ) -> tuple[Facts, dict[K, S]]:
     """Runs every probe. Returns the facts about the machine, and the results of the `surveys` that finished.
 
-    A `thorough` look reads every installed package's requirements, which the first cell has no time for.
+    A `thorough` refresh reads every installed package's requirements, which the first cell has no time for.
     """
     deadline = Deadline(PROBE_SECONDS)
     calls: dict[Any, Callable[[], Any]] = {

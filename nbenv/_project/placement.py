@@ -168,11 +168,12 @@ class Placement:
         folders = layout.folders
 
         def make() -> ProjectStorage:
-            for role in ("project", "data", "model") if self.platform.is_colab else ():
-                folder = folders[role]
-                located = self.drive.locate(folder)
-                if located and located[0] != self.drive.mounted_at():
-                    raise Blocked(f"{folder} is where Google Drive gets mounted, and Drive is not there now.")
+            if self.platform.is_colab:
+                for role in ("project", "data", "model"):
+                    folder = folders[role]
+                    located = self.drive.locate(folder)
+                    if located and located[0] != self.drive.mounted_at():
+                        raise Blocked(f"{folder} is where Google Drive gets mounted, and Drive is not there now.")
             project, mount_point = folders["project"], layout.drive
             if mount_point and project.is_relative_to(mount_point) and (why := why_not_shown(mount_point, project)):
                 raise Blocked(why)

@@ -138,7 +138,7 @@ def absolute_path(value: object, argument: str, base: Path | None = None) -> Pat
         parts = Path(base or "", expanded).absolute().parts
     except OSError:
         raise ValueError(f"{argument}={text!r} is relative, and the working directory is gone.") from None
-    climb = max((place + 1 for place, part in enumerate(parts) if part == ".."), default=0)
+    climb = max((index + 1 for index, part in enumerate(parts) if part == ".."), default=0)
     return Path(os.path.realpath(Path(*parts[:climb])), *parts[climb:]) if climb else Path(*parts)
 
 

@@ -102,7 +102,7 @@ def _from_files(name: str, folders: list[Path], advice: list[str]) -> str | None
             if value:
                 subject = f"The value of {name} in {path}"
                 _require_clean(value, subject)
-                _require_whole(name, value, text, subject)
+                _require_complete(name, value, text, subject)
                 return _without_invisibles(value, subject)
             if re.search(rf"(?i)(?<!\w){re.escape(name)}(?!\w)", text):
                 advice.append(f"{path} mentions it, but gives it no value. Check that line's spelling and quotes.")
@@ -127,7 +127,7 @@ def _require_clean(value: str, subject: str) -> None:
         raise NbenvError(f"{subject} is in curly quotes. Use straight ones, or none.")
 
 
-def _require_whole(name: str, value: str, text: str, subject: str) -> None:
+def _require_complete(name: str, value: str, text: str, subject: str) -> None:
     """Refuses the first line of a value that has several. Without quotes, that is all that dotenv reads."""
     is_open = value.count("{") > value.count("}") or value.count("[") > value.count("]")
     is_cut = value.count("-----BEGIN ") > value.count("-----END ") or (value[0] in "{[" and is_open)

@@ -37,7 +37,7 @@ class Store:
         self.logs = LogSchedule(self.drive, on_change)
         self._last_placed: tuple[Request, Path] | None = None
 
-    def place(self, request: Request, platform: Platform, say: Say, inherit: Parent | None = None) -> ProjectStorage:
+    def set_up(self, request: Request, platform: Platform, say: Say, inherit: Parent | None = None) -> ProjectStorage:
         """Makes a project's folders, exports them to child processes, and starts copying its logs."""
         storage = Placement(request, platform, self.drive, say).make(inherit or self.exports.parent)
         self.exports.export(

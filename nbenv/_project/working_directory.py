@@ -30,8 +30,8 @@ class WorkingDirectory:
         os.chdir(project)
         self._entered, self._came_from = project, None if is_on_drive else came_from
         # After the standard library, which a project's `random.py` would otherwise break.
-        place = next((n for n, entry in enumerate(sys.path) if str(entry).endswith("-packages")), len(sys.path))
-        sys.path.insert(place, str(project))
+        index = next((n for n, entry in enumerate(sys.path) if str(entry).endswith("-packages")), len(sys.path))
+        sys.path.insert(index, str(project))
         importlib.invalidate_caches()
 
     def users_own(self) -> list[Path]:

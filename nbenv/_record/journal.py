@@ -30,7 +30,7 @@ KEPT_RUNS = 100
 MAX_BYTES = 1 << 20
 _SUFFIX = ".jsonl"
 _EDGE_BYTES = 4096
-_MOST_LINES, _MOST_TORN_LINES = 60_000, 200  # a file with more is no journal
+_MOST_LINES, _MOST_DAMAGED_LINES = 60_000, 200  # a file with more is no journal
 _ID_TIME = "%Y%m%d-%H%M%S"
 # What a mount of an object store, such as a Databricks volume, answers to a write at the end of a file.
 _CANNOT_APPEND = (errno.ESPIPE, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS, errno.EINVAL, errno.EPERM)
@@ -79,11 +79,11 @@ def read(path: Path, *, edges_only: bool = False) -> list[Line]:
         return []
     if data.count(b"\n") > _MOST_LINES:
         return []
-    lines, torn = [("run", header)], 0
+    lines, damaged = [("run", header)], 0
     for text in filter(None, data.splitlines()):
         if line := _parse(text):
             lines.append(line)
-        elif (torn := torn + 1) > _MOST_TORN_LINES:
+        elif (damaged := damaged + 1) > _MOST_DAMAGED_LINES:
             return []
     return lines if all(_has_right_types(*line) for line in lines) else []
 
@@ -100,7 +100,7 @@ def encode(kind: str, entry: dict[str, Any]) -> bytes:
 
 
 def append_to_another(path: Path, kind: str, entry: dict[str, Any]) -> None:
-    Writer(path).append(b"\n" + encode(kind, entry))  # its last line may be torn
+    Writer(path).append(b"\n" + encode(kind, entry))  # its last line may be damaged
 
 
 class Writer:
@@ -112,20 +112,20 @@ class Writer:
 
     def __init__(self, path: Path) -> None:
         self.path, self.size = path, 0
-        self._is_torn = False
-        self._whole: bytes | None = None  # the file's content, once an append has been refused
+        self._is_damaged = False
+        self._content: bytes | None = None  # the file's content, once an append has been refused
         self._rewritten = 0.0
 
     def append(self, data: bytes, *, can_wait: bool = False) -> None:
         """Adds a line. Where that takes a rewrite, one that `can_wait` may be kept for a later one."""
         with suppress(OSError):
-            if self._whole is None and not self._try_to_append(data):
-                self._whole = self.path.read_bytes()
-            if self._whole is not None:
-                self._whole += data
+            if self._content is None and not self._try_to_append(data):
+                self._content = self.path.read_bytes()
+            if self._content is not None:
+                self._content += data
                 is_due = not can_wait or time.monotonic() - self._rewritten > _SECONDS_BETWEEN_REWRITES
                 if is_due and self.path.exists():
-                    self.replace(self._whole)
+                    self.replace(self._content)
 
     def replace(self, data: bytes) -> None:
         new = self.path.with_name(f".{self.path.name}.new")
@@ -136,17 +136,17 @@ class Writer:
             with suppress(OSError):
                 new.unlink()
         self.size = len(data)  # after a failure too, which is then not tried again for every line
-        if self._whole is not None:
-            self._whole, self._rewritten = data, time.monotonic()
+        if self._content is not None:
+            self._content, self._rewritten = data, time.monotonic()
 
     def _try_to_append(self, data: bytes) -> bool:
         """Appends to the file. Returns False if this file system cannot append. Raises any other OSError."""
-        data = b"\n" + data if self._is_torn else data
-        self._is_torn = True
+        data = b"\n" + data if self._is_damaged else data
+        self._is_damaged = True
         try:
             with open(self.path, "r+b", buffering=0) as file:  # one that was deleted stays so
                 file.seek(0, os.SEEK_END)
-                self._is_torn = file.write(data) != len(data)
+                self._is_damaged = file.write(data) != len(data)
         except OSError as error:
             if error.errno in _CANNOT_APPEND:
                 return False

@@ -38,12 +38,14 @@ def journal_folders(storage: ProjectStorage) -> list[Path]:
 class RunRecord:
     """Passes IPython's events to the cell watcher, and opens and closes the latest project's journal."""
 
-    def __init__(self, hooks: Hooks, store: Store, sampler: Callable[[], Sampler], look: Callable[[], Facts]) -> None:
+    def __init__(
+        self, hooks: Hooks, store: Store, sampler: Callable[[], Sampler], read_facts: Callable[[], Facts]
+    ) -> None:
         self.cell_watcher = CellWatcher(sampler)
         self.run: RunWriter | None = None
         self.fault: str | None = None  # why there is no journal, when one was wanted
         self.own_ids: list[str] = []
-        self._hooks, self._store, self._look = hooks, store, look
+        self._hooks, self._store, self._read_facts = hooks, store, read_facts
         self._project: Path | None = None
         self._folders: list[Path] = []
         self._last_runs: dict[Path, LastRun | None] = {}
@@ -218,7 +220,7 @@ class RunRecord:
         if isinstance(error, Exception) and self._gives_hints:
             from nbenv._doctor.hints.error_hints import show_hint  # a cell that works needs none of it
 
-            show_hint(error, self._look, lambda: read_past_runs(self._folders, self.own_ids))
+            show_hint(error, self._read_facts, lambda: read_past_runs(self._folders, self.own_ids))
 
     def _on_exit(self, change: object) -> None:
         """Ends the journal as the kernel is asked to stop.

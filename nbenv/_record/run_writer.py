@@ -23,7 +23,7 @@ from nbenv._record.crashes import catch_crashes
 from nbenv._record.earlier_runs import EarlierRuns
 from nbenv._record.harmless_text import harmless_error
 
-_LAST_LOOK_SECONDS = 2.0
+_LAST_UPDATE_SECONDS = 2.0
 _COPY_AFTER = 10.0  # seconds into a cell
 _LONG_SECONDS = 10.0  # an error that comes sooner was seen by whoever started the work
 _HEARTBEAT_SECONDS = (0.5, 10.0)  # the least and the most. In between, it is a twentieth of the script's age
@@ -116,7 +116,7 @@ class RunWriter:
             return
         self._has_ended.set()
         with failing_alone("Recording the packages"):
-            within(_LAST_LOOK_SECONDS, lambda: self.catch_up(0.0))  # a folder of packages may hang
+            within(_LAST_UPDATE_SECONDS, lambda: self.catch_up(0.0))  # a folder of packages may hang
         with self._lock:
             last = self.tracker.ending._replace(how="ended", heard=round(time.time(), 3), cell=None, source=None)
             self.write("end", endings.end_entry(last._replace(last_act=None)))

@@ -1,4 +1,4 @@
-"""Puts a result in place whole or not at all, and only once: in the scratch folder, or where `to=` says.
+"""Puts a result in place complete or not at all, and only once: in the scratch folder, or where `to=` says.
 
 <scratch>/staged/<key>/data/<name>    the copy
 <scratch>/staged/<key>/fingerprint    what it was made from; written last, so a copy without it does not count

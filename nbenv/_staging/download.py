@@ -1,6 +1,6 @@
 """Downloads a URL into the project, once, and goes on from where a transfer was cut.
 
-<data>/downloads/<key>/<name>            the file; it gets this name only when it is whole
+<data>/downloads/<key>/<name>            the file; it gets this name only when it is complete
 <data>/downloads/<key>/.download.json    its `DownloadNote`
 <data>/downloads/<key>/.partial          what has arrived so far, with its own record in .partial.json
 """
@@ -24,7 +24,7 @@ from nbenv._base.log import logger
 from nbenv._base.system import whole_number
 from nbenv._base.threads import sleep_unless_abandoned, stop_if_abandoned
 from nbenv._base.words import duration, size
-from nbenv._project.earlier_copies import set_aside
+from nbenv._project.backups import rename_as_backup
 from nbenv._staging import web
 from nbenv._staging.archives.formats import format_of, is_web_page
 from nbenv._staging.destinations import locked
@@ -235,7 +235,7 @@ class Download:
             raise NoSpace(f"{error}. Free some room, or use a larger disk") from None
 
     def _finish(self, note: DownloadNote, digest: hashlib._Hash, *, is_resumed: bool) -> Path:
-        """Gives what has arrived the file's name, if it is whole."""
+        """Gives what has arrived the file's name, if it is complete."""
         if note.size is not None and self._arrived() != note.size:
             raise web.Interrupted("the server sent another length than it announced")
         if self._sha256 and digest.hexdigest() != self._sha256:
@@ -245,8 +245,8 @@ class Download:
             self._partial_note.unlink()
             raise WrongHash(digest.hexdigest(), self._sha256)
         path = self._folder / note.name
-        if aside := set_aside(path):  # the user may have edited it
-            self._progress.notes.append(f"it was downloaded again, and the copy that differed is now {aside}")
+        if backup := rename_as_backup(path):  # the user may have edited it
+            self._progress.notes.append(f"it was downloaded again, and the copy that differed is now {backup}")
         self._note_file.write_text(json.dumps(note._replace(size=self._arrived())._asdict()))
         self._partial.rename(path)
         self._partial_note.unlink(missing_ok=True)

@@ -170,7 +170,7 @@ def file_pieces(response: requests.Response, name: str) -> tuple[Iterator[bytes]
 
 
 def _inflated(pieces: Iterator[bytes]) -> Iterator[bytes]:
-    """Decompresses gzip or deflate. urllib3 could, but takes a stream that is cut short for a whole one."""
+    """Decompresses gzip or deflate. urllib3 could, but takes a stream that is cut short for a complete one."""
     stream = None
     for piece in pieces:
         while piece:

@@ -160,8 +160,8 @@ def _table(snapshot: Snapshot) -> str:
         cells += [
             f'<div data-column="{gauge.column}"><span><b>{_now(snapshot, gauge)}</b>'
             f"<small>{_extreme(snapshot, gauge)}</small></span>"
-            f"{_chart(snapshot, gauge) if place < 2 else ''}</div>"
-            for place, gauge in enumerate(_chip_gauges(chip))  # temperature and power change slowly, and get no chart
+            f"{_chart(snapshot, gauge) if index < 2 else ''}</div>"
+            for index, gauge in enumerate(_chip_gauges(chip))  # temperature and power change slowly, and get no chart
         ]
     models = [(chip.name, chip.memory_total) for chip in chips]
     names = (

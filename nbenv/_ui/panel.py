@@ -24,7 +24,7 @@ from nbenv._ui.report import build_page, trying
 from nbenv._ui.sections import Page
 
 _LIVE_INTERVAL = 1.0
-_LOOK_SECONDS = 3.0  # the least time between the looks that live readings bring about
+_REFRESH_SECONDS = 3.0  # the least time between the refreshes that live readings bring about
 
 
 def show_panel(session: Session, project: Project | None, mode: str, hints: tuple[str, ...] = ()) -> None:
@@ -132,13 +132,13 @@ class Panel:
 
     def _refresh(self) -> None:
         before = self._facts
-        self._session.look(frontend=self._frontend)
+        self._session.refresh(frontend=self._frontend)
         self._conclude(f"Read at {clock(self._page.read_at or 0)}.", before)
 
     def _doctor(self) -> None:
         self.stop_live()  # the meters then show what the doctor saw
         before = self._facts
-        self._session.look(frontend=self._frontend)
+        self._session.refresh(frontend=self._frontend)
         facts = self._session.facts(self._project)
         self._session.try_frameworks(facts, lambda names: self._say(trying(names)))
         if not facts.software.frameworks:
@@ -147,7 +147,7 @@ class Panel:
             self._conclude(f"The doctor finished at {clock(time.time())}.", before)
 
     def _markdown(self) -> None:
-        self._session.look(frontend=self._frontend)
+        self._session.refresh(frontend=self._frontend)
         self._widgets.show_markdown(page_markdown(self._page))
         self._say("Click the text to select it, and copy it into your bug report.")
 
@@ -169,8 +169,8 @@ class Panel:
 
     def _follow(self, snapshot: Snapshot) -> None:
         """Keeps what the panel says above the tiles in step with them."""
-        if snapshot.time > self._facts.read_at + _LOOK_SECONDS and _has_gpu_moved(self._facts, snapshot):
-            self._session.look(frontend=self._frontend)
+        if snapshot.time > self._facts.read_at + _REFRESH_SECONDS and _has_gpu_moved(self._facts, snapshot):
+            self._session.refresh(frontend=self._frontend)
         with failing_alone("Measuring the disks"):
             self._session.measure_disks(self._project)
 

@@ -67,7 +67,7 @@ def report(
     True
     """
     session = current_session()
-    facts = look_for_report(None, probe=probe, packages=packages, accelerate_config=accelerate_config)
+    facts = facts_for_report(None, probe=probe, packages=packages, accelerate_config=accelerate_config)
     made = build_report(facts)
     if session.latest_project is None:
         return made
@@ -76,7 +76,7 @@ def report(
     return replace(made, problems=worst_first([*(each for each in of_project if each.code in untold), *made.problems]))
 
 
-def look_for_report(
+def facts_for_report(
     project: Project | None, *, probe: bool, packages: Iterable[str] = (), accelerate_config: object = None
 ) -> Facts:
     """Checks the arguments of `report()`, and reads the machine, for one project or for none."""
@@ -85,7 +85,7 @@ def look_for_report(
         raise TypeError(f"accelerate_config must be a path, not {type(accelerate_config).__name__}.")
     config = None if accelerate_config is None else os.path.abspath(os.path.expanduser(accelerate_config))
     session = current_session()
-    facts = session.facts(project, session.look(packages=names, accelerate_config=config))
+    facts = session.facts(project, session.refresh(packages=names, accelerate_config=config))
     if probe:
         with _progress_line(facts.frontend) as progress:
             facts = session.try_frameworks(facts, progress)

@@ -91,7 +91,7 @@ def list_runs(session: Session, project: Project) -> Runs:
 
 
 def list_changes(session: Session, project: Project, since: object) -> Changes:
-    facts, last = session.look(with_folders=False), project.last_run
+    facts, last = session.refresh(with_folders=False), project.last_run
     return _read_journals(project, partial(_read_changes, since=since, facts=facts, last_id=last and last.id))
 
 

@@ -239,4 +239,4 @@ def _setting(key: str, experiment: Experiment) -> Any:
 
 
 def _note(experiment: Experiment) -> tuple[str, str] | None:
-    return ("warning", "None of its checkpoints is whole.") if experiment.step is None else None
+    return ("warning", "None of its checkpoints is complete.") if experiment.step is None else None

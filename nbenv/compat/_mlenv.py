@@ -47,7 +47,7 @@ class MLEnv:
         framework = one_of("platform", platform, FRAMEWORK_NAMES)
         wanted = one_of("accelerator", accelerator, ACCELERATORS)
         session = current_session()
-        session.look(with_folders=False)
+        session.refresh(with_folders=False)
         self._facts = facts = session.facts_for(Request(framework=framework, accelerator=wanted))
 
         self.log = logging.getLogger("MLEnv")

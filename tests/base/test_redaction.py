@@ -50,7 +50,8 @@ HARMLESS = [
 )
 def test_a_secret_is_masked_and_what_leads_up_to_it_is_kept(line, secret):
     masked = mask_secrets(line.replace("@", secret))
-    assert secret[:7] not in masked and "***" in masked
+    assert secret[:7] not in masked
+    assert "***" in masked
     assert masked.startswith(line.partition("@")[0].rstrip("\\\"'r"))
     assert mask_secrets(masked) == masked
 

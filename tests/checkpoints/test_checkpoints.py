@@ -91,7 +91,8 @@ def trainers(folder, step, **state):
 def test_a_first_run_has_none(env):
     checkpoints = env.checkpoints({"history": [1]}, best="min")
     assert (checkpoints.restore(), checkpoints.latest(), checkpoints.best(), checkpoints.all()) == (0, None, None, [])
-    assert env.checkpoints(folder="new").latest() is None and names(env.paths.model) == []
+    assert env.checkpoints(folder="new").latest() is None
+    assert names(env.paths.model) == []
 
 
 def test_everything_is_restored_in_place(env, capsys):
@@ -103,12 +104,14 @@ def test_everything_is_restored_in_place(env, capsys):
     saved = env.checkpoints(build(2)[0]).save(7, metric="0.25")
     expected = random.random()
     state, losses = build(5)
-    assert env.checkpoints(state).restore() == 7 and random.random() == expected
+    assert env.checkpoints(state).restore() == 7
+    assert random.random() == expected
     assert (state["counter"].count, state["log"]["parts"][0].count, losses) == (2, 2, [0.5, 0.5])
     assert list(state["log"]) == ["losses", "parts", 2, 5]  # a key that is new since the save is kept
     assert "It has nothing for state['log'][5], where your values stay" in capsys.readouterr().err
     assert (saved.path, saved.step, saved.metric) == (env.paths.model / "checkpoint-7", 7, 0.25)
-    assert saved == env.checkpoints().latest() and Path(saved) == saved.path == Path(f"{saved}")
+    assert saved == env.checkpoints().latest()
+    assert Path(saved) == saved.path == Path(f"{saved}")
 
 
 VALUES = [
@@ -136,7 +139,8 @@ def test_plain_values_come_back_as_they_were(env):
 )
 def test_rotation_keeps_the_newest_and_the_best(env, options, metrics, kept, best):
     checkpoints = save_steps(env, metrics, **options)
-    assert [each.step for each in checkpoints.all()] == kept and len(names(env.paths.model)) == len(kept)
+    assert [each.step for each in checkpoints.all()] == kept
+    assert len(names(env.paths.model)) == len(kept)
     if "best" in options:
         assert [getattr(each.best(), "step", None) for each in (checkpoints, env.checkpoints())] == [best] * 2
     else:
@@ -158,7 +162,7 @@ def test_rotation_deletes_only_ours_and_only_after_a_commit(env):
     assert names(model) == ["checkpoint-0", "checkpoint-1", "checkpoint-4", "checkpoint-best"]
 
 
-def test_a_torn_one_does_not_count_as_kept(env):
+def test_a_damaged_one_does_not_count_as_kept(env):
     checkpoints = save_steps(env, [None] * 2, keep=2)
     (env.paths.model / "checkpoint-2/nbenv-state.pkl").unlink()
     checkpoints.save(3)
@@ -182,7 +186,8 @@ def test_a_damaged_one_is_passed_over_and_saved_again(env, flaw):
     save_steps(env, [None] * 2)
     assert incomplete() == ""
     DAMAGE[flaw](env.paths.model / "checkpoint-2")
-    assert flaw in incomplete() and "Resume from checkpoint-1" in incomplete()
+    assert flaw in incomplete()
+    assert "Resume from checkpoint-1" in incomplete()
     checkpoints = env.checkpoints({"history": (history := [])})
     with pytest.warns(UserWarning, match=f"checkpoint-2: .*{flaw}") as warned:
         assert (checkpoints.restore(), history, checkpoints.latest().step) == (1, [1], 1)
@@ -190,7 +195,8 @@ def test_a_damaged_one_is_passed_over_and_saved_again(env, flaw):
     is_ours = stored.read_manifest(env.paths.model / "checkpoint-2") is not None
     with nullcontext() if is_ours else pytest.warns(UserWarning, match="now checkpoint-2.earlier-1"):
         checkpoints.save(2)
-    assert checkpoints.latest().step == 2 and incomplete() == ""
+    assert checkpoints.latest().step == 2
+    assert incomplete() == ""
 
 
 def test_with_none_whole_there_is_no_fresh_start(env):
@@ -198,9 +204,9 @@ def test_with_none_whole_there_is_no_fresh_start(env):
     for each in checkpoints.all():
         (each.path / "nbenv-random.json").unlink()
     for call in (checkpoints.restore, checkpoints.latest):
-        with pytest.raises(nbenv.NbenvError, match=r"No checkpoint in .* is whole .*checkpoint-2: .*checkpoint-1: "):
+        with pytest.raises(nbenv.NbenvError, match=r"No checkpoint in .* is complete .*checkpoint-2: .*checkpoint-1: "):
             call()
-    assert "So is checkpoint-1. There is no whole one" in incomplete()
+    assert "So is checkpoint-1. There is no complete one" in incomplete()
 
 
 class Payload:
@@ -215,7 +221,9 @@ def test_restoring_runs_no_code_and_the_run_goes_on(env):
     checkpoints = env.checkpoints({"history": []})
     with pytest.warns(UserWarning, match="not plain data"):
         assert checkpoints.restore() == 2
-    assert not os.path.exists("ran") and checkpoints.save(2).step == 2 and checkpoints.save(3) == checkpoints.latest()
+    assert not os.path.exists("ran")
+    assert checkpoints.save(2).step == 2
+    assert checkpoints.save(3) == checkpoints.latest()
 
 
 @pytest.mark.parametrize(
@@ -247,13 +255,15 @@ def test_a_lower_step_loses_neither_run(env):
     with pytest.raises(nbenv.NbenvError, match="checkpoint-5 is later than step 3") as caught:
         env.checkpoints({"history": ["new run"]}).save(3)
     kept = Path(str(caught.value).rpartition("The new content is in ")[2].removesuffix("."))
-    assert env.checkpoints({"history": (new := [])}, folder=kept.parent).restore() == 3 and new == ["new run"]
+    assert env.checkpoints({"history": (new := [])}, folder=kept.parent).restore() == 3
+    assert new == ["new run"]
     assert [each.step for each in env.checkpoints().all()] == [3, 4, 5]
 
 
 def test_the_same_step_replaces_only_this_runs_own(env):
     save_steps(env, [None]).save(1, metric=2)
-    assert names(env.paths.model) == ["checkpoint-1"] and env.checkpoints().latest().metric == 2
+    assert names(env.paths.model) == ["checkpoint-1"]
+    assert env.checkpoints().latest().metric == 2
     with pytest.warns(UserWarning, match="not from this run"):
         env.checkpoints({"history": []}).save(1)
     assert names(env.paths.model) == ["checkpoint-1", "checkpoint-1.earlier-1"]
@@ -269,7 +279,8 @@ def test_saving_yields_an_empty_folder_and_adds_the_state(env):
         env.checkpoints({"a": []}).restore()
     with env.checkpoints({"a": [1]}).saving(2) as folder:
         (folder / "w").write_text("x")
-    assert env.checkpoints({"a": (values := [])}).restore() == 2 and values == [1]
+    assert env.checkpoints({"a": (values := [])}).restore() == 2
+    assert values == [1]
     with pytest.raises(nbenv.NbenvError, match="wrote nothing"), env.checkpoints({"a": []}).saving(3):
         pass
     assert "saves nothing by itself" in repr(env.checkpoints().saving(3))
@@ -322,11 +333,14 @@ def test_only_rank_0_writes(env, monkeypatch):
         monkeypatch.setenv(name, value)
     checkpoints, before = env.checkpoints({"history": (history := [])}), random.getstate()
     random.random()
-    assert checkpoints.restore() == 1 and history == [1] and random.getstate() != before
+    assert checkpoints.restore() == 1
+    assert history == [1]
+    assert random.getstate() != before
     assert checkpoints.save(2).step == 2
     with checkpoints.saving(3) as folder:
         (folder / "w").write_text("x")
-    assert names(env.paths.model) == ["checkpoint-1"] and not folder.exists()
+    assert names(env.paths.model) == ["checkpoint-1"]
+    assert not folder.exists()
 
 
 TORN_BY_TRAINER = {
@@ -354,7 +368,7 @@ def test_trainers_checkpoints(env, flaw):
     assert flaw in incomplete()
 
 
-def test_setup_does_not_call_another_programs_checkpoint_torn(env):
+def test_setup_does_not_call_another_programs_checkpoint_damaged(env):
     write_files(env.paths.model, {"checkpoint-5/random_states_0.pkl": "x", "checkpoint-6": "a file"})
     assert incomplete() == ""
 
@@ -377,13 +391,15 @@ def test_setup_looks_at_no_more_than_it_needs_and_stops_in_time(env, monkeypatch
     env.checkpoints({"a": []}).save(1000)
     examined, examine, stuck = [], stored.examine, threading.Event()
     monkeypatch.setattr(stored, "examine", lambda step, path: (examined.append(step), examine(step, path))[1])
-    assert incomplete() == "" and examined == [1000]
+    assert incomplete() == ""
+    assert examined == [1000]
     shutil.rmtree(env.paths.model / "checkpoint-1000")
     monkeypatch.setattr(model_survey, "_CHECKPOINT_SECONDS", 0.3)
     monkeypatch.setattr(stored, "examine", lambda step, path: (step < 995 and stuck.wait(), examine(step, path))[1])
     said = incomplete()
     stuck.set()
-    assert "checkpoint-999 is incomplete" in said and "no whole one" not in said
+    assert "checkpoint-999 is incomplete" in said
+    assert "no complete one" not in said
 
 
 def test_the_first_cell_imports_no_framework_for_a_checkpoint(machine):
@@ -417,8 +433,10 @@ def test_torch_and_numpy(env, torch):
     loss = step(first)
     saved = env.checkpoints(first).save(numpy.int64(1), metric=loss)
     expected = [step(first).item() for _ in range(3)]
-    assert env.checkpoints(second).restore() == 1 and saved.metric == loss.item()
-    assert [step(second).item() for _ in range(3)] == expected and repr(second["values"]) == repr(first["values"])
+    assert env.checkpoints(second).restore() == 1
+    assert saved.metric == loss.item()
+    assert [step(second).item() for _ in range(3)] == expected
+    assert repr(second["values"]) == repr(first["values"])
     build(2)["model"].load_state_dict(torch.load(saved.path / "nbenv-state.pt")["model"])
     with pytest.raises(nbenv.NbenvError, match=r"'model' refused its state .*size mismatch"):
         env.checkpoints({"model": torch.nn.Sequential(torch.nn.Linear(9, 2), torch.nn.BatchNorm1d(2))}).restore()
@@ -438,7 +456,8 @@ def test_a_checkpoint_from_a_gpu_is_restored_without_one(env, torch, monkeypatch
     with pytest.raises(RuntimeError, match="CUDA"):
         torch.load(saved.path / "nbenv-state.pt")
     other = torch.nn.Linear(2, 2)
-    assert env.checkpoints({"model": other}).restore() == 1 and other.weight.equal(model.weight)
+    assert env.checkpoints({"model": other}).restore() == 1
+    assert other.weight.equal(model.weight)
 
 
 @pytest.mark.full
@@ -452,7 +471,8 @@ def test_a_gpus_generator_goes_back_to_the_gpu(env, torch, monkeypatch):
     checkpoints.save(1)
     expected = torch.rand(1)
     checkpoints.restore()
-    assert torch.rand(1) == expected and [state.tolist() for state in put_back] == [gpus.tolist()]
+    assert torch.rand(1) == expected
+    assert [state.tolist() for state in put_back] == [gpus.tolist()]
 
 
 @pytest.mark.full
@@ -488,7 +508,8 @@ def test_orbax_must_have_finished(machine, through):
         save(saver.wait_until_finished)
         tell([error, after_it, int(saver.restore(env.paths.model / "checkpoint-1/state")["w"][-1])])
     """)
-    assert "Orbax was still writing" in error and "wait_until_finished()" in error
+    assert "Orbax was still writing" in error
+    assert "wait_until_finished()" in error
     assert (after_it, restored) == ([], 999_999)
 
 
@@ -502,4 +523,6 @@ def test_a_full_disk_is_named_and_costs_no_checkpoint(machine):
         checkpoints.save(1)
         tell([error_of(lambda: checkpoints.save(2)), os.listdir("/disk")])
     """)
-    assert error.startswith("NbenvError") and "No space left" in error and left == ["checkpoint-1"]
+    assert error.startswith("NbenvError")
+    assert "No space left" in error
+    assert left == ["checkpoint-1"]

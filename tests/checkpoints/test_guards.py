@@ -78,7 +78,8 @@ def test_a_checkpoint_that_begins_as_links_to_an_older_one_leaves_that_as_it_was
     assert [file.name for file in checkpoints.latest().path.iterdir() if file.samefile(older / file.name)] == [
         "nbenv-notes.txt"
     ]
-    assert checkpoints.restore() == 2 and len(history) == 2
+    assert checkpoints.restore() == 2
+    assert len(history) == 2
 
 
 @pytest.mark.full
@@ -90,14 +91,16 @@ def test_a_checkpoint_that_begins_as_a_copy_of_an_older_one_holds_nothing_of_its
     with env.checkpoints({"seen": ["new"]}).saving(1) as folder:
         shutil.copytree(first.latest(), folder, dirs_exist_ok=True)
     checkpoints = env.checkpoints({"seen": (seen := [])})
-    assert checkpoints.restore() == 1 and seen == ["new"]
+    assert checkpoints.restore() == 1
+    assert seen == ["new"]
     assert sorted(os.listdir(checkpoints.latest())) == sorted(os.listdir(checkpoints.save(2)))
 
 
 def test_a_copy_of_a_checkpoint_keeps_its_state_when_there_is_no_other(env):
     with env.checkpoints(folder="chosen").saving(5) as folder:
         shutil.copytree(save_steps(env, [None]).latest(), folder, dirs_exist_ok=True)
-    assert env.checkpoints({"history": (history := [])}, folder="chosen").restore() == 5 and history == [1]
+    assert env.checkpoints({"history": (history := [])}, folder="chosen").restore() == 5
+    assert history == [1]
 
 
 def test_restore_finds_a_checkpoint_that_a_killed_save_had_moved_aside(machine, tmp_path):
@@ -163,7 +166,7 @@ def test_restore_waits_for_the_save_that_is_under_way(env, gate):
 
 
 @pytest.mark.full
-def test_the_next_pass_does_not_reach_a_save_in_the_background(env, torch, gate):
+def test_the_next_iteration_does_not_reach_a_save_in_the_background(env, torch, gate):
     checkpoints = env.checkpoints({"weights": (weights := torch.zeros(1000))})
     for number in checkpoints.loop(range(2), every=0):
         weights += 1

@@ -142,12 +142,15 @@ def test_on_new_runtimes(machine, module, code, kills):
     shares = [(kill + chance.random()) / kills for kill in range(kills)]
     settings = f"STEPS, SHARES = {steps}, {shares}\n"
     statuses = machine.as_colab().run(settings + DOOM + code + RUNTIMES)
-    assert [status & 0x7F for status in statuses] == [0, *[9] * kills, 0] and statuses[-1] == 0, machine.last.stderr
+    assert [status & 0x7F for status in statuses] == [0, *[9] * kills, 0], machine.last.stderr
+    assert statuses[-1] == 0, machine.last.stderr
     (started_at, *unbroken), (resumed_at, *resumed), _ = machine.told(machine.last)
-    assert started_at == 0 and resumed_at >= 2 * kills
-    assert resumed == unbroken and len(set(resumed[0])) == steps
+    assert started_at == 0
+    assert resumed_at >= 2 * kills
+    assert resumed == unbroken
+    assert len(set(resumed[0])) == steps
     if module == "transformers":
-        assert "is not whole" in machine.last.stderr, "no kill met Trainer in a save"
+        assert "is not complete" in machine.last.stderr, "no kill met Trainer in a save"
         assert len(resumed[2]) == steps
 
 
@@ -194,13 +197,15 @@ def test_under_torchrun_with_two_ranks(machine):
     for done in (launch("broken", None), launch("unbroken", None, only_rank_0_saves=True)):
         assert done.returncode == 0, done.stderr
     for (resumed_at, *resumed), (started_at, *unbroken) in zip(results("broken"), results("unbroken"), strict=True):
-        assert resumed_at >= 2 and started_at == 0 and resumed == unbroken
+        assert resumed_at >= 2
+        assert started_at == 0
+        assert resumed == unbroken
     # Each launch is a machine of its own, so the hidden folder of a killed save is left for a day.
     assert sorted(path.name for path in machine.cwd.glob("broken/model/[!.]*")) == [f"checkpoint-{n}" for n in "678"]
 
 
 @pytest.mark.parametrize("on_drive", [False, True], ids=["disk", "Drive"])
-def test_killed_saves_leave_a_whole_checkpoint(machine, on_drive):
+def test_killed_saves_leave_a_complete_checkpoint(machine, on_drive):
     needs.linux()
     counts = killed_saves(machine, 40, on_drive=on_drive)
     assert [counts[what] for what in ("damaged", "none left", "went back", "failed")] == [0] * 4

@@ -80,29 +80,38 @@ def test_nights_on_colab(colab):
     colab.with_variables(TBE_RUNTIME_ADDR="unused")
     project = colab.my_drive / "Colab Notebooks/mnist"
     kernel, panel = morning(colab, "error at 3")
-    assert "[Ready]" in panel and last_run(panel) is None
+    assert "[Ready]" in panel
+    assert last_run(panel) is None
     night = kernel.attempt(LOOP)
-    assert night.error.startswith("ValueError: loss is NaN") and "meet_fate" in night.traceback
+    assert night.error.startswith("ValueError: loss is NaN")
+    assert "meet_fate" in night.traceback
     assert colab.events == ["prompt", "flushed", "unassigned"]  # nobody is there to allow another mount
     [log] = project.glob("logs/*/error-*.log")
-    assert "in meet_fate" in log.read_text() and log.read_text().endswith(f"{NAN}\n")
+    assert "in meet_fate" in log.read_text()
+    assert log.read_text().endswith(f"{NAN}\n")
     assert not re.search("hunter2|Zq8x", log.read_text() + journal_text(project))
 
     kernel, panel = morning(colab, "wait at 5")
     told = rf"It failed in cell 2 at {TIME}, after step 3, and gave its runtime back\. {re.escape(NAN)}"
-    assert re.fullmatch(told, last_run(panel)) and "[Last run failed]" in panel and "kernel-died" not in panel
+    assert re.fullmatch(told, last_run(panel))
+    assert "[Last run failed]" in panel
+    assert "kernel-died" not in panel
     kernel.start(LOOP)
     kernel.wait_until(lambda: '"step":5' in journal_text(project))
 
     kernel, panel = morning(colab)
     assert re.search(rf"was last heard from at {TIME} in cell 2 \(which starts with `random.seed\(0\)`\)\. \[", panel)
-    assert "resume from step 5." in panel and last_run(panel) is None and colab.events.count("unassigned") == 1
+    assert "resume from step 5." in panel
+    assert last_run(panel) is None
+    assert colab.events.count("unassigned") == 1
     kernel.run(LOOP)
-    assert kernel.value("losses") == UNBROKEN and colab.events.count("unassigned") == 2
+    assert kernel.value("losses") == UNBROKEN
+    assert colab.events.count("unassigned") == 2
 
     kernel, panel = morning(colab, "error at 0")
     assert re.fullmatch(rf"It reached step 9 at {TIME}, and gave its runtime back\.", last_run(panel))
-    assert "[Ready]" in panel and "checkpoint-9" in panel
+    assert "[Ready]" in panel
+    assert "checkpoint-9" in panel
     assert kernel.value("[run.ending for run in env.runs()]") == ["ended", "vanished", "ended", "running"]
     assert kernel.value("[run.cells[-1].status for run in env.runs()[:3]]") == ["error", "died", "ok"]
 
@@ -116,7 +125,8 @@ def test_nights_on_colab(colab):
     kernel.start("from google.colab import runtime; env.flush(); runtime.unassign(); time.sleep(600)")
     kernel.wait_until(lambda: colab.events.count("unassigned") == 3)
     kernel, panel = morning(colab)
-    assert "[Ready]" in panel and "flushed Google Drive" in kernel.value("env.runs()[-2].explanation")
+    assert "[Ready]" in panel
+    assert "flushed Google Drive" in kernel.value("env.runs()[-2].explanation")
 
 
 def test_versions_on_kaggle(machine):
@@ -133,7 +143,8 @@ def test_versions_on_kaggle(machine):
         shutil.copytree(f"/proc/{python_in(kernel.manager.provisioner.process.pid)}/root/kaggle/working", attached)
 
     kernel, panel, said = version("error at 4")
-    assert "earlier output" not in panel and said == ""
+    assert "earlier output" not in panel
+    assert said == ""
     assert kernel.attempt(TRAIN).error.startswith("ValueError")
     attach_the_output(kernel)
 
@@ -146,18 +157,23 @@ def test_versions_on_kaggle(machine):
     attach_the_output(kernel)
 
     kernel, panel, said = version("none")
-    assert "was lost with its machine" in panel and "It had saved step 6." in panel and "Last run" not in said
+    assert "was lost with its machine" in panel
+    assert "It had saved step 6." in panel
+    assert "Last run" not in said
     kernel.run(TRAIN)
     assert kernel.value("[losses, (env.paths.logs / 'loss.csv').read_text().split()]") == [UNBROKEN, list("123456789")]
     assert kernel.value("[run.ending for run in env.runs()]") == ["stopped", "vanished", "running"]
-    assert "earlier output" not in kernel.run(FIRST_CELL).text and machine.events == []
+    assert "earlier output" not in kernel.run(FIRST_CELL).text
+    assert machine.events == []
     attach_the_output(kernel)
 
     # Kaggle packs an output that has many files.
     shutil.move(shutil.make_archive(machine.folder / "_output_", "zip", attached), attached)
     shutil.rmtree(attached / "mnist")
     kernel, panel, said = version("none")
-    assert "_output_.zip" in panel and "checkpoint-9" in said and "Last run: It reached step 9" in said
+    assert "_output_.zip" in panel
+    assert "checkpoint-9" in said
+    assert "Last run: It reached step 9" in said
     kernel.run(TRAIN)
     assert kernel.value("losses") == UNBROKEN
 
@@ -186,7 +202,8 @@ def test_jobs_on_slurm(machine):
                 sandbox.kill()
 
     failed = job(11, "error at 2").process(script)
-    assert failed.returncode == 1 and failed.stderr.count("Traceback") == 1
+    assert failed.returncode == 1
+    assert failed.stderr.count("Traceback") == 1
 
     job(12, "wait at 4", SLURM_JOB_END_TIME=str(int(time.time()) + 30))
     panel = run_until(4, signal.SIGTERM)
@@ -198,14 +215,16 @@ def test_jobs_on_slurm(machine):
     assert "can resume from step 4." in panel
 
     finished = job(13, "none", SLURM_RESTART_COUNT="1").process(script)
-    assert "(SLURM job 13) was lost with its machine" in finished.stdout and "from step 6." in finished.stdout
+    assert "(SLURM job 13) was lost with its machine" in finished.stdout
+    assert "from step 6." in finished.stdout
     assert machine.told(finished) == [UNBROKEN]
 
     again = job(14, "none", SLURM_RESTART_COUNT="0").process(script)
     assert re.fullmatch(rf"Job 13 reached step 9 at {TIME}, and ended normally\.", last_run(again.stdout))
     runs = json.loads(machine.cli("runs", "mnist", "--json").stdout)
     assert [run["ending"] for run in runs] == ["ended", "killed", "vanished", "ended", "ended"]
-    assert min(run["seconds"] for run in runs[1:3]) >= 0.45 and not list(project.glob(".nbenv/crashes/*"))
+    assert min(run["seconds"] for run in runs[1:3]) >= 0.45
+    assert not list(project.glob(".nbenv/crashes/*"))
     assert re.search(r"train.py +12 +killed", machine.cli("runs", "mnist").stdout)
 
 
@@ -225,6 +244,8 @@ def test_the_install_cell_needs_the_wheel_dragged_in_only_once(colab):
     for _ in range(2):
         kernel = new_machine(colab, "none").kernel()
         assert "ERROR" not in kernel.run(cell).stdout
-        assert kernel.run(cell).stdout == "" and "[Ready]" in kernel.run(f"import from_the_wheel\n{FIRST_CELL}").text
+        assert kernel.run(cell).stdout == ""
+        assert "[Ready]" in kernel.run(f"import from_the_wheel\n{FIRST_CELL}").text
         (colab.tree / "content" / name).unlink(missing_ok=True)
-    assert (colab.my_drive / name).exists() and colab.events == ["prompt", "prompt"]
+    assert (colab.my_drive / name).exists()
+    assert colab.events == ["prompt", "prompt"]

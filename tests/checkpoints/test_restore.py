@@ -36,7 +36,8 @@ def test_a_quiet_script_is_told_only_of_a_resume_and_only_on_rank_0(env, said, m
     assert "Resumed from step 1" in said()
     for name, value in {"WORLD_SIZE": "2", "RANK": "1", "LOCAL_RANK": "1"}.items():
         monkeypatch.setenv(name, value)
-    assert env.checkpoints({"history": []}).restore() == 1 and said() == ""
+    assert env.checkpoints({"history": []}).restore() == 1
+    assert said() == ""
 
 
 @pytest.mark.stack
@@ -44,10 +45,13 @@ def test_a_notebook_is_told_in_its_output_and_warned_at_every_rerun(machine):
     kernel, cell = machine.kernel(), "c = env.checkpoints({'hp': {'lr': %s}}); c.save(c.restore() + 1);"
     kernel.run("import nbenv; env = nbenv.setup('p')")
     first, second, third = (kernel.run(cell % rate) for rate in (0.1, 0.2, 0.2))
-    assert "Starting afresh" in first.stdout and "Resumed from step 1" in second.stdout and first.stderr == ""
+    assert "Starting afresh" in first.stdout
+    assert "Resumed from step 1" in second.stdout
+    assert first.stderr == ""
     assert all("was 0.1, and is now 0.2" in again.stderr for again in (second, third))
     table = kernel.run("%load_ext nbenv\n%nbenv experiments")
-    assert "<td" in table.html and "model" in table.text
+    assert "<td" in table.html
+    assert "model" in table.text
 
 
 @pytest.mark.parametrize("other", ["last.pt", "12/state", "epoch=1.ckpt", "a.keras", "checkpoint_3/x", "m.weights.h5"])
@@ -73,7 +77,8 @@ def test_looking_at_an_older_checkpoint_changes_nothing(env):
     before, checkpoints = everything_in(env.paths.model), env.checkpoints({"history": (history := [])})
     assert (checkpoints.restore("best"), history) == (2, [1, 2])
     assert (checkpoints.restore(4), history) == (4, [1, 2, 3, 4])
-    assert checkpoints.restore() == 5 and everything_in(env.paths.model) == before
+    assert checkpoints.restore() == 5
+    assert everything_in(env.paths.model) == before
     checkpoints.save(6)
     assert names(env.paths.model) == [f"checkpoint-{step}" for step in (2, 4, 5, 6)]
 
@@ -88,7 +93,8 @@ def test_training_on_from_an_older_one_sets_the_later_ones_aside(env, said):
     history.append("again")
     checkpoints.save(4)
     checkpoints.save(5)
-    assert said().count("checkpoints.earlier-1") == 1 and [each.step for each in checkpoints.all()] == [5]
+    assert said().count("checkpoints.earlier-1") == 1
+    assert [each.step for each in checkpoints.all()] == [5]
     assert env.checkpoints({"history": (old := [])}, folder="checkpoints.earlier-1").restore(4) == 4
     assert (old, history) == ([1, 2, 3, 4], [1, 2, 3, "again"])
 
@@ -131,7 +137,8 @@ def test_another_rank_starts_over_without_waiting_for_rank_0(env, monkeypatch):
         monkeypatch.setenv(name, value)
     checkpoints = env.checkpoints({"history": []})
     checkpoints.start_over()
-    assert checkpoints.restore() == 0 and names(env.paths.model) == ["checkpoint-1"]
+    assert checkpoints.restore() == 0
+    assert names(env.paths.model) == ["checkpoint-1"]
 
 
 def test_too_little_ram_is_not_called_damage(env, monkeypatch):
@@ -140,7 +147,8 @@ def test_too_little_ram_is_not_called_damage(env, monkeypatch):
         full.setattr(checkpoints._resumer.state, "read", lambda folder: bytearray(1 << 60))
         with pytest.raises(nbenv.NbenvError, match="too little free RAM") as caught:
             checkpoints.restore()
-    assert isinstance(caught.value, MemoryError) and checkpoints.restore() == 2
+    assert isinstance(caught.value, MemoryError)
+    assert checkpoints.restore() == 2
 
 
 @pytest.mark.parametrize("file", ["nbenv-state.pkl", "nbenv-random.json", "nbenv-run.json"])

@@ -45,9 +45,11 @@ def test_it_brings_the_newest_and_the_best_of_each_folder_and_only_once(inputs, 
     env.restore_output()
     assert names(env.paths.model) == ["checkpoint-2", "checkpoint-4", "small/checkpoint-2", "small/checkpoint-3"]
     assert [(env.paths.logs / name).read_text() for name in ("a/b.log", "mine.log")] == ["old", "new"]
-    assert (env.paths.model / "last.pt").exists() and not os.listdir(env.paths.data)
+    assert (env.paths.model / "last.pt").exists()
+    assert not os.listdir(env.paths.data)
     assert all(path.stat().st_mode & 0o200 for path in env.paths.project.rglob("*"))
-    assert "mine.log, and keeps its own" in capsys.readouterr().err and "restore_output" not in str(env)
+    assert "mine.log, and keeps its own" in capsys.readouterr().err
+    assert "restore_output" not in str(env)
     assert (env.checkpoints({"seen": (seen := [])}).restore(), seen) == (4, [1, 2, 3, 4])
 
     shutil.rmtree(env.paths.model / "checkpoint-4")  # as rotation would, or a start afresh
@@ -62,7 +64,8 @@ def test_a_project_that_has_got_further_is_left_as_it_is(inputs):
     env.checkpoints({"seen": ["mine"]}, folder="small").save(7)
     env.restore_output()
     assert names(env.paths.model) == ["checkpoint-4", "small/checkpoint-7"]
-    assert env.checkpoints({"seen": (seen := [])}).restore() == 4 and seen == ["mine"]
+    assert env.checkpoints({"seen": (seen := [])}).restore() == 4
+    assert seen == ["mine"]
 
 
 def test_an_output_with_no_whole_checkpoint_is_no_silent_fresh_start(inputs):
@@ -70,7 +73,7 @@ def test_an_output_with_no_whole_checkpoint_is_no_silent_fresh_start(inputs):
     next((old.model / "checkpoint-1").glob("nbenv-state*")).unlink()
     env = nbenv.setup("mnist", show=False)
     env.restore_output()
-    with pytest.raises(nbenv.NbenvError, match="is whole"):
+    with pytest.raises(nbenv.NbenvError, match="is complete"):
         env.checkpoints({"seen": []}).restore()
 
 
@@ -80,7 +83,8 @@ def test_two_candidates_are_an_error_that_names_both(inputs):
     env = nbenv.setup("mnist", show=False)
     with pytest.raises(nbenv.NbenvError, match=r"v2.mnist and .*v1.mnist\."):
         env.restore_output()
-    assert names(env.paths.model) == [] and "Keep one attached" in str(env)
+    assert names(env.paths.model) == []
+    assert "Keep one attached" in str(env)
 
 
 @pytest.mark.parametrize("name", ["mnist", None])
@@ -89,7 +93,8 @@ def test_datasets_and_other_projects_are_not_its_output(inputs, capsys, name):
     write_files(inputs, {"digits/mnist/train.csv": "", "bert/model/checkpoint-5/w": "", "big/_output_.zip": "junk"})
     env = nbenv.setup(name, show=False)
     env.restore_output()
-    assert names(env.paths.model) == [] and "earlier output" not in capsys.readouterr().err
+    assert names(env.paths.model) == []
+    assert "earlier output" not in capsys.readouterr().err
 
 
 def test_a_copy_that_fails_leaves_no_part_and_can_be_gone_on_with(inputs, monkeypatch):

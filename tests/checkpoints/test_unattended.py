@@ -30,7 +30,8 @@ def test_the_runtime_is_kept_unless_that_loses_nothing(colab):
     stopped = press_stop(block("open(os.environ['TMPDIR'] + '/begun', 'w'); time.sleep(99)"), has_begun)
     assert stopped.error.startswith("KeyboardInterrupt")
     swallowed = press_stop(block("!touch $TMPDIR/begun; sleep 99"), has_begun)
-    assert swallowed.error is None and "You pressed Stop" in swallowed.stdout
+    assert swallowed.error is None
+    assert "You pressed Stop" in swallowed.stdout
 
     # Stop ends the countdown. The error then reaches the cell, and the next panel.
     kernel.run("from nbenv._checkpoints import unattended; import types")
@@ -39,12 +40,14 @@ def test_the_runtime_is_kept_unless_that_loses_nothing(colab):
     assert press_stop(block("1 / 0", wait=99), has_begun).error == "ZeroDivisionError: division by zero"
     kernel.run("x = 1")
     assert "ZeroDivisionError: division by zero" in kernel.run(FIRST_CELL).html
-    assert "Last run" not in kernel.run(FIRST_CELL).text and "flushed" not in colab.events
+    assert "Last run" not in kernel.run(FIRST_CELL).text
+    assert "flushed" not in colab.events
 
     colab.answer("cannot-flush")
     assert "did not finish its uploads" in kernel.attempt(block("pass")).error
     both = kernel.attempt(block("[][0]"))
-    assert both.error.startswith("IndexError") and "The runtime was not given back." in both.stdout
+    assert both.error.startswith("IndexError")
+    assert "The runtime was not given back." in both.stdout
     colab.answer("cannot-unassign")
     assert "did not take the runtime" in kernel.attempt(block("pass")).error
     colab.answer("granted")
@@ -68,7 +71,8 @@ def test_the_runtime_is_kept_unless_that_loses_nothing(colab):
 
     kernel.run("os.environ['TBE_RUNTIME_ADDR'] = 'unused'; unattended.time = time")
     nested = kernel.run(block("with env.unattended(wait=0): pass\n    print('more work')", wait=0.5)).stdout
-    assert nested.index("more work") < nested.index("back in 1 s") and colab.events.count("unassigned") == 1
+    assert nested.index("more work") < nested.index("back in 1 s")
+    assert colab.events.count("unassigned") == 1
 
 
 def test_a_typo_and_an_error_that_was_gone_on_from_are_not_news(machine):
@@ -83,9 +87,11 @@ def test_a_typo_and_an_error_that_was_gone_on_from_are_not_news(machine):
     slow = "import nbenv._record.run_writer as run; run._LONG_SECONDS = 0.2; time.sleep(0.3); raise KeyError('<b>')"
     kernel = machine.kernel()
     kernel, panel = next_panel(kernel, FIRST_CELL, slow, "run._LONG_SECONDS = 99", "tpyo")
-    assert "Last run" not in panel.text and "[Ready]" in panel.text
+    assert "Last run" not in panel.text
+    assert "[Ready]" in panel.text
     kernel, panel = next_panel(kernel, slow)
-    assert "It failed in cell 2 at " in panel.text and "KeyError: &#x27;&lt;b&gt;&#x27;" in panel.html
+    assert "It failed in cell 2 at " in panel.text
+    assert "KeyError: &#x27;&lt;b&gt;&#x27;" in panel.html
     assert "KeyError" in kernel.run("env.runs()").text
 
 
@@ -96,15 +102,19 @@ def test_off_colab_it_is_silent_and_passes_the_error_on(here, capsys):
         pass
     with pytest.raises(SystemExit), env.unattended():
         raise SystemExit(0)
-    assert waits and not list(env.paths.logs.iterdir())
+    assert waits
+    assert not list(env.paths.logs.iterdir())
     with pytest.raises(RuntimeError, match="second"), env.unattended():
         try:
             open("Zq8xT3vLm9Rk2WpY7bNc")  # noqa: SIM115
         except OSError as error:
             raise RuntimeError("second\nof two lines") from error
     [log] = env.paths.logs.iterdir()
-    assert "open(***)" in log.read_text() and "directory: ***\n" in log.read_text() and "Zq8x" not in log.read_text()
-    assert log.read_text().endswith("RuntimeError: second\nof two lines\n") and capsys.readouterr() == ("", "")
+    assert "open(***)" in log.read_text()
+    assert "directory: ***\n" in log.read_text()
+    assert "Zq8x" not in log.read_text()
+    assert log.read_text().endswith("RuntimeError: second\nof two lines\n")
+    assert capsys.readouterr() == ("", "")
     assert "RuntimeError: second\n" in str(nbenv.setup("p", show=False))
 
 

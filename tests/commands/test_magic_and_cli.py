@@ -16,16 +16,19 @@ def test_loading_shows_a_read_only_panel(either_stack):
     kernel = machine.kernel()
     before = kernel.value("__import__('os').listdir('/content')")
     cell = kernel.run("%load_ext nbenv")
-    assert len(cell.widgets) == 1 and "%nbenv setup" in cell.html
+    assert len(cell.widgets) == 1
+    assert "%nbenv setup" in cell.html
     assert kernel.value("__import__('os').listdir('/content')") == before
-    assert machine.events == [] and list(machine.tmp.glob("nbenv*")) == []
+    assert machine.events == []
+    assert list(machine.tmp.glob("nbenv*")) == []
     assert kernel.run("pass").displays == []
 
 
 def test_the_life_of_the_extension(either_stack):
     kernel = either_stack.kernel()
     cell = kernel.run("%load_ext nbenv\n%nbenv setup 'my project' --model run#2  #a comment")
-    assert len(cell.displays) == 2 and "my project" in cell.html
+    assert len(cell.displays) == 2
+    assert "my project" in cell.html
     assert kernel.value("env.paths.model") == str(either_stack.cwd / "my project/model/run#2")
     assert len(kernel.run("%reload_ext nbenv").widgets) == 1
     assert kernel.run("%nbenv setup other --show false").displays == []
@@ -67,7 +70,8 @@ def test_setup_and_report_in_a_shell(machine):
     assert machine.cli("report", "--markdown").stdout.startswith("### nbenv report")
     assert list(machine.cwd.iterdir()) == list(machine.tmp.iterdir()) == list(machine.home.iterdir()) == []
     done = machine.cli("setup", "mnist", "--model", "small", "--drive", "False")
-    assert done.returncode == 0 and str(machine.cwd / "mnist/model/small") in done.stdout
+    assert done.returncode == 0
+    assert str(machine.cwd / "mnist/model/small") in done.stdout
 
 
 @pytest.mark.parametrize(
@@ -87,7 +91,8 @@ def test_setup_and_report_in_a_shell(machine):
 def test_exit_statuses(machine, arguments, status):
     done = machine.cli(*arguments.split())
     assert done.returncode == status
-    assert "Traceback" not in done.stderr and bool(done.stderr) == bool(status) != bool(done.stdout)
+    assert "Traceback" not in done.stderr
+    assert bool(done.stderr) == bool(status) != bool(done.stdout)
 
 
 @pytest.mark.full
@@ -112,7 +117,8 @@ def test_variables_in_the_magics_line(either_stack):
 def test_the_quickstart_notices_a_new_framework_and_speaks_plainly(machine):
     kernel = machine.bare().kernel()
     *_, saved, advised = (kernel.run(cell).stdout for cell in code_cells("quickstart")[1:])
-    assert re.search(r"It (is kept|may be lost)", saved) and "Install torch" in advised
+    assert re.search(r"It (is kept|may be lost)", saved)
+    assert "Install torch" in advised
     stand_in = (
         "import types\ndevice, float32 = str, 'float32'\n"
         "backends = types.SimpleNamespace(mps=types.SimpleNamespace(is_built=bool))"

@@ -79,7 +79,8 @@ def test_the_folders_off_colab_are_the_originals(fresh, original, names):
     assert all(type(path) is str and os.path.isabs(path) and os.path.isdir(path) for path in paths)
     theirs = original("ml_indie_tools/env_tools.py").MLEnv()
     assert list(paths) == list(map(os.path.abspath, theirs.init_paths(*names)))
-    assert public(ours).keys() == public(theirs).keys() and ours.has_persistence is True
+    assert public(ours).keys() == public(theirs).keys()
+    assert ours.has_persistence is True
     assert ours.mount_gdrive() == (False, str(fresh))
 
 
@@ -179,7 +180,8 @@ def test_enums(enum, values):
             assert (member == other) is (other == member) is (str(other).lower() == value)
             assert (member != other) is (other != member) is not (member == other)
         assert enum.from_str(value.upper()) is enum(value.upper()) is member is pickle.loads(pickle.dumps(member))
-        assert {value: 1}[member] == 1 and f"{member}" == value
+        assert {value: 1}[member] == 1
+        assert f"{member}" == value
     assert enum.from_str("lower") is enum.from_str(None) is None
     assert nbenv.DeviceType is compat.DeviceType
 

@@ -75,7 +75,8 @@ def test_one_fault_is_one_problem(disk):
     assert len(made.with_software(mismatches=(pin,)).problems()) == 1
     seen = LAPTOP.with_trial("xformers", error="undefined symbol: _ZN3c10x").facts.trials
     [problem] = made.with_trial("torch", backend="cuda", broken_companions=seen).problems()
-    assert "compiled for torch 2.6" in problem.message and "undefined symbol" in problem.message
+    assert "compiled for torch 2.6" in problem.message
+    assert "undefined symbol" in problem.message
 
 
 @pytest.fixture
@@ -139,11 +140,13 @@ def with_tensorflow(made, backend="cuda", name="tensorflow"):
 
 def test_tensorflow_is_not_called_healthy_unseen():
     made = with_tensorflow(LAPTOP.with_gpus())
-    assert made.severities() == {"probe-failed": "info"} and "framework-broken" not in made.passed()
+    assert made.severities() == {"probe-failed": "info"}
+    assert "framework-broken" not in made.passed()
     assert made.with_trial("tensorflow", backend="gpu").problems() == with_tensorflow(LAPTOP).problems() == ()
     assert "framework-broken" not in with_tensorflow(T4).with_trial("torch", backend="cuda").passed()
     [problem] = made.with_trial("tensorflow", backend="cpu", output=("Cannot dlopen some GPU libraries.",)).problems()
-    assert problem.severity == "warning" and '"tensorflow[and-cuda]==2.20.0"' in problem.fix
+    assert problem.severity == "warning"
+    assert '"tensorflow[and-cuda]==2.20.0"' in problem.fix
     assert "The cause is unknown" in made.with_trial("tensorflow", backend="cpu").problems()[0].fix
     assert with_tensorflow(LAPTOP.with_chips(RADEON)).with_trial("tensorflow", backend="cpu").problems() == ()
     for_cpu = with_tensorflow(LAPTOP.with_gpus(), "cpu", "tensorflow-cpu").with_trial("tensorflow", backend="cpu")
@@ -167,7 +170,8 @@ def test_tensorflow_is_tried_in_a_child_once_it_is_imported_or_alone(machine):
         import tensorflow
         tell([alone, beside_jax, told()])
     """)
-    assert imported == ["tensorflow does not work: OSError: no cuDNN."] and (alone, beside_jax) == (
+    assert imported == ["tensorflow does not work: OSError: no cuDNN."]
+    assert (alone, beside_jax) == (
         [imported, False],
         [],
     )

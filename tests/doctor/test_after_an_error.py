@@ -97,7 +97,8 @@ def test_two_devices_are_told_by_the_variables_of_the_code_that_failed():
     with pytest.raises(RuntimeError) as caught:
         exec(f"import torch\n{code}", {"__name__": "__main__"})
     hint = hint_for(caught.value, lambda: WITH_GPU.facts, env="lab")
-    assert "`model` is on meta and `batch` is on cpu" in hint and "lab.device" in hint
+    assert "`model` is on meta and `batch` is on cpu" in hint
+    assert "lab.device" in hint
 
 
 def test_the_hint_comes_under_the_traceback_with_this_moments_figures(either_stack):
@@ -106,7 +107,8 @@ def test_the_hint_comes_under_the_traceback_with_this_moments_figures(either_sta
     either_stack.with_gpus("mem_used_mib=15000")
     for prefix in ("", "%%time\n"):
         cell = kernel.attempt(f"{prefix}raise RuntimeError({OUT_OF_MEMORY!r})")
-        assert OUT_OF_MEMORY in cell.error and cell.html.count("14.6 GiB of its 15.0 GiB") == 1
+        assert OUT_OF_MEMORY in cell.error
+        assert cell.html.count("14.6 GiB of its 15.0 GiB") == 1
     for naming, line in (("lab = env; env = 'mine'", "`lab.free_memory()`"), ("del lab", "`%nbenv free`")):
         assert line in kernel.attempt(f"{naming}; raise RuntimeError({OUT_OF_MEMORY!r})").text
     assert kernel.run("pass").displays == kernel.attempt("raise RuntimeError('mine')").displays == []
@@ -134,7 +136,8 @@ def test_free_memory_releases_a_failed_calls_locals_and_deletes_no_variable(eith
     )
     said = kernel.run("env.free_memory()").stdout
     assert int(re.match(r"Freed (\d+) MiB of RAM", said)[1]) >= 190
-    assert said.endswith("  kept: 50 MiB in RAM\n") and kernel.value("[len(kept[0]) >> 20, small]") == [50, 1]
+    assert said.endswith("  kept: 50 MiB in RAM\n")
+    assert kernel.value("[len(kept[0]) >> 20, small]") == [50, 1]
 
 
 @pytest.mark.full

@@ -132,7 +132,9 @@ def test_tpu_busy(bare):
         with open("/dev/vfio/10"):
             tell([holder.pid, busy, survived, free, problems()])
     """)
-    assert f"process {pid}," in busy[0] and f"kill {pid}" in busy[0] and survived
+    assert f"process {pid}," in busy[0]
+    assert f"kill {pid}" in busy[0]
+    assert survived
     assert free == own == []
 
 
@@ -186,7 +188,8 @@ def test_duplicate_install_and_its_fix(bare):
     bare.install("numpy", "1.26.4")
     os.utime(bare.site / "numpy-1.26.4.dist-info", (0, 0))
     problem = bare.install("numpy", "2.0.2").problems()["duplicate-install"]
-    assert problem["severity"] == "warning" and "numpy-1.26.4.dist-info and numpy-2.0.2.dist-info" in problem["message"]
+    assert problem["severity"] == "warning"
+    assert "numpy-1.26.4.dist-info and numpy-2.0.2.dist-info" in problem["message"]
     subprocess.run(problem["fix"].split("`")[1], shell=True, check=True)
     assert (bare.problems(), bare.report()["packages"]["numpy"]) == ({}, "2.0.2")
 
@@ -226,7 +229,9 @@ def test_the_summary_counts_notes_when_there_is_nothing_worse(bare):
 def test_shm_small(bare):
     bare.install_torch(*CPU_TORCH).with_files({"/.dockerenv": ""})
     problem = bare.with_variables(SANDBOX_SHM="64m").problems()["shm-small"]
-    assert problem["severity"] == "warning" and "64 MiB" in problem["message"] and "--shm-size" in problem["fix"]
+    assert problem["severity"] == "warning"
+    assert "64 MiB" in problem["message"]
+    assert "--shm-size" in problem["fix"]
     assert bare.with_variables(SANDBOX_SHM="1g").problems() == {}
 
 
@@ -338,4 +343,5 @@ def test_accelerate_config(bare):
     config = "distributed_type: MULTI_GPU\nnum_processes: 4\ngpu_ids: all\n"
     write_files(bare.home, {".cache/huggingface/accelerate/default_config.yaml": config})
     problem = bare.with_gpus("gpus=2").install("accelerate", "1.16.0").problems()["accelerate-config"]
-    assert problem["severity"] == "warning" and problem["fix"].startswith(f"Set `num_processes: 2` in {bare.home}")
+    assert problem["severity"] == "warning"
+    assert problem["fix"].startswith(f"Set `num_processes: 2` in {bare.home}")

@@ -29,7 +29,8 @@ def test_a_check_that_raises_takes_nothing_down(monkeypatch, check):
     made = WITH_GPU.with_torch("2.11.0+cpu")
     assert made.severities() == {"probe-failed": "warning", "cpu-only-build": "warning"}
     assert "made-up failed (KeyError: 'surprise')" in made.problem("probe-failed").message
-    assert "made-up" not in made.passed() and "gpu-busy" in made.passed()
+    assert "made-up" not in made.passed()
+    assert "gpu-busy" in made.passed()
 
 
 def test_setup_survives_a_check_that_raises(monkeypatch, here):
@@ -37,7 +38,8 @@ def test_setup_survives_a_check_that_raises(monkeypatch, here):
 
     monkeypatch.setattr(diagnosis, "CHECKS", (Check(raises, ("made-up",)), *diagnosis.CHECKS))
     env = nbenv.setup("mnist", show="text")
-    assert env.paths.model.is_dir() and "probe-failed" in [problem.code for problem in env.problems]
+    assert env.paths.model.is_dir()
+    assert "probe-failed" in [problem.code for problem in env.problems]
 
 
 @pytest.mark.parametrize(
@@ -53,7 +55,7 @@ def test_setup_survives_a_check_that_raises(monkeypatch, here):
         ("framework-broken", WITH_GPU.with_trial("torch", backend="cuda"), WITH_GPU.with_trial("torch", skipped="no")),
         ("version-mismatch", LAPTOP, LAPTOP.with_software(duplicates=(Duplicate("torch", "/site", ("a", "b")),))),
         ("set-too-late", WITH_GPU.with_fields(running=(Trial("torch", "cuda", gpus=(None,)),)), WITH_GPU),
-        ("locale-changed", LAPTOP.with_fields(locale="sound"), LAPTOP),
+        ("locale-changed", LAPTOP.with_fields(locale="ok"), LAPTOP),
         ("wrong-kernel", WITH_GPU, LAPTOP),
         ("accelerate-config", WITH_GPU, LAPTOP),
         ("pip-mismatch", LAPTOP, LAPTOP.with_fields(failures=(Failure("the pip command", "it did not answer"),))),
@@ -61,4 +63,5 @@ def test_setup_survives_a_check_that_raises(monkeypatch, here):
 )
 def test_a_check_with_nothing_to_go_on_has_not_passed(code, can_tell, cannot_tell):
     assert code in can_tell.passed()
-    assert code not in cannot_tell.passed() and code not in cannot_tell.severities()
+    assert code not in cannot_tell.passed()
+    assert code not in cannot_tell.severities()

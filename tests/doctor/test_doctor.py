@@ -81,8 +81,10 @@ def test_a_broken_framework(machine, code, words):
     report = json.loads(done.stdout)
     [problem] = report["problems"]
     assert (done.returncode, problem["code"], report["frameworks"][0]["backend"]) == (1, "framework-broken", None)
-    assert words in problem["message"] and problem["fix"].startswith("The cause is unknown.")
-    assert "--markdown" in problem["fix"] and "pip" not in problem["fix"]
+    assert words in problem["message"]
+    assert problem["fix"].startswith("The cause is unknown.")
+    assert "--markdown" in problem["fix"]
+    assert "pip" not in problem["fix"]
 
 
 @pytest.mark.parametrize(
@@ -178,7 +180,8 @@ def test_real_torch_xla_beside_the_wrong_torch_is_one_problem(machine):
     done = machine.cli("doctor", "--json")
     [problem] = json.loads(done.stdout)["problems"]
     assert (done.returncode, problem["code"]) == (1, "version-mismatch")
-    assert "needs torch==2.9.*" in problem["message"] and "undefined symbol" in problem["message"]
+    assert "needs torch==2.9.*" in problem["message"]
+    assert "undefined symbol" in problem["message"]
 
 
 def test_strict_also_fails_for_a_framework_that_is_not_the_chosen_one(machine):
@@ -188,14 +191,16 @@ def test_strict_also_fails_for_a_framework_that_is_not_the_chosen_one(machine):
         sys.modules["torch"] = sys  # as if it had been imported, which makes it the chosen one
         tell([main(["doctor"]), main(["doctor", "--strict"])])
     """)
-    assert done == [0, 1] and "JAX does not work: ZeroDivisionError" in machine.last.stdout
+    assert done == [0, 1]
+    assert "JAX does not work: ZeroDivisionError" in machine.last.stdout
 
 
 def test_a_full_gpu_is_one_problem(machine):
     machine.bare().with_gpus("mem_used_mib=15000")
     machine.install_torch("2.11.0+cu128", "12.8", code="raise RuntimeError('\\nCUDA error: out of memory')")
     [problem] = machine.report("--probe")["problems"]
-    assert (problem["code"], problem["severity"]) == ("gpu-busy", "error") and "out of memory" in problem["message"]
+    assert (problem["code"], problem["severity"]) == ("gpu-busy", "error")
+    assert "out of memory" in problem["message"]
 
 
 @pytest.mark.full
@@ -216,7 +221,8 @@ def test_a_platform_that_jax_cannot_start_is_not_cured_by_reinstalling(machine):
     error = machine.with_variables(JAX_PLATFORMS="rocm").run(
         "tell(error_of(lambda: nbenv.setup(framework='jax').device))"
     )
-    assert "JAX_PLATFORMS='rocm' insists" in error and "reinstall" not in error
+    assert "JAX_PLATFORMS='rocm' insists" in error
+    assert "reinstall" not in error
 
 
 @pytest.mark.full
@@ -259,7 +265,8 @@ def test_companions_are_imported_and_each_fails_alone_until_it_is_replaced(machi
         os.utime({str(machine.site / "torchvision-0.28.0.dist-info")!r}, (0, 0))
         tell([report.frameworks[0].backend, broken(report), later, broken(nbenv.report())])
     """)
-    assert (backend, later, replaced) == ("cpu", first, []) and not (machine.cwd / "imported").exists()
+    assert (backend, later, replaced) == ("cpu", first, [])
+    assert not (machine.cwd / "imported").exists()
     assert [severity for severity, _ in first] == ["warning"] * 2
     assert "torchvision was compiled against another torch" in first[0][1]
     assert first[1][1] == "fast-kernels cannot be imported: it was killed by SIGABRT."
@@ -289,7 +296,8 @@ def test_a_real_library_that_the_path_puts_ahead_of_the_wheels(machine):
         del os.environ["LD_LIBRARY_PATH"]
         tell([told, nbenv.report().to_dict()["problems"]])
     """)
-    assert told == later and len(told) == 1
+    assert told == later
+    assert len(told) == 1
     assert f"LD_LIBRARY_PATH makes torch load libnvJitLink.so.12 from {old}" in told[0]["message"]
     assert told[0]["fix"].startswith(f"Take {old} out of LD_LIBRARY_PATH")
 
@@ -304,6 +312,9 @@ def test_real_jax_with_a_plugin_that_cannot_load_cuda(machine):
         problems = [p for p in nbenv.report(probe=True).to_dict()["problems"] if p["message"].startswith("JAX")]
         tell([problems, error_of(lambda: nbenv.setup(framework="jax", accelerator="cuda", show=False).device)])
     """)
-    assert problem["severity"] == "warning" and "Unable to load CUDA. Is it installed?" in problem["message"]
+    assert problem["severity"] == "warning"
+    assert "Unable to load CUDA. Is it installed?" in problem["message"]
     for text in (problem["message"] + problem["fix"], error):
-        assert f'"jax[cuda12]=={version}"' in text and "reinstall" not in text and "is not installed" not in text
+        assert f'"jax[cuda12]=={version}"' in text
+        assert "reinstall" not in text
+        assert "is not installed" not in text

@@ -71,19 +71,23 @@ CASES = [
 @pytest.mark.parametrize(("made", "error", "found", "fix"), CASES)
 def test_a_fix_needs_both_the_words_and_the_evidence(made, error, found, fix):
     [problem] = made.with_trial(made.facts.software.frameworks[0].name, error=error, clues=found).problems()
-    assert problem.severity == "error" and error in problem.message and fix in problem.fix
+    assert problem.severity == "error"
+    assert error in problem.message
+    assert fix in problem.fix
     assert ("reinstall" in problem.fix) == (found is NO_FILE)
 
 
 def test_every_row_has_a_source_and_a_case():
     for row in KNOWN:
-        assert row.source and any(re.search(row.signature, error) for _, error, _, _ in CASES), row.cause
+        assert row.source, row.cause
+        assert any(re.search(row.signature, error) for _, error, _, _ in CASES), row.cause
 
 
 def test_a_broken_cpu_build_beside_a_gpu_gets_one_fix():
     for found in (None, NO_FILE):
         first, second = TORCH.with_torch("2.11.0+cpu").with_trial("torch", error="OSError: 5", clues=found).problems()
-        assert first.fix == second.fix and "whl/cu126" in first.fix
+        assert first.fix == second.fix
+        assert "whl/cu126" in first.fix
 
 
 def test_a_bad_driver_is_not_blamed_for_a_failed_import():
@@ -109,7 +113,8 @@ def test_a_cause_that_has_gone_is_still_told():
     then = LAPTOP.with_gpus(memory_used=14 * GIB).with_torch("2.11.0+cu128")
     later = TORCH.with_fields(read_at=then.facts.read_at + 60)
     [problem] = later.with_trial("torch", error="CUDA error: out of memory", ran_under=then.facts).problems()
-    assert "Another process holds 14.0 GiB" in problem.message and "run the doctor again" in problem.fix
+    assert "Another process holds 14.0 GiB" in problem.message
+    assert "run the doctor again" in problem.fix
 
 
 def test_only_the_decisive_lines_are_quoted_and_no_secret():
@@ -133,7 +138,8 @@ WARNING: An NVIDIA GPU may be present on this machine, but a CUDA-enabled jaxlib
         )
         + "."
     )
-    assert problem.fix.startswith(UNKNOWN) and "--markdown" in problem.fix
+    assert problem.fix.startswith(UNKNOWN)
+    assert "--markdown" in problem.fix
 
 
 def test_a_logs_times_are_left_out():
@@ -151,7 +157,8 @@ def test_the_exception_behind_an_exception_is_quoted():
 def test_on_kaggle_pip_needs_the_internet():
     for platform, is_told in (("kaggle", True), ("colab", False)):
         fix = TORCH.on(platform).with_torch("2.11.0+cpu").problem("cpu-only-build").fix
-        assert ("Internet on under Settings > Internet" in fix) is is_told and "%pip install" in fix
+        assert ("Internet on under Settings > Internet" in fix) is is_told
+        assert "%pip install" in fix
 
 
 @pytest.fixture

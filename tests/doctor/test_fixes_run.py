@@ -51,7 +51,8 @@ class Notebook:
         cell = self.kernel.run(line)
         self.panel = cell if "nbenv:" in cell.text else self.panel
         self.kernel.click("Refresh")
-        assert "nbenv: pets" in self.panel.text and f"[{code}]" not in self.panel.text
+        assert "nbenv: pets" in self.panel.text
+        assert f"[{code}]" not in self.panel.text
 
 
 @every_way
@@ -148,7 +149,7 @@ def test_the_lines_that_look_at_the_past(machine, first_cell):
 
 
 @every_way
-def test_a_torn_checkpoint(machine, first_cell):
+def test_a_damaged_checkpoint(machine, first_cell):
     machine.bare().run("""
         checkpoints = nbenv.setup("pets", model="small", record=False).checkpoints({"losses": [0.5]})
         checkpoints.save(1)

@@ -131,7 +131,8 @@ def test_torch_against_an_amd_gpu(torch, architecture, override, fix):
 )
 def test_a_fix_keeps_the_release_of_torch_or_says_that_it_does_not(made, torch, fix, note):
     problem = made.with_torch(f"{torch}+cpu").problem("cpu-only-build")
-    assert problem.severity == "warning" and problem.fix.endswith(f"{fix}.{note}")
+    assert problem.severity == "warning"
+    assert problem.fix.endswith(f"{fix}.{note}")
 
 
 def test_jax_for_an_amd_gpu_brings_rocm_where_it_can():
@@ -144,7 +145,8 @@ def test_a_release_past_the_tables_is_said_to_be_unchecked_until_it_is_tried():
     old_gpu = with_gpus({"cuda": "13.0", **P100})
     assert old_gpu.with_framework("jax", "0.12.2", "cuda", cuda=(13,)).severities() == {"gpu-unsupported": "error"}
     made = old_gpu.with_framework("jax", "0.13.0", "cuda", cuda=(13,))
-    assert made.severities() == {"probe-failed": "info"} and "gpu-unsupported" not in made.passed()
+    assert made.severities() == {"probe-failed": "info"}
+    assert "gpu-unsupported" not in made.passed()
     assert "newer than the builds that nbenv knows" in made.problems()[0].message
     assert made.with_trial("jax", backend="gpu").problems() == made.asking(accelerator="cpu").problems() == ()
 
@@ -152,7 +154,8 @@ def test_a_release_past_the_tables_is_said_to_be_unchecked_until_it_is_tried():
 @pytest.mark.parametrize(("container", "fix"), [(True, "Restart the container"), (False, "Restart the machine")])
 def test_nvmls_unknown_error(container, fix):
     made = LAPTOP.with_hardware(driver_fault="unknown-error").with_host(container=container)
-    assert made.severities() == {"gpu-driver-broken": "error"} and made.problems()[0].fix.startswith(fix)
+    assert made.severities() == {"gpu-driver-broken": "error"}
+    assert made.problems()[0].fix.startswith(fix)
     assert "Delete this runtime" in made.on("colab").problem("gpu-driver-broken").fix
     assert made.asking(accelerator="cpu").problems() == ()
 
@@ -161,7 +164,8 @@ def test_a_framework_that_is_not_chosen_is_only_an_info():
     made = LAPTOP.with_gpus().with_torch(CUDA_12).with_framework("jax", "0.7.2")
     assert made.severities() == {"cpu-only-build": "info"}
     problem = made.asking(framework="jax").problem("cpu-only-build")
-    assert problem.severity == "warning" and f'{PYTHON} -m pip install --upgrade "jax[cuda12]"' in problem.fix
+    assert problem.severity == "warning"
+    assert f'{PYTHON} -m pip install --upgrade "jax[cuda12]"' in problem.fix
     assert "`%pip install --upgrade" in made.in_notebook().problem("cpu-only-build").fix
     assert with_cuda_jax(made).asking(framework="jax").problems() == ()
 
@@ -194,7 +198,8 @@ def test_gpu_hidden(count, mask, platforms, expected):
 )
 def test_a_busy_gpu_matters_if_the_mask_puts_it_first(gpus, severity, fix):
     [problem] = with_gpus(*gpus).with_mask("1,0").problems()
-    assert (problem.code, problem.severity) == ("gpu-busy", severity) and fix in problem.fix
+    assert (problem.code, problem.severity) == ("gpu-busy", severity)
+    assert fix in problem.fix
 
 
 @pytest.mark.parametrize(
@@ -248,7 +253,8 @@ def test_tpu_software(names, variables, expected):
 @pytest.mark.parametrize(("framework", "fix"), [(None, '"libtpu==0.0.21.*"'), ("jax", '"jax[tpu]==0.7.2"')])
 def test_two_frameworks_that_lack_libtpu_get_one_fix(framework, fix):
     first, second = with_tpu(["torch", "torch_xla", "jax"]).asking(framework=framework).problems()
-    assert first.fix == second.fix and fix in first.fix
+    assert first.fix == second.fix
+    assert fix in first.fix
 
 
 @pytest.mark.parametrize(

@@ -129,7 +129,10 @@ def notebook(tmp_path, monkeypatch, caplog):
 )
 def test_what_one_asks_of_the_other(notebook, code, cell, words):
     hint = notebook.with_pair(code).hint(f"from tubes import *\n{cell}")
-    assert words in hint and all(title in hint for title in PAIR) and "pip " not in hint and "Restart" not in hint
+    assert words in hint
+    assert all(title in hint for title in PAIR)
+    assert "pip " not in hint
+    assert "Restart" not in hint
 
 
 @pytest.mark.parametrize(
@@ -181,7 +184,8 @@ def test_an_unmet_requirement_comes_before_an_earlier_run(notebook, requires, li
         .ran({"pipes": "1.0", "the-hub": "1.5"})
         .hint("import tubes")
     )
-    assert (line or "the-hub==1.5") in hint and all(title in hint for title in PAIR)
+    assert (line or "the-hub==1.5") in hint
+    assert all(title in hint for title in PAIR)
 
 
 def test_a_requirement_the_other_way_round_or_one_that_the_package_checks_itself(notebook):
@@ -214,7 +218,8 @@ WORKED, LATER = {"pipes": "1.0", "the-hub": "1.5"}, {"pipes": "1.0", "the-hub": 
 )
 def test_the_way_back_is_to_the_last_run_in_which_it_worked(notebook, last_run, line):
     hint = notebook.with_pair("from hub import cached").ran(WORKED).ran(**last_run).hint("import tubes")
-    assert line in hint and all(title in hint for title in PAIR)
+    assert line in hint
+    assert all(title in hint for title in PAIR)
 
 
 def test_a_module_that_its_package_no_longer_brings(notebook, monkeypatch):
@@ -232,9 +237,8 @@ def test_a_second_try_at_an_import_that_failed_on_torch(notebook):
     notebook.has("torch", "2.11.0", "").has(
         "vision", "0.20", "import vision.ops, vision.rest", None, ["torch==2.5.1"], **files
     )
-    assert (
-        "install torch==2.5.1" in (first := notebook.hint("import vision")) and notebook.hint("import vision") == first
-    )
+    assert "install torch==2.5.1" in (first := notebook.hint("import vision"))
+    assert notebook.hint("import vision") == first
 
 
 def test_torch_goes_back_with_its_kin_and_keeps_its_build(notebook, monkeypatch):
@@ -259,9 +263,8 @@ def test_a_package_that_was_replaced_after_its_import_needs_a_restart(notebook, 
     notebook.install("the-hub", "2.0", new, "hub")
     notebook.install("pipes", "1.0", use, "tubes", ["the-hub>=3"])
     hint = notebook.hint("import tubes")
-    assert f"still has {loaded} loaded. Choose Runtime > Restart session." in hint and all(
-        each in hint for each in PAIR
-    )
+    assert f"still has {loaded} loaded. Choose Runtime > Restart session." in hint
+    assert all(each in hint for each in PAIR)
     assert notebook.hint("hub.nwe") is None
 
 
@@ -288,7 +291,8 @@ def test_one_that_was_installed_in_this_kernel_before_its_import_does_not(notebo
     notebook.install(
         "pipes", "1.0", "import hub\ndef f(): hub.cached\ndef g(): raise ImportError('Install the-hub')", "tubes"
     )
-    assert notebook.hint("import tubes; tubes.f()").endswith("does not have.") and notebook.hint("tubes.g()") is None
+    assert notebook.hint("import tubes; tubes.f()").endswith("does not have.")
+    assert notebook.hint("tubes.g()") is None
 
 
 LOOKS_ONCE = """
@@ -332,7 +336,8 @@ def test_packages_that_an_earlier_run_had(notebook, cell):
     notebook.has("pipes", "1.0", "raise ImportError('Run pip install faiss-cpu')", "tubes")
     hint = notebook.ran(HAD, ["faiss", "utils"]).ran({"pipes": "1.0"}, []).hint(cell)
     wanted = {"scikit-lean==1.6", "python-slug==8.0", "faiss-cpu==1.9", "lightning-utils==1.0"}
-    assert set(hint.split("`")[1].split()) == {"%pip", "install", *wanted} and "Restart" not in hint
+    assert set(hint.split("`")[1].split()) == {"%pip", "install", *wanted}
+    assert "Restart" not in hint
     assert hint.endswith("Install mine from where you got it.")
     assert notebook.hint("import utils") is notebook.hint("import never_had") is None
 
@@ -367,7 +372,8 @@ def test_real_old_releases_in_a_kernel_and_in_the_next(machine):
         ("import diffusers", "diffusers 0.27.2", "which huggingface_hub "),
     ):
         hint = kernel.attempt(cell).text
-        assert hint.startswith(f"nbenv: {asker} ") and name in hint
+        assert hint.startswith(f"nbenv: {asker} ")
+        assert name in hint
     kernel.run("nbenv._session.current_session().record.close()")
 
     for entry in machine.site.glob("[Ff]lask*"):

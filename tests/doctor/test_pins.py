@@ -86,18 +86,22 @@ def test_an_old_torch_beside_numpy_2(disk, torch, numpy, fires):
 def test_numpy_is_not_taken_from_a_package_that_needs_it(disk):
     made = judged(disk, ("torch", "2.1.2"), ("numpy", "2.1.3"), ("jax", "0.7.2", "numpy>=2.0"), tag="cu121")
     [problem] = made.problems()
-    assert "jax 0.7.2 needs numpy>=2.0" in problem.message and "install --upgrade torch numpy==2.1.3`" in problem.fix
+    assert "jax 0.7.2 needs numpy>=2.0" in problem.message
+    assert "install --upgrade torch numpy==2.1.3`" in problem.fix
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the plugin's requirements are for Linux")
 def test_two_frameworks_that_pin_cudnn_are_both_named_and_the_fix_ends_it(disk):
     made = judged(disk, ("torch", "2.5.1", OLD_CUDNN), ("jax", "0.7.2"), PLUGIN, (CUDNN, "9.1.0.70"), tag="cu124")
     [problem] = made.asking(framework="jax").problems()
-    assert problem.severity == "warning" and f'install "{CUDNN}<10.0,>=9.8"' in problem.fix
-    assert f"needs {CUDNN}<10.0,>=9.8" in problem.message and f"torch 2.5.1 needs {OLD_CUDNN}" in problem.message
+    assert problem.severity == "warning"
+    assert f'install "{CUDNN}<10.0,>=9.8"' in problem.fix
+    assert f"needs {CUDNN}<10.0,>=9.8" in problem.message
+    assert f"torch 2.5.1 needs {OLD_CUDNN}" in problem.message
     (disk.site / "nvidia_cudnn_cu12-9.1.0.70.dist-info").rename(disk.home / "old")
     [after] = judged(disk, (CUDNN, "9.8.0.87"), tag="cu124").problems()
-    assert after.severity == "info" and "pip" not in after.fix
+    assert after.severity == "info"
+    assert "pip" not in after.fix
 
 
 @pytest.mark.parametrize(
@@ -111,7 +115,8 @@ def test_two_frameworks_that_pin_cudnn_are_both_named_and_the_fix_ends_it(disk):
 )
 def test_torchs_own_libraries(disk, pin, found, on, severity):
     [problem] = judged(disk, (*TORCH, pin), (pin.partition("=")[0], found), on=on).problems()
-    assert problem.severity == severity and f"install {pin}`" in problem.fix
+    assert problem.severity == severity
+    assert f"install {pin}`" in problem.fix
 
 
 def test_only_the_parts_of_the_toolkit_that_torch_asks_for_bind(disk):
@@ -138,7 +143,8 @@ def test_only_the_parts_of_the_toolkit_that_torch_asks_for_bind(disk):
 )
 def test_any_packages_pin(disk, packages, severity, command):
     [problem] = judged(disk, TORCH, *packages).problems()
-    assert problem.severity == severity and command in problem.fix
+    assert problem.severity == severity
+    assert command in problem.fix
     assert f"{packages[0][0]} {packages[0][1]} needs {packages[0][2]}" in problem.message
 
 
@@ -163,7 +169,8 @@ def test_parts_of_jax_that_were_left_behind_get_one_command(disk):
     jax = "jax", "0.7.2", *REAL["jax==0.7.2"]
     problems = judged(disk, jax, ("jaxlib", "0.5.1"), plugin, ("jax-cuda12-pjrt", "0.7.2")).problems()
     [fix] = {problem.fix for problem in problems}
-    assert len(problems) == 3 and '"jaxlib<=0.7.2,>=0.7.2" "jax-cuda12-plugin<=0.7.2,>=0.7.2"`' in fix
+    assert len(problems) == 3
+    assert '"jaxlib<=0.7.2,>=0.7.2" "jax-cuda12-plugin<=0.7.2,>=0.7.2"`' in fix
 
 
 @pytest.mark.parametrize(
@@ -175,9 +182,8 @@ def test_parts_of_jax_that_were_left_behind_get_one_command(disk):
 )
 def test_the_wrong_build_in_the_wrong_version_gets_one_plan(disk, add_on, wanted):
     first, second = judged(disk, TORCH, add_on, tag="cpu").problems()
-    assert (
-        first.fix == second.fix and f"install {wanted} --index-url https://download.pytorch.org/whl/cu126" in first.fix
-    )
+    assert first.fix == second.fix
+    assert f"install {wanted} --index-url https://download.pytorch.org/whl/cu126" in first.fix
 
 
 def kaggles_tpu(disk):
@@ -194,7 +200,8 @@ def test_kaggles_tpu_image_raises_no_alarm_until_jax_really_fails(disk):
     error = "XlaRuntimeError: Unexpected PJRT_ExecuteOptions size. This plugin is built with PJRT API version 0.70"
     [problem] = made.with_trial("jax", error=error).problems()
     assert "libtpu 0.0.17 is installed, but JAX is built for libtpu==0.0.23.*" in problem.message
-    assert "torch_xla 2.8.0 shares that libtpu" in problem.fix and "pins libtpu==0.0.17" in problem.fix
+    assert "torch_xla 2.8.0 shares that libtpu" in problem.fix
+    assert "pins libtpu==0.0.17" in problem.fix
 
 
 @pytest.mark.parametrize(("libtpu", "expected"), [("0.0.17", {"version-mismatch": "info"}), ("0.0.23.1", {})])
@@ -205,5 +212,6 @@ def test_libtpu_beside_jax_alone(disk, libtpu, expected):
 def test_a_failure_that_names_the_library_joins_the_pins_problem(disk):
     made = judged(disk, (*TORCH, OLD_CUDNN), (CUDNN, "8.9.2.26"))
     [problem] = made.with_trial("torch", error="ImportError: libcudnn.so.9: cannot open shared object file").problems()
-    assert (problem.code, problem.severity) == ("version-mismatch", "error") and "libcudnn.so.9" in problem.message
+    assert (problem.code, problem.severity) == ("version-mismatch", "error")
+    assert "libcudnn.so.9" in problem.message
     assert "The cause is unknown" in made.with_trial("torch", error="KeyError: 3").problem("framework-broken").fix

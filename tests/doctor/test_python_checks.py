@@ -18,7 +18,8 @@ def activating(made, *packages):
 
 def test_the_wrong_kernel_is_one_problem():
     [problem] = activating(LAPTOP.in_notebook(), "torch", "ipykernel").problems()
-    assert problem.code == "wrong-kernel" and "pip" not in problem.fix
+    assert problem.code == "wrong-kernel"
+    assert "pip" not in problem.fix
     assert '`!"/conda/envs/my ml/bin/python" -m ipykernel install --user --name my-ml`' in problem.fix
     assert "pip install ipykernel" in activating(LAPTOP.in_notebook(), "jax").problems()[0].fix
     assert activating(LAPTOP, "torch").problems()[0].fix == 'Run your program with "/conda/envs/my ml/bin/python".'

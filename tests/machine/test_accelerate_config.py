@@ -145,7 +145,8 @@ def test_where_the_default_is_and_that_a_broken_one_is_a_problem(here):
     broken.write_text("a: [")
     report = nbenv.report()
     [problem] = [problem for problem in report.problems if problem.code == "probe-failed"]
-    assert str(broken) in problem.message and "not valid YAML" in problem.message
+    assert str(broken) in problem.message
+    assert "not valid YAML" in problem.message
     assert report.accelerate.config is None
 
 

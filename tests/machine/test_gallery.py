@@ -69,7 +69,8 @@ def test_garbage_in_a_file_costs_one_field_and_is_explained(machine):
         ("amd", None),
         ("intel", None),
     ]
-    assert report["memory"]["usable"] == report["memory"]["total"] and report["cpu"]["usable_cores"] == 3
+    assert report["memory"]["usable"] == report["memory"]["total"]
+    assert report["cpu"]["usable_cores"] == 3
     [message] = [problem["message"] for problem in report["problems"] if problem["code"] == "probe-failed"]
     assert all(path in message for path in spoilt)
 

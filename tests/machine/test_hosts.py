@@ -161,7 +161,8 @@ def test_the_fix_asks_for_a_volume_where_the_kept_folder_alone_is_not_enough(mac
 def test_a_project_outside_the_kept_folder_is_warned_about(machine):
     machine.with_files({SAGEMAKER_FILE: "{}"})
     problem = machine.problems("root='/home/ec2-user/ml'")["storage-temporary"]
-    assert "/home/ec2-user/ml" in problem["message"] and "root='/home/ec2-user/SageMaker'" in problem["fix"]
+    assert "/home/ec2-user/ml" in problem["message"]
+    assert "root='/home/ec2-user/SageMaker'" in problem["fix"]
     assert "storage-temporary" not in machine.problems("root='/home/ec2-user/SageMaker'")
 
 

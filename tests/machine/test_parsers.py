@@ -39,7 +39,8 @@ def test_a_mask_keeps_its_order_and_ends_at_an_invalid_entry(order, count, by_uu
 @given(st.text() | st.text("0123456789,+- GPUab", max_size=12))
 def test_any_mask_gives_distinct_devices(mask):
     chosen = nvidia.select(mask, [*UUIDS, None])
-    assert len(set(chosen)) == len(chosen) and set(chosen) <= set(range(5))
+    assert len(set(chosen)) == len(chosen)
+    assert set(chosen) <= set(range(5))
 
 
 @pytest.mark.parametrize(
@@ -206,7 +207,8 @@ def test_garbage_in_cgroup_files_never_gives_a_limit_of_nothing(table, content):
         )
         system = TreeSystem(root, {})
         limit = cgroups.memory_limit(system)
-        assert 1 <= cpu.probe(system).usable_cores <= 8 and (limit is None or limit.size > 0)
+        assert 1 <= cpu.probe(system).usable_cores <= 8
+        assert limit is None or limit.size > 0
 
 
 NUMBERS = st.lists(st.integers(0, 3), min_size=1, max_size=4).map(tuple).map(dotted)

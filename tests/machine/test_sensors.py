@@ -301,4 +301,5 @@ def test_a_child_of_any_thread_counts_and_keeps_its_exit_status(machine):
         tree.memory()
         tell([grown / 2**20, child.wait()])
     """)
-    assert grown == pytest.approx(105, abs=15) and status == 3
+    assert grown == pytest.approx(105, abs=15)
+    assert status == 3

@@ -70,7 +70,8 @@ def test_a_slow_or_old_driver_hides_nothing(machine, settings):
 
 def test_an_unknown_error_at_the_start_is_a_broken_driver(machine):
     codes = [problem["code"] for problem in machine.with_gpus("err.nvmlInitWithFlags=999").report()["problems"]]
-    assert "gpu-driver-broken" in codes and "probe-failed" not in codes
+    assert "gpu-driver-broken" in codes
+    assert "probe-failed" not in codes
     assert (
         machine.run("""
         from nbenv._base.system import System
@@ -107,7 +108,9 @@ def test_with_everything_hung_setup_returns_and_python_exits(machine):
         env = nbenv.setup("mnist")
         tell([time.monotonic() - start, env.report.to_dict(), env.paths.model.is_dir()])
     """)
-    assert seconds < 5 and time.monotonic() - began < 60 and made
+    assert seconds < 5
+    assert time.monotonic() - began < 60
+    assert made
     assert (report["host"]["os"], report["cpu"]["cores"], report["memory"]["total"], report["frameworks"]) == (
         None,
         None,

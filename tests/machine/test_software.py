@@ -100,7 +100,8 @@ def test_leftovers_are_not_taken_for_packages(machine):
     assert [report["packages"][name] for name in ("torch", "jax", "numpy", "transformers")] == [None, None, None, "5.0"]
     assert report["frameworks"] == []
     messages = " ".join(problem["message"] for problem in report["problems"])
-    assert "torch-2.1.0.dist-info" in messages and "jax itself is gone" in messages
+    assert "torch-2.1.0.dist-info" in messages
+    assert "jax itself is gone" in messages
 
 
 def test_packages_by_import_or_distribution_name(machine):
@@ -162,7 +163,8 @@ def test_a_report_is_one_frozen_record():
     data = report.to_dict()
     assert json.loads(json.dumps(data, allow_nan=False)) == data
     data["packages"].clear()
-    assert report.packages and pickle.loads(pickle.dumps(report)) == report
+    assert report.packages
+    assert pickle.loads(pickle.dumps(report)) == report
     assert report.cpu != dataclasses.replace(report.cpu, cores=-1)
 
 
@@ -175,7 +177,8 @@ def test_markdown_names_nobody(machine):
     write_files(machine.home, {".cache/huggingface/accelerate/default_config.yaml": config, "select.py": ""})
     machine.cwd = machine.home
     markdown = machine.with_variables(LOGNAME="zelda", USERNAME="zelda").cli("--markdown").stdout
-    assert "| note: ran by USER on HOST |" in markdown and r"out: ~/runs\|&lt;b&gt;" in markdown
+    assert "| note: ran by USER on HOST |" in markdown
+    assert r"out: ~/runs\|&lt;b&gt;" in markdown
     assert "shadowed-module" in markdown
     for private in (str(machine.home), "zelda", "example", "abcdefgh"):
         assert private not in markdown
@@ -201,4 +204,6 @@ def test_markdown_keeps_the_gpus_name_and_hides_other_hosts(machine):
         tell(nbenv.report().to_markdown())
     """)
     )
-    assert "| GPU 0 | NVIDIA A100-SXM4" in markdown and "HOST:4938" in markdown and "example" not in markdown
+    assert "| GPU 0 | NVIDIA A100-SXM4" in markdown
+    assert "HOST:4938" in markdown
+    assert "example" not in markdown

@@ -22,11 +22,13 @@ def test_chdir_enters_the_project_and_never_nests(here, monkeypatch, root):
     base = here / (root or "")
     write_files(base, {"course/week1/my_utils.py": "answer = 42", "course/week1/src": None})
     first = setup("course/week1", root=root, chdir=True).paths
-    assert Path.cwd() == first.project == base / "course/week1" and __import__("my_utils").answer == 42
+    assert Path.cwd() == first.project == base / "course/week1"
+    assert __import__("my_utils").answer == 42
     del sys.modules["my_utils"]
     assert setup("course/week1", root=root, chdir=True).paths == first
     os.chdir("src")
-    assert setup("course/week1", root=root).paths == first and Path.cwd().name == "src"
+    assert setup("course/week1", root=root).paths == first
+    assert Path.cwd().name == "src"
     assert setup("other", root=root, chdir=True).paths.project == Path.cwd() == base / "other"
     assert [entry for entry in sys.path if entry.startswith(str(here))] == [str(base / "other")]
     os.chdir(here.parent / "house")
@@ -148,7 +150,9 @@ def test_a_cache_that_fills_another_disk_is_named(machine):
         tell([before, low(nbenv.setup("p")), low(nbenv.report())])
     """)
     )
-    assert before == [] and "cache='project'" in after[0] and "HF_HUB_CACHE" in reported[0]
+    assert before == []
+    assert "cache='project'" in after[0]
+    assert "HF_HUB_CACHE" in reported[0]
     assert "The Hugging Face cache in /disk/huggingface/hub takes 190 MiB" in after[0]
 
 

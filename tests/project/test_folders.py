@@ -88,7 +88,8 @@ def test_a_file_in_the_way(here, capsys):
         setup("mnist", root=here)
     env = setup("mnist")
     assert env.paths.persistent is False
-    assert env.paths.model.is_dir() and not env.paths.model.is_relative_to(here)
+    assert env.paths.model.is_dir()
+    assert not env.paths.model.is_relative_to(here)
     assert "storage-temporary" in capsys.readouterr().err
     assert setup("mnist").paths == env.paths
     assert [path.name for path in (here / "mnist").iterdir()] == ["data"]
@@ -114,7 +115,9 @@ def test_a_read_only_or_full_disk(machine, spoil, words):
         os.environ["NBENV_ROOT"] = "/disk"
         tell([insisted, error_of(lambda: nbenv.setup("p")), env.paths.persistent, [p.code for p in env.problems]])
     """)
-    assert insisted.startswith("NbenvError") and "/disk/p" in insisted and words in insisted
+    assert insisted.startswith("NbenvError")
+    assert "/disk/p" in insisted
+    assert words in insisted
     assert "NBENV_ROOT" in by_variable
     assert (persistent, problems) == (False, ["storage-temporary"])
     assert words in machine.last.stderr
@@ -163,7 +166,8 @@ def test_many_processes_start_at_once(machine):
         subprocess.Popen(command, env=machine.full_environ(), cwd=machine.cwd, stdout=subprocess.PIPE) for _ in range(8)
     ]
     [output] = {child.communicate()[0] for child in children}
-    assert b'"project": ' in output and (machine.cwd / "a/b/c/d/model/e/f").is_dir()
+    assert b'"project": ' in output
+    assert (machine.cwd / "a/b/c/d/model/e/f").is_dir()
 
 
 def test_a_child_inherits_unless_it_asks_for_something_else(machine):

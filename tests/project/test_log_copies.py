@@ -263,7 +263,8 @@ def test_a_journal_is_extended_or_replaced(runtime):
 
 def test_restoring_brings_the_last_runtimes_logs_and_overwrites_nothing(tmp_path):
     old, last, new = (Runtime(tmp_path, f"2026010{day}-000000-aaaaaa") for day in (1, 2, 4))
-    assert restore(old.copier()) == [] and not old.project.exists()
+    assert restore(old.copier()) == []
+    assert not old.project.exists()
     write_files(old.copies, {"other.csv": "of another run"})
     write_files(last.copies, {"a.csv": "1\n", "a.csv.earlier-1": "0\n", "tb/events": "e", "mine": "theirs"})
     write_files(last.project / "logs", {"20260103-000000-aaaaaa/.nbenv-copy-77": "half", "notes/x": "x"})

@@ -103,7 +103,8 @@ def test_each_failure_to_mount_falls_back_loudly_or_raises(either_stack):
         machine.answer(outcome)
         assert_fell_back(kernel, kernel.run("env = nbenv.setup('mnist', show=False)"), "drive-not-mounted", words)
         error = kernel.attempt("nbenv.setup('mnist', drive=True)").error
-        assert error.startswith("NbenvError") and words in error
+        assert error.startswith("NbenvError")
+        assert words in error
         assert not kernel.value("os.path.exists('/content/drive')")
     machine.answer("granted")
     kernel.run("env = nbenv.setup('mnist')")

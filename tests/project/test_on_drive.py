@@ -70,7 +70,9 @@ for name in ("old", "new"):
 def test_a_mount_that_fails_during_a_save(kernel, project, fault, words):
     kernel.run("save('old')")
     error = kernel.attempt(f"save('new', meanwhile=lambda: drive.signal_daemon(signal.{fault}))").error
-    assert error.startswith("NbenvError") and "Google Drive failed" in error and words in error
+    assert error.startswith("NbenvError")
+    assert "Google Drive failed" in error
+    assert words in error
     assert kernel.value("[env.paths.persistent, env.problems[0].code]") == [False, "drive-stale"]
     assert kernel.value(f"Path({re.search('is in (.*).$', error)[1]!r}).read_text()") == "new"
     assert words in kernel.attempt("env.stage('data.zip')").error
@@ -108,7 +110,8 @@ env = nbenv.setup("mnist"); save("old")
 """
     )
     error = kernel.attempt("save('x' * 500_000)").error
-    assert "is full" in error and "The new content is in" in error
+    assert "is full" in error
+    assert "The new content is in" in error
     assert kernel.value("[(p.name, p.read_text()) for p in env.paths.model.iterdir()]") == [["best.pt", "old"]]
     kernel.run("log('a'); env.sync(); log('x' * 500_000); log('x' * 500_000, 'trace')")
     assert "is full" in kernel.attempt("env.sync()").error
@@ -126,7 +129,8 @@ def test_logs_are_copied_after_each_cell_and_never_deleted(kernel, project):
     [copy] = project.glob("logs/*/train.log")
     inode = copy.stat().st_ino
     kernel.run("log('b'); env = nbenv.setup('mnist'); env.sync()")
-    assert copies(project) == ["ab"] and copy.stat().st_ino == inode
+    assert copies(project) == ["ab"]
+    assert copy.stat().st_ino == inode
     kernel.run("log('xyz', mode='w'); (env.paths.logs / 'tb/events').unlink(); env.sync()")
     assert (copies(project), copies(project, "tb/events")) == (["xyz"], ["e"])
     assert kernel.value("[t.name for t in __import__('threading').enumerate()].count('nbenv-logs')") == 1
@@ -164,9 +168,11 @@ def test_a_failing_copy_is_told_once_blocks_nothing_and_is_retried(kernel, proje
 
 def test_flush_is_safe_in_mid_notebook(colab, kernel, project):
     kernel.run("os.chdir(env.paths.project); log('a'); env.flush()")
-    assert colab.events == ["prompt", "flushed", "prompt"] and copies(project) == ["a"]
+    assert colab.events == ["prompt", "flushed", "prompt"]
+    assert copies(project) == ["a"]
     kernel.run("Path('after.txt').write_text('x'); save('after')")
-    assert (project / "after.txt").exists() and kernel.value("env.paths.persistent") is True
+    assert (project / "after.txt").exists()
+    assert kernel.value("env.paths.persistent") is True
     colab.answer("cannot-flush")
     assert "did not finish its uploads" in kernel.attempt("env.flush()").error
     assert kernel.value("[env.paths.persistent, sorted(glob.glob('*'))]") == [
@@ -206,7 +212,8 @@ def quit_and_fail(unmount=drive.flush_and_unmount):
 drive.flush_and_unmount = quit_and_fail
 env.flush()
 """).error
-    assert "did not finish its uploads" in error and colab.events == ["prompt", "prompt"]
+    assert "did not finish its uploads" in error
+    assert colab.events == ["prompt", "prompt"]
 
 
 def test_flush_waits_for_old_runs_to_be_dropped(colab, kernel):
@@ -237,7 +244,8 @@ def test_drive_taken_away_in_mid_copy_loses_no_log_and_leaves_nothing_in_its_pla
 def test_a_failed_remount(colab, kernel):
     colab.answer("refused")
     warning = kernel.run("log('a'); env.flush(); log('b')").stderr
-    assert "could not be mounted again" in warning and "cannot be intercepted" in warning
+    assert "could not be mounted again" in warning
+    assert "cannot be intercepted" in warning
     assert kernel.value("[env.paths.persistent, env.problems[0].code]") == [False, "drive-not-mounted"]
     for call in ("save('x')", "env.sync()", "env.stage('data.zip')", "env.flush()"):
         assert "is not mounted" in kernel.attempt(call).error
@@ -252,7 +260,8 @@ def test_a_child_syncs_but_does_not_unmount(colab, kernel, project):
         "env = nbenv.setup(show=False); (env.paths.logs / 'train.log').write_text('a'); tell(error_of(env.flush))"
     )
     assert "Call it in a notebook cell" in colab.told(kernel.run(f"!python {script}"))[0]
-    assert copies(project) == ["a"] and "flushed" not in colab.events
+    assert copies(project) == ["a"]
+    assert "flushed" not in colab.events
 
 
 def test_off_drive_sync_and_flush_are_harmless(machine):
@@ -275,14 +284,16 @@ def test_staging_a_folder_and_a_file(kernel, project):
     listing = "{str(p.relative_to(staged)): [p.read_text(), p.stat().st_ino] for p in staged.rglob('*.jpg')}"
     kernel.run("staged = env.stage('images')")
     first = kernel.value(listing)
-    assert (
-        len(first) == 50 and first["2/17.jpg"][0] == "17" and kernel.value("staged.is_relative_to(env.paths.scratch)")
-    )
-    assert kernel.value("env.stage(env.paths.data / 'images') == staged") and kernel.value(listing) == first
+    assert len(first) == 50
+    assert first["2/17.jpg"][0] == "17"
+    assert kernel.value("staged.is_relative_to(env.paths.scratch)")
+    assert kernel.value("env.stage(env.paths.data / 'images') == staged")
+    assert kernel.value(listing) == first
     (project / "data/images/2/17.jpg").write_text("71")
     shutil.rmtree(project / "data/images/0")
     kernel.run("staged = env.stage('images')")
-    assert len(kernel.value(listing)) == 40 and kernel.value(listing)["2/17.jpg"][0] == "71"
+    assert len(kernel.value(listing)) == 40
+    assert kernel.value(listing)["2/17.jpg"][0] == "71"
     assert kernel.value("[env.stage('table.npz').name, env.stage('table.npz').read_text()]") == [
         "table.npz",
         "PK\x03\x04 is not unpacked",
@@ -299,7 +310,8 @@ def test_slow_staging_shows_a_bar_and_an_interrupt_leaves_nothing(colab):
     assert stopped.error.startswith("KeyboardInterrupt")
     assert kernel.value("[p.name for p in env.paths.scratch.rglob('*') if p.is_file() and p.name != 'lock']") == []
     cell = kernel.run("staged = env.stage('big.bin')")
-    assert "Staging big.bin: 100%" in cell.stdout and kernel.value("staged.stat().st_size") == 4 << 20
+    assert "Staging big.bin: 100%" in cell.stdout
+    assert kernel.value("staged.stat().st_size") == 4 << 20
 
 
 def test_a_projects_folders_are_protected_behind_a_link_too(colab, kernel, project):
@@ -350,7 +362,8 @@ def test_a_working_directory_on_a_sick_drive(colab, kernel):
 def test_a_drive_that_has_gone_is_not_called_kept(kernel):
     kernel.run("drive.signal_daemon(signal.SIGKILL)")
     kernel.click("Refresh")
-    assert "drive-stale" in kernel.widget_html(kernel.panel) and kernel.value("env.paths.persistent") is False
+    assert "drive-stale" in kernel.widget_html(kernel.panel)
+    assert kernel.value("env.paths.persistent") is False
     kernel.run("env = nbenv.setup('mnist'); drive.take_away()")
     assert kernel.value("[env.paths.persistent, env.problems[0].code]") == [False, "drive-not-mounted"]
 
@@ -385,7 +398,9 @@ os.mkdir("/content/runs"); (env.paths.logs / "tb").symlink_to("/content/runs"); 
 def test_a_log_that_cannot_be_copied_does_not_stop_the_flush(colab, kernel):
     kernel.run("log('a', 'eval'); env.sync(); (env.paths.logs / 'eval').unlink()")
     error = kernel.attempt("(env.paths.logs / 'eval').mkdir(); log('b', 'eval/1'); env.flush()").error
-    assert "eval is in the way" in error and "Everything else was flushed" in error and "flushed" in colab.events
+    assert "eval is in the way" in error
+    assert "Everything else was flushed" in error
+    assert "flushed" in colab.events
 
 
 def test_flush_serves_a_project_that_lives_elsewhere(colab, kernel):
@@ -398,7 +413,8 @@ def test_flush_serves_a_project_that_lives_elsewhere(colab, kernel):
 def test_a_file_where_the_local_logs_go_does_not_cost_the_project(colab):
     kernel = colab.with_files({"/content/logs": "mine"}).kernel()
     kernel.run(START + "env = nbenv.setup('mnist'); log('a'); env.sync()")
-    assert kernel.value("env.paths.persistent") and copies(colab.my_drive / "Colab Notebooks/mnist") == ["a"]
+    assert kernel.value("env.paths.persistent")
+    assert copies(colab.my_drive / "Colab Notebooks/mnist") == ["a"]
 
 
 def test_another_mount_that_hangs(colab, kernel):
@@ -417,7 +433,8 @@ save("old")
 with nbenv.saving(env.paths.model / "best.pt") as tmp:
     file = open(tmp, "w"); file.write("x" * 20_001)
 """).error
-    assert "best.pt was still open for writing" in error and (project / "model/best.pt").read_text() == "old"
+    assert "best.pt was still open for writing" in error
+    assert (project / "model/best.pt").read_text() == "old"
     assert kernel.value(f"[file.close(), os.path.getsize({re.search('is in (.*).$', error)[1]!r})][1]") == 20_001
 
 
@@ -439,13 +456,16 @@ save_link("step2.pt")
         "env.checkpoints(folder='/content/drive/Shareddrives/lab/a').latest()": "no shared drive called 'lab'",
     }.items():
         error = kernel.attempt(call).error
-        assert words in error and "Google Drive failed" not in error
+        assert words in error
+        assert "Google Drive failed" not in error
     kernel.run("save('x', '/content/drive/Shareddrives/Lab/a')")
 
 
 def test_errno_5_is_not_met_with_advice_to_reconnect():
     advice = watchdog.failure_of(OSError(errno.EIO, "Input/output error", "/content/drive/MyDrive/images"))
-    assert "MyDrive/images" in advice and "env.stage()" in advice and "reconnect" not in advice
+    assert "MyDrive/images" in advice
+    assert "env.stage()" in advice
+    assert "reconnect" not in advice
 
 
 def test_an_interrupted_flush_does_not_strand_a_relative_save(colab, kernel, project):
@@ -456,17 +476,21 @@ def press_stop():
     os.kill(os.getpid(), signal.SIGINT)
 os.chdir(env.paths.project); __import__("threading").Thread(target=press_stop).start(); env.flush()
 """)
-    assert stopped.error.startswith("KeyboardInterrupt") and "flush() was stopped" in stopped.stderr
+    assert stopped.error.startswith("KeyboardInterrupt")
+    assert "flush() was stopped" in stopped.stderr
     relative = "with nbenv.saving('model/last.pt') as tmp: tmp.write_text('w')"
     assert "is meant to be under /content/drive" in kernel.attempt(relative).error
     colab.answer("granted")
     kernel.run(f"drive.mount('/content/drive'); nbenv.setup('mnist')\n{relative}")
-    assert (project / "model/last.pt").exists() and not kernel.value("os.path.exists('/content/model')")
+    assert (project / "model/last.pt").exists()
+    assert not kernel.value("os.path.exists('/content/model')")
 
 
 def test_a_runtime_that_cannot_flush_is_not_told_to_try_again(kernel):
     error = kernel.attempt("Path('/var/colab/mp').touch(); env.flush()").error
-    assert "cannot flush" in error and "try again" not in error and kernel.value("env.paths.persistent")
+    assert "cannot flush" in error
+    assert "try again" not in error
+    assert kernel.value("env.paths.persistent")
 
 
 def test_at_exit_small_logs_go_first_and_giving_up_is_told(colab, project):
@@ -480,7 +504,8 @@ def test_at_exit_small_logs_go_first_and_giving_up_is_told(colab, project):
         (env.paths.logs / "results.csv").write_text("0.99")
         tell(None)
     """)
-    assert "were not copied as Python exited" in colab.last.stderr and "env.sync()" in colab.last.stderr
+    assert "were not copied as Python exited" in colab.last.stderr
+    assert "env.sync()" in colab.last.stderr
     assert [(path.name, path.read_text()) for path in project.glob("logs/*/*")] == [("results.csv", "0.99")]
 
 
@@ -503,7 +528,8 @@ for step in range(first := checkpoints.restore(), first + 3):
 env.sync()
 """
     said = kernel.run(loop).stdout
-    assert said.count("env.flush()") == 1 and "Trash" not in said
+    assert said.count("env.flush()") == 1
+    assert "Trash" not in said
     kernel.run("drive.signal_daemon(signal.SIGKILL)")
     for call in ("checkpoints.restore()", "checkpoints.latest()", "env.restore_logs()"):
         assert "not connected" in kernel.attempt(call).error

@@ -29,17 +29,20 @@ def test_a_file(here):
     target = here / "new/folder/best.pt"
     for text in ("first", "second"):
         with nbenv.saving("new/folder/best.pt") as tmp:
-            assert tmp.name == "best.pt" and not tmp.exists()
+            assert tmp.name == "best.pt"
+            assert not tmp.exists()
             tmp.write_text(text)
             assert [path.read_text() for path in target.parent.glob("*.pt")] == ["first"] * (text == "second")
-    assert os.listdir(target.parent) == ["best.pt"] and target.read_text() == "second"
+    assert os.listdir(target.parent) == ["best.pt"]
+    assert target.read_text() == "second"
 
 
 def test_a_folder_is_replaced_and_not_merged(here, either_swap):
     for files in (OLD, NEW):
         with nbenv.saving(here / "checkpoint") as tmp:
             write_files(tmp, files)
-    assert contents(here / "checkpoint") == NEW and os.listdir(here) == ["checkpoint"]
+    assert contents(here / "checkpoint") == NEW
+    assert os.listdir(here) == ["checkpoint"]
 
 
 def test_permissions_and_links_are_kept(here, either_swap):
@@ -51,7 +54,8 @@ def test_permissions_and_links_are_kept(here, either_swap):
     with nbenv.saving("link.pt") as file, nbenv.saving("folder") as folder:
         file.write_text("new")
         write_files(folder, NEW)
-    assert (here / "link.pt").is_symlink() and (here / "real.pt").read_text() == "new"
+    assert (here / "link.pt").is_symlink()
+    assert (here / "real.pt").read_text() == "new"
     assert [stat.S_IMODE((here / name).stat().st_mode) for name in ("real.pt", "folder")] == [0o640, 0o2750]
 
 
@@ -73,20 +77,24 @@ def test_an_error_in_the_block_passes_through_and_leaves_the_old(here, error):
     with pytest.raises(error) as caught, nbenv.saving("best.pt") as tmp:
         tmp.write_text("half")
         raise error
-    assert caught.type is error and contents(here) == {"best.pt": "old"} and os.listdir(here) == ["best.pt"]
+    assert caught.type is error
+    assert contents(here) == {"best.pt": "old"}
+    assert os.listdir(here) == ["best.pt"]
 
 
 def test_a_block_that_writes_to_the_final_path_is_not_told_that_the_old_content_is_safe(here):
     (here / "best.pt").write_text("old")
     with pytest.raises(nbenv.NbenvError, match="that write was not protected") as caught, nbenv.saving("best.pt"):
         (here / "best.pt").write_text("direct")
-    assert "old content" not in str(caught.value) and contents(here) == {"best.pt": "direct"}
+    assert "old content" not in str(caught.value)
+    assert contents(here) == {"best.pt": "direct"}
 
 
 def test_without_a_with_it_says_how_it_is_used(here):
     with pytest.raises(TypeError, match=r"with nbenv\.saving\(path\) as tmp"), open(nbenv.saving("best.pt"), "w"):
         pass
-    assert "saves nothing" in repr(nbenv.saving("best.pt")) and os.listdir(here) == []
+    assert "saves nothing" in repr(nbenv.saving("best.pt"))
+    assert os.listdir(here) == []
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="exceptions have notes from Python 3.11")
@@ -95,7 +103,8 @@ def test_writing_into_a_folder_that_was_not_made_gets_a_note(here):
         (tmp / "w.pt").write_text("x")
     with pytest.raises(FileNotFoundError) as unrelated, nbenv.saving("folder"):
         (here / "absent").read_text()
-    assert "mkdir()" in into.value.__notes__[0] and not hasattr(unrelated.value, "__notes__")
+    assert "mkdir()" in into.value.__notes__[0]
+    assert not hasattr(unrelated.value, "__notes__")
 
 
 @pytest.mark.parametrize("write", [lambda tmp: None, Path.mkdir, Path.touch])
@@ -103,7 +112,8 @@ def test_a_block_that_writes_nothing(here, write):
     (here / "best.pt").write_text("old")
     with pytest.raises(nbenv.NbenvError, match="wrote nothing"), nbenv.saving("best.pt") as tmp:
         write(tmp)
-    assert os.listdir(here) == ["best.pt"] and (here / "best.pt").read_text() == "old"
+    assert os.listdir(here) == ["best.pt"]
+    assert (here / "best.pt").read_text() == "old"
 
 
 @pytest.mark.parametrize(
@@ -262,7 +272,8 @@ def test_two_hundred_saves_killed_at_random_moments(machine):
     tell([len(stamps), leftovers, sorted(os.listdir())])
     """
     )
-    assert stamps > 10 and leftovers > 10, "the kills never met a save in progress"
+    assert stamps > 10, "the kills never met a save in progress"
+    assert leftovers > 10, "the kills never met a save in progress"
     assert finally_ == ["best.pt", "folder"]
 
 
@@ -293,7 +304,8 @@ def test_a_folder_that_another_writer_has_just_moved_aside_is_no_error(here, mon
     with nbenv.saving("folder") as tmp:
         tmp.mkdir()
         (tmp / "a").write_text("new")
-    assert (here / "folder/a").read_text() == "new" and os.path.exists("aside")
+    assert (here / "folder/a").read_text() == "new"
+    assert os.path.exists("aside")
 
 
 def test_a_full_disk(machine):
@@ -305,7 +317,8 @@ def test_a_full_disk(machine):
                 tmp.write_bytes(bytes(100_000))
         tell([error_of(save), {path.name: path.read_text() for path in Path("/disk").iterdir()}])
     """)
-    assert "No space left" in error and left == {"best.pt": "old"}
+    assert "No space left" in error
+    assert left == {"best.pt": "old"}
 
 
 @pytest.mark.full

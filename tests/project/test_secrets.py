@@ -21,7 +21,8 @@ def test_the_environment_then_the_project_then_the_working_directory(env, here):
     write_files(here, {".env": "A=cwd\nB=cwd\nC=cwd\nD=cwd", "pets/.env": "A=project\nB=project\nC=\nUNASKED=1"})
     os.environ.update(A="variable", D="")
     assert [env.secret(name) for name in "ABCD"] == ["variable", "project", "cwd", "cwd"]
-    assert os.environ["B"] == "project" and "UNASKED" not in os.environ
+    assert os.environ["B"] == "project"
+    assert "UNASKED" not in os.environ
 
 
 def test_it_is_a_string_that_does_not_show(env):
@@ -29,7 +30,8 @@ def test_it_is_a_string_that_does_not_show(env):
 
     os.environ["A"] = VALUE
     secret = env.secret("A")
-    assert isinstance(secret, str) and [f"{secret}", str(secret), json.loads(json.dumps(secret))] == [VALUE] * 3
+    assert isinstance(secret, str)
+    assert [f"{secret}", str(secret), json.loads(json.dumps(secret))] == [VALUE] * 3
     assert [repr(secret), pretty(secret), str({"a": secret})] == ["'***'", "'***'", "{'a': '***'}"]
 
 
@@ -57,7 +59,8 @@ def test_a_line_that_cannot_be_read_is_named_but_not_quoted(env, caplog, line, w
     Path(".env").write_bytes(b"B=fine\n" + line)
     with pytest.raises(nbenv.NbenvError, match=words) as caught:
         env.secret("A")
-    assert "hunter2" not in str(caught.value) + caplog.text and env.secret("B") == "fine"
+    assert "hunter2" not in str(caught.value) + caplog.text
+    assert env.secret("B") == "fine"
 
 
 def test_what_is_whole_is_taken_without_the_invisible_characters_around_it(env):
@@ -72,7 +75,8 @@ def test_a_missing_secret_and_bad_input(env, here):
     write_files(here, {".env/bin/python": "", "pets/.env": "#" * (100 * 1024 + 1)})
     with pytest.raises(nbenv.NbenvError, match=r"A is not available.*larger than 100 KiB.*`A=` in .*pets.\.env or "):
         env.secret("A")
-    assert [env.secret("A", None), env.secret("A", default="none")] == [None, "none"] and "A" not in os.environ
+    assert [env.secret("A", None), env.secret("A", default="none")] == [None, "none"]
+    assert "A" not in os.environ
     for name, kind in (("", ValueError), ("A B", ValueError), ("A=1", ValueError), (None, TypeError)):
         with pytest.raises(kind, match="name must be"):
             env.secret(name, "none")
@@ -85,15 +89,18 @@ def test_once_fetched_it_is_masked_in_every_view(here):
     write_files(here, {"config.yaml": f"note: is {VALUE}\n{VALUE}: 1"})
     env = nbenv.setup("a-horse", show=False)
     earlier = nbenv.report(accelerate_config="config.yaml")
-    assert VALUE in repr(earlier) and "a-horse" in str(env)
+    assert VALUE in repr(earlier)
+    assert "a-horse" in str(env)
     os.environ.update(A=VALUE, B="a-horse", SHORT="1")
-    assert [env.secret(name) for name in ("A", "B", "SHORT")] and mask_secrets(f"f({VALUE}, 1)") == "f(***, 1)"
+    assert [env.secret(name) for name in ("A", "B", "SHORT")]
+    assert mask_secrets(f"f({VALUE}, 1)") == "f(***, 1)"
     later = nbenv.report(accelerate_config="config.yaml")
     assert later.accelerate.config == {"note": "is ***", "***": 1}
     for report in (earlier, later, env.report):
         views = [repr(report), report._repr_html_(), report.to_markdown(), json.dumps(report.to_dict())]
         assert "horse" not in "".join(views)
-    assert "horse" not in str(env) + env._mime_()[1] and env.paths.project.name == "a-horse"
+    assert "horse" not in str(env) + env._mime_()[1]
+    assert env.paths.project.name == "a-horse"
 
 
 def test_once_fetched_it_is_masked_in_the_cells_that_came_before(machine):
@@ -102,13 +109,15 @@ def test_once_fetched_it_is_masked_in_the_cells_that_came_before(machine):
     kernel.run(f"os.environ['A'] = {VALUE!r}")
     kernel.run("env.secret('A')")
     shown = kernel.run("display(env.cells(), env.runs()[-1]); print(env.cells()[1])")
-    assert "os.environ" in shown.stdout and "horse" not in shown.html + shown.text + shown.stdout
+    assert "os.environ" in shown.stdout
+    assert "horse" not in shown.html + shown.text + shown.stdout
 
 
 def test_a_secret_that_is_one_of_our_own_words_changes_no_field(here):
     env = nbenv.setup(show=False)
     os.environ["STAGE"] = env.platform
-    assert env.secret("STAGE") == env.platform == env.report.host.platform and "CPU" in str(env)
+    assert env.secret("STAGE") == env.platform == env.report.host.platform
+    assert "CPU" in str(env)
 
 
 def test_on_colab(colab):
@@ -126,15 +135,19 @@ def test_on_colab(colab):
         tell([mask_secrets(os.environ["A"]), env.secret("A"), error_of(lambda: env.secret("CHILD"))])
     """)
     masked, value, error = colab.told(kernel.run(f"!python {script}"))[0]
-    assert (masked, value) == ("***", VALUE) and "Only a cell can read" in error
-    assert colab.events.count("secret:A") == 1 and "secret:CHILD" not in colab.events
+    assert (masked, value) == ("***", VALUE)
+    assert "Only a cell can read" in error
+    assert colab.events.count("secret:A") == 1
+    assert "secret:CHILD" not in colab.events
     written = [path for folder in (colab.my_drive, colab.tmp, colab.home) for path in folder.rglob("*")]
-    assert written and not any(VALUE.encode() in path.read_bytes() for path in written if path.is_file())
+    assert written
+    assert not any(VALUE.encode() in path.read_bytes() for path in written if path.is_file())
 
     (colab.control / "secrets.json").unlink()
     for name in ("FIRST", "SECOND"):
         assert "did not answer" in kernel.attempt(f"nbenv.setup('pets').secret({name!r})").error
-    assert "secret:FIRST" in colab.events and "secret:SECOND" not in colab.events
+    assert "secret:FIRST" in colab.events
+    assert "secret:SECOND" not in colab.events
     write_files(
         colab.control, {"secrets.json": json.dumps({"FIRST": "1\u200b", "SECOND": "2"})}
     )  # a dialog is answered
@@ -158,7 +171,8 @@ def test_on_kaggle(machine):
     )
     expected = ["CredentialError", "Settings > Internet", "1", "tick its box", "tick its box", "start a new one"]
     expected += ["in a minute", "did not answer", "did not answer"]
-    assert all(words in text for words, text in zip(expected, found, strict=True)) and found[2] == "1"
+    assert all(words in text for words, text in zip(expected, found, strict=True))
+    assert found[2] == "1"
     assert "Internet" not in "".join(found[3:7])
     assert machine.events == ["secret:B"] * 4 + ["secret:A"] * 2 + ["secret:C"]
 

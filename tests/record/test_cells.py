@@ -79,10 +79,12 @@ def test_a_peak_inside_one_call_is_exact_and_resets_nothing(either_stack):
     before = last_cell(kernel)["ram_peak"]
     kernel.run("len(b'x' * (300 << 20))")
     spike = last_cell(kernel)
-    assert spike["ram_peak"] - before == pytest.approx(300 * MIB, abs=10 * MIB) and abs(spike["ram_change"]) < 10 * MIB
+    assert spike["ram_peak"] - before == pytest.approx(300 * MIB, abs=10 * MIB)
+    assert abs(spike["ram_change"]) < 10 * MIB
     kernel.run("kept = b'x' * (100 << 20)")
     kept = last_cell(kernel)
-    assert kept["ram_change"] == pytest.approx(100 * MIB, abs=10 * MIB) and kept["ram_peak"] < before + 130 * MIB
+    assert kept["ram_change"] == pytest.approx(100 * MIB, abs=10 * MIB)
+    assert kept["ram_peak"] < before + 130 * MIB
     assert kernel.value("highest()") >= spike["ram_peak"] - 2 * MIB
     rows = kernel.run("env.cells()").text.splitlines()
     assert ["≥" in row for row in rows if " len(b'x'" in row or " kept = " in row] == [False, True]
@@ -97,15 +99,18 @@ def test_children_count_for_their_own_cell_only(machine):
     (machine.cwd / "stays.py").write_text(work + "print(flush=True); time.sleep(99)")
     kernel.run("!python ends.py")
     cell = last_cell(kernel)
-    assert cell["ram_peak"] > 400 * MIB > 20 * abs(cell["ram_change"]) and cell["cpu_seconds"] >= 0.55
+    assert cell["ram_peak"] > 400 * MIB > 20 * abs(cell["ram_change"])
+    assert cell["cpu_seconds"] >= 0.55
     kernel.run(
         "import subprocess; child = subprocess.Popen(['python', 'stays.py'], stdout=-1); child.stdout.readline()"
     )
     cell = last_cell(kernel)
-    assert cell["ram_change"] > 390 * MIB and cell["cpu_seconds"] >= 0.55
+    assert cell["ram_change"] > 390 * MIB
+    assert cell["cpu_seconds"] >= 0.55
     kernel.run("child.kill(); child.wait()")
     cell = last_cell(kernel)
-    assert cell["ram_change"] < -390 * MIB and cell["cpu_seconds"] < 0.5
+    assert cell["ram_change"] < -390 * MIB
+    assert cell["cpu_seconds"] < 0.5
     kernel.run("time.sleep(0.6)")
     assert last_cell(kernel)["ram_peak"] < 300 * MIB
 
@@ -155,8 +160,11 @@ def test_the_tables_and_the_magics(either_stack):
     kernel.run("%load_ext nbenv")
     for code in ("env.cells()", "%nbenv cells", "env.cells()[:2]", "env.runs()[-1]"):
         cell = kernel.run(code)
-        assert "&lt;img src=x" in cell.html and "<img src=x" not in cell.html and "RAM peak" in cell.text, code
-    assert "running" in kernel.run("%nbenv runs").html and "Nothing has changed" in kernel.run("%nbenv changes").html
+        assert "&lt;img src=x" in cell.html, code
+        assert "<img src=x" not in cell.html, code
+        assert "RAM peak" in cell.text, code
+    assert "running" in kernel.run("%nbenv runs").html
+    assert "Nothing has changed" in kernel.run("%nbenv changes").html
     assert json.loads(kernel.run("%nbenv runs --json").stdout)[0]["cells"][0]["number"] == 1
     assert "Freed" in kernel.run("%nbenv free").stdout
 
@@ -189,9 +197,9 @@ def test_the_journal_is_ignored_by_git_and_holds_no_secret(machine):
     token = "hf_" + "a1B2" * 9
     kernel.run(f"token = {token!r}\nsecond_line = 'private'; print(second_line)")
     [journal] = machine.cwd.glob("mnist/.nbenv/runs/*.jsonl")
-    assert (
-        "token = " in journal.read_text() and token not in journal.read_text() and "private" not in journal.read_text()
-    )
+    assert "token = " in journal.read_text()
+    assert token not in journal.read_text()
+    assert "private" not in journal.read_text()
     assert kernel.run("!git init -q . 2>&1 && git status --porcelain").stdout == ""
 
 

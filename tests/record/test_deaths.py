@@ -55,7 +55,8 @@ def test_out_of_ram_is_told_once_and_remembered(either_stack, counter):
     assert message.startswith(
         "The last kernel ran out of RAM in cell 2 (which starts with `df = time.sleep(99)  # 'all' of it`)"
     )
-    assert "ran out of RAM" in kernel.first.html and "[1 warning]" in kernel.first.text
+    assert "ran out of RAM" in kernel.first.html
+    assert "[1 warning]" in kernel.first.text
     kernel.run(FIRST_CELL)
     assert deaths(kernel) == []
     assert "The kernel died here" in kernel.run("env.runs()[-2]").html
@@ -74,7 +75,8 @@ def test_without_evidence_ram_is_not_blamed(machine, counter):
     doomed.start("os.kill(os.getpid(), signal.SIGKILL)")
     doomed.manager.provisioner.process.wait(60)
     [message] = deaths(started(machine))
-    assert message.startswith("The last kernel stopped in cell 2 (which starts with `os.kill(") and "RAM" not in message
+    assert message.startswith("The last kernel stopped in cell 2 (which starts with `os.kill(")
+    assert "RAM" not in message
 
 
 def test_a_crash_has_its_stack_and_a_workers_crash_is_not_the_kernels(machine, counter):
@@ -84,8 +86,10 @@ def test_a_crash_has_its_stack_and_a_workers_crash_is_not_the_kernels(machine, c
     doomed.manager.provisioner.process.wait(60)
     kernel = started(machine)
     [message] = deaths(kernel)
-    assert "crashed in cell 3 (which starts with `load_batch()`)" in message and "Segmentation fault" in message
-    assert "string_at (ctypes/__init__.py" in message and "called from load_batch (a cell, line 2)" in message
+    assert "crashed in cell 3 (which starts with `load_batch()`)" in message
+    assert "Segmentation fault" in message
+    assert "string_at (ctypes/__init__.py" in message
+    assert "called from load_batch (a cell, line 2)" in message
     assert "called from the top level (a cell, line " in message
     kernel.start("import ctypes\nif not os.fork(): ctypes.string_at(0)\nos.wait(); os.kill(os.getpid(), 9)")
     kernel.manager.provisioner.process.wait(60)
@@ -124,9 +128,12 @@ def test_each_notebook_is_told_of_its_own_run_even_behind_later_ones(machine, co
     doomed.manager.provisioner.process.wait(60)
     machine.run("[nbenv.setup(name, show=False) for name in ('mnist', 'other') * 4]; tell(None)")
     other = opened("plots.ipynb")
-    assert deaths(other) == [] and "Ready" in other.first.text
+    assert deaths(other) == []
+    assert "Ready" in other.first.text
     table = other.run("env.runs()[:1]").text
-    assert "Notebook" in table and " train.ipynb  killed" in table and "plots.ipynb" in other.run("env.runs()").html
+    assert "Notebook" in table
+    assert " train.ipynb  killed" in table
+    assert "plots.ipynb" in other.run("env.runs()").html
     assert deaths(opened("train.ipynb"))[0].startswith("The last kernel of train.ipynb stopped in cell 2")
 
 
@@ -139,8 +146,10 @@ def test_a_restart_of_a_kernel_that_cannot_answer_is_no_death(either_stack, coun
     stuck.wait_until((either_stack.cwd / "stuck").exists)
     kill(stuck, signal.SIGTERM)  # which is what Jupyter sends once its request has had no answer
     kernel = started(either_stack)
-    assert deaths(kernel) == [] and "Ready" in kernel.first.text
-    assert "stopped by SIGTERM" in kernel.first.text and "may have been a restart" in kernel.first.text
+    assert deaths(kernel) == []
+    assert "Ready" in kernel.first.text
+    assert "stopped by SIGTERM" in kernel.first.text
+    assert "may have been a restart" in kernel.first.text
     assert kernel.value("[env.runs()[0].ending, env.runs()[0].cells[-1].status]") == ["terminated", "interrupted"]
 
 
@@ -164,7 +173,8 @@ def test_a_script_is_one_run_and_only_rank_zero_keeps_it(machine, counter):
     machine.with_variables(WORLD_SIZE="2", RANK="1", LOCAL_RANK="1").process(script)
     assert machine.cli("runs", "mnist").stdout.count(".py") == 5  # four rows, and the note on the death
     refused = machine.cli("runs", "typo")
-    assert refused.returncode == 1 and "No run has been recorded" in refused.stderr
+    assert refused.returncode == 1
+    assert "No run has been recorded" in refused.stderr
 
 
 def new_runtime(colab):
@@ -182,7 +192,8 @@ def test_a_runtime_that_vanished_is_told_and_an_idle_one_is_not(colab):
     kernel.wait_until(lambda: "df =" in journal_text(colab.my_drive))
     kernel = new_runtime(colab)
     [message] = deaths(kernel)
-    assert "last heard from at 20" in message and "in cell 3 (which starts with `df =" in message
+    assert "last heard from at 20" in message
+    assert "in cell 3 (which starts with `df =" in message
     kernel.run("last = 1")
     kernel.wait_until(lambda: '"source":"last = 1","started"' in journal_text(colab.my_drive).rpartition('["cell"')[2])
     kernel = new_runtime(colab)

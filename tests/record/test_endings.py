@@ -86,7 +86,8 @@ def test_a_runtime_that_goes_just_after_a_flush_was_not_lost(later, how):
 def test_a_kill_may_have_been_a_restart_where_sigterm_could_not_be_heard():
     deaf, hearing = (told(ending_of(run_lines(hears_sigterm=on), machines_vanish=False)) for on in (False, True))
     assert (deaf.severity, hearing.severity) == ("info", "warning")
-    assert "may have been a restart" in deaf.message and "restart" not in hearing.message
+    assert "may have been a restart" in deaf.message
+    assert "restart" not in hearing.message
 
 
 @pytest.mark.parametrize(
@@ -114,7 +115,8 @@ def test_the_step_to_resume_from_is_the_disks_and_of_the_runs_own_folder(here):
         return MadeFacts().with_fields(storage=storage, last_run=LastRun("id", {}, death)).problem("kernel-died").fix
 
     assert "resume from step 7." in fix(env.paths.model)
-    assert "step 7" not in fix(env.paths.model / "other") and "had saved step 8." in fix(env.paths.model / "other")
+    assert "step 7" not in fix(env.paths.model / "other")
+    assert "had saved step 8." in fix(env.paths.model / "other")
 
 
 @pytest.mark.parametrize(
@@ -193,7 +195,9 @@ def test_a_volume_that_cannot_be_appended_to_gets_the_whole_journal(here, monkey
     watcher.end_cell("ok")
     watcher.start_cell(2, "y = 2")
     assert [(cell.source, cell.status) for cell in env.runs()[-1].cells] == [("x = 1", "ok"), ("y = 2", "running")]
-    assert env.runs()[-1].readings and "kernel-died" in str(env.problems) and journal.read(dead)[-1][0] == "end"
+    assert env.runs()[-1].readings
+    assert "kernel-died" in str(env.problems)
+    assert journal.read(dead)[-1][0] == "end"
     watcher.end_cell("ok")
 
 

@@ -73,7 +73,8 @@ def test_a_death_that_was_read_too_late_is_told_by_the_next_setup(here, monkeypa
         slow.setattr(run_record, "_READ_SECONDS", 0.2)
         slow.setattr(journal, "find_runs", gate := Gate(journal.find_runs))
         env = nbenv.setup("p", show=False)
-        assert env.problems == () and "did not answer in time" in details(env)
+        assert env.problems == ()
+        assert "did not answer in time" in details(env)
         gate.let_it_finish()
     assert [problem.code for problem in nbenv.setup("p", show=False).problems] == ["kernel-died"]
 
@@ -130,7 +131,8 @@ def test_a_fork_writes_nothing_into_its_parents_journal(machine):
         [file] = env.paths.project.glob(".nbenv/runs/*")
         tell([json.loads(line)[0] for line in file.read_text().splitlines()])
     """)
-    assert set(kinds) <= {"run", "reading"} and kinds.count("run") == 1
+    assert set(kinds) <= {"run", "reading"}
+    assert kinds.count("run") == 1
 
 
 def test_a_sample_that_arrives_after_its_cell_is_dropped():
@@ -144,4 +146,5 @@ def test_a_sample_that_arrives_after_its_cell_is_dropped():
     watcher._thread = threading.current_thread()  # so that none is started
     watcher.start_cell(1, "x = 1")
     watcher._sample(watcher._cell)
-    assert not watcher.timeline.points and [cell["number"] for cell in watcher.cells] == [1]
+    assert not watcher.timeline.points
+    assert [cell["number"] for cell in watcher.cells] == [1]

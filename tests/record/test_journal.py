@@ -51,7 +51,9 @@ def test_format_1_opens_whole(here):
     assert ([row["ram"] for row in old.readings], [save["step"] for save in old.saves]) == ([12240656793], [3])
     changes = {change.name: change.before for change in env.changes()}
     assert {"Python": "3.9.1", "image": "release-1", "pyyaml": "0.1", "gone": "1"}.items() <= changes.items()
-    assert "unused" not in changes and env.changes(since=old) == env.changes(old.id) and env.changes(new) == []
+    assert "unused" not in changes
+    assert env.changes(since=old) == env.changes(old.id)
+    assert env.changes(new) == []
     assert [problem.code for problem in env.problems] == ["environment-changed"]
 
 
@@ -81,7 +83,8 @@ def test_a_bad_since(here, since, error):
 def test_a_journal_that_cannot_be_read_is_passed_over_and_left_alone(here, content):
     write_files(here / RUNS, {"20260921-141320-000abcd.jsonl": content, "notes.txt": "mine"})
     env = setup()
-    assert [run.ending for run in env.runs()] == ["running"] and "kernel-died" not in str(env.problems)
+    assert [run.ending for run in env.runs()] == ["running"]
+    assert "kernel-died" not in str(env.problems)
     assert (here / RUNS / "20260921-141320-000abcd.jsonl").read_text().startswith(content)
 
 
@@ -106,7 +109,9 @@ def test_a_run_comes_after_those_whose_clock_was_ahead(here, count):
     future = {f"20990101-235959-{n:03}ffff.jsonl": DIED + END for n in range(count)}
     write_files(here / RUNS, {**future, "9 of mine.jsonl": "{}"})
     this = setup().runs()[-1]
-    assert this.ending == "running" and this.id.startswith("20990102-000000-") and this.started.year < 2099
+    assert this.ending == "running"
+    assert this.id.startswith("20990102-000000-")
+    assert this.started.year < 2099
 
 
 def test_the_version_that_was_loaded_is_recorded_and_not_the_one_installed_over_it(machine):
@@ -139,7 +144,8 @@ def test_a_long_run_stays_within_its_cap_and_keeps_its_latest_cells(here):
         cell_watcher.end_cell("ok")
         assert path.stat().st_size < journal.MAX_BYTES + 2000
     assert [cell.number for cell in env.runs()[-1].cells] == list(range(5000 - KEPT_CELLS, 5000))
-    assert env.runs()[-1].cells == env.cells() and "the latest and the costliest of 1,000" in str(env.cells())
+    assert env.runs()[-1].cells == env.cells()
+    assert "the latest and the costliest of 1,000" in str(env.cells())
     assert json.loads(path.read_text().partition("\n")[0])[1]["format"] == 1
 
 
@@ -184,7 +190,8 @@ def test_what_counts_as_a_change():
 def test_no_pin_undoes_a_move_to_a_gpu_or_to_its_build(accelerator):
     before = {"accelerator": accelerator, "torch": "2.13.0+cpu"}
     problem = after(MadeFacts().with_gpus().with_torch("2.13.0+cu128"), before).problem("environment-changed")
-    assert "2.13.0+cpu → 2.13.0+cu128" in problem.message and "pip" not in problem.fix
+    assert "2.13.0+cpu → 2.13.0+cu128" in problem.message
+    assert "pip" not in problem.fix
 
 
 def test_a_low_last_reading_is_not_passed_off_as_the_peak():

@@ -90,7 +90,8 @@ def test_the_history_is_bounded_and_covers_twelve_hours_evenly():
     for second in range(12 * 3600):
         record.add({"time": second, "load": 99 if second == 1001 else None if second % 2 else 1})
     times = [sample["time"] for sample in record.samples()]
-    assert len(times) <= live_series.RECENT + live_series.OLDER and (times[0], times[-1]) == (0, 12 * 3600 - 1)
+    assert len(times) <= live_series.RECENT + live_series.OLDER
+    assert (times[0], times[-1]) == (0, 12 * 3600 - 1)
     assert max(later - earlier for earlier, later in itertools.pairwise(times)) <= 60
     assert (record.peaks["load"], record.lows["load"]) == (99, 1)
 

@@ -64,4 +64,5 @@ def test_thinning_is_bounded_even_and_keeps_each_peak_in_its_place(seed):
     for second in range(hours):
         timeline.add({"time": 1.79e9 + second, "ram": 99 if second == spike else 1})
     [peak] = [point["time"] - 1.79e9 for point in timeline.points if point["ram"] == 99]
-    assert POINTS / 2 <= len(timeline.points) <= POINTS and 0 <= spike - peak <= 2 * hours / POINTS
+    assert POINTS / 2 <= len(timeline.points) <= POINTS
+    assert 0 <= spike - peak <= 2 * hours / POINTS

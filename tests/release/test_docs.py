@@ -68,7 +68,10 @@ def test_a_pages_loops_are_killed_and_end_as_unbroken_ones_do(machine, name, mod
     *killed, last = (machine.process(script, "broken", step) for step in (20, 32, 999))
     [(resumed, steps)] = machine.told(last)
     assert all(done.returncode and not machine.told(done) for done in killed)
-    assert resumed == unbroken and all_steps == 64 and 12 <= steps <= 14 and "Warning" not in last.stderr
+    assert resumed == unbroken
+    assert all_steps == 64
+    assert 12 <= steps <= 14
+    assert "Warning" not in last.stderr
 
 
 def documented():
@@ -99,7 +102,8 @@ shutil.make_archive(env.paths.data / "images", "zip", env.paths.logs)
 test = doctest.DocTestParser().get_doctest({docstring!r}, globals(), {name!r}, None, None)
 results = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test)""")
         failed, attempted = kernel.value("results[:2]")
-        assert attempted and not failed, cell.stdout
+        assert attempted, cell.stdout
+        assert not failed, cell.stdout
 
 
 def test_each_problem_code_has_its_entry():
@@ -115,7 +119,8 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
     for name, path in PAGES.items():
         for file, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", text_of(name)):
             target = path.parent / file if file else path
-            assert target.exists() and (not anchor or anchor in anchors(target)), f"{name}: {file}#{anchor}"
+            assert target.exists(), f"{name}: {file}#{anchor}"
+            assert not anchor or anchor in anchors(target), f"{name}: {file}#{anchor}"
         assert name == "README.md" or f"(docs/{name})" in text_of("README.md")
 
 
@@ -133,13 +138,18 @@ def test_the_tutorial_on_colab_resumes_to_the_losses_of_an_unbroken_run(machine)
     again = on_a_new_runtime(machine, [first, train, flush, cells, runs])
     unbroken = on_a_new_runtime(machine, [first.replace("tutorial", "unbroken"), train])
     resumed, whole = (re.findall(r"Epoch .*", ran[1].stdout) for ran in (again, unbroken))
-    assert 0 < len(resumed) <= 17 and resumed == whole[-len(resumed) :]
+    assert 0 < len(resumed) <= 17
+    assert resumed == whole[-len(resumed) :]
     assert int(re.search(r"checkpoint-(\d+)", again[0].text)[1]) // 8 == 20 - len(resumed)
-    assert "Resumed from step" in again[1].stdout and "Ready" in again[0].text
-    assert "torch.manual_seed(0)" in again[3].text and "stopped" in again[4].text
+    assert "Resumed from step" in again[1].stdout
+    assert "Ready" in again[0].text
+    assert "torch.manual_seed(0)" in again[3].text
+    assert "stopped" in again[4].text
     on_a_new_runtime(machine, [])
     kernel, edited = machine.kernel(), train.replace("lr=0.01", "lr=0.001").replace("sleep(0.1)", "sleep(0)")
     kernel.run(first)
     assert 'config={"lr": 0.001}' in kernel.run(edited).stderr
     anew = kernel.run(edited.replace('best="min"', 'best="min", config={"lr": 0.001}'))
-    assert "new experiment" in anew.stdout and anew.stdout.count("Epoch") == 20 and anew.stderr == ""
+    assert "new experiment" in anew.stdout
+    assert anew.stdout.count("Epoch") == 20
+    assert anew.stderr == ""

@@ -40,6 +40,5 @@ def assert_same_shape(old, new, where):
 def test_a_program_that_read_its_report_reads_todays(colab):
     report = colab.with_gpus().report()
     assert_same_shape(WRITTEN["report"], report, "")
-    assert (
-        report["schema"] == WRITTEN["report"]["schema"] and report["accelerators"] == WRITTEN["report"]["accelerators"]
-    )
+    assert report["schema"] == WRITTEN["report"]["schema"]
+    assert report["accelerators"] == WRITTEN["report"]["accelerators"]

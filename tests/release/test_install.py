@@ -53,7 +53,9 @@ def stranger(machine):
 
 def assert_the_first_cell_works(machine, kernel):
     cell = kernel.run(FIRST_CELL)
-    assert cell.stdout.startswith(str(machine.folder / "venv")) and "Ready" in cell.html and len(cell.widgets) == 1
+    assert cell.stdout.startswith(str(machine.folder / "venv"))
+    assert "Ready" in cell.html
+    assert len(cell.widgets) == 1
 
 
 def test_the_wheel_holds_the_package_and_nothing_else(wheel):
@@ -82,7 +84,8 @@ def test_the_first_cell_imports_nothing_that_only_data_and_keys_need(machine):
     kernel.run(f"import sys; before = set(sys.modules)\n{FIRST_CELL}")
     added = kernel.value("sorted(set(sys.modules) - before)")
     later = ("requests", "urllib3", "dotenv", "charset_normalizer", "nbenv._staging")
-    assert "nbenv._session" in added and not [name for name in added if name.startswith(later)]
+    assert "nbenv._session" in added
+    assert not [name for name in added if name.startswith(later)]
 
 
 def test_from_a_git_url(stranger):

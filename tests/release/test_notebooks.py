@@ -34,7 +34,8 @@ def code_cells(name):
 def test_each_is_saved_clean_and_has_the_one_install_cell():
     assert {path.stem for path in REPO.glob("notebooks/*.ipynb")} == set(SAYS)
     for name in SAYS:
-        assert "widgets" not in load(name)["metadata"] and not any(cell.get("outputs") for cell in load(name)["cells"])
+        assert "widgets" not in load(name)["metadata"]
+        assert not any(cell.get("outputs") for cell in load(name)["cells"])
         assert [cell for cell in code_cells(name) if "pip" in cell] == code_cells("quickstart")[:1]
 
 
@@ -46,7 +47,8 @@ def run_on_the_cpu(machine, name):
     shutil.copy(REPO / f"notebooks/{name}.ipynb", machine.cwd)
     done = machine.with_variables(JAX_NUM_CPU_DEVICES="8").process(REPO / "notebooks/run.py", f"{name}.ipynb")
     assert done.returncode == 0, done.stderr
-    assert re.search(SAYS[name], done.stdout) and "Warning:" not in done.stdout, done.stdout
+    assert re.search(SAYS[name], done.stdout), done.stdout
+    assert "Warning:" not in done.stdout, done.stdout
     return done.stdout
 
 
@@ -104,8 +106,10 @@ def test_the_training_run_learns_on_colab_and_resumes_in_a_new_runtime(machine):
     on_a_new_runtime(machine.as_colab(), [cell.partition("(env.paths.logs")[0] for cell in stopped])
     ran = on_a_new_runtime(machine, cells)
     said = "".join(cell.stdout for cell in ran)
-    assert re.findall(r"Epoch (\d)", said) == ["4", "5", "6"] and "checkpoint-75" in ran[1].text
-    assert int(re.search(r"pictures: (\d+)%", said)[1]) > 90 and machine.events.count("flushed") == 2
+    assert re.findall(r"Epoch (\d)", said) == ["4", "5", "6"]
+    assert "checkpoint-75" in ran[1].text
+    assert int(re.search(r"pictures: (\d+)%", said)[1]) > 90
+    assert machine.events.count("flushed") == 2
     [history] = machine.my_drive.glob("Colab Notebooks/stripes/logs/*/loss.csv")
     assert [row.partition(",")[0] for row in history.read_text().split()] == list("123456")
 
@@ -118,7 +122,8 @@ def test_fine_tuning_goes_on_with_its_curve_in_a_new_runtime(machine):
     on_a_new_runtime(machine.as_colab(), [cell.replace("max_steps=120", "max_steps=60") for cell in cells])
     (project / "model/checkpoint-60/optimizer.pt").unlink()  # which Drive had not uploaded yet
     ran = on_a_new_runtime(machine, cells)
-    assert "checkpoint-60 is incomplete" in " ".join(ran[1].text.split()) and "checkpoint-40" in ran[3].stderr
+    assert "checkpoint-60 is incomplete" in " ".join(ran[1].text.split())
+    assert "checkpoint-40" in ran[3].stderr
     curve = EventAccumulator(str(max(project.glob("logs/*"))), purge_orphaned_data=False).Reload().Scalars("train/loss")
     assert [event.step for event in curve] == [*range(10, 61, 10), *range(50, 121, 10)]
 
@@ -134,4 +139,5 @@ def test_the_tpu_branch_of_the_torch_notebook_under_real_torch_xla(machine):
         done = machine.process(script)
         assert "Running on xla:0. Loss: 0.000" in done.stdout, done.stderr
         weights.append(lose_all_after_the_third_checkpoint(machine))
-    assert "Resumed from step 3" in done.stderr and weights[0] == weights[1]
+    assert "Resumed from step 3" in done.stderr
+    assert weights[0] == weights[1]

@@ -58,14 +58,17 @@ def test_its_values_come_back_and_its_runs_go_on_as_its_unbroken_ones_did(machin
         from tests.release.projects import program_{version.replace(".", "_")} as program, read
         tell(read.read(program))
     """)
-    assert len(found["values"]) >= 3 and found["last.pt"] == [0, 1, 2]
+    assert len(found["values"]) >= 3
+    assert found["last.pt"] == [0, 1, 2]
     for folder, (given, restored, saved_anew) in found["values"].items():
-        assert restored == given and saved_anew == given, folder
+        assert restored == given, folder
+        assert saved_anew == given, folder
         assert found["before"].pop(folder) == [None, None, [0], 0]
     for folder, (config, metric, before, after) in FOLDERS[version].items():
         assert found["before"].pop(folder) == [config, metric, before, before[-1]]
         assert found["after"][folder] == [config, metric, after, after[-1]]
-    assert found["before"] == {} and found["warnings"] == []
+    assert found["before"] == {}
+    assert found["warnings"] == []
     # Another processor may round differently. A generator or a moment that was lost would show far above that.
     resumed, unbroken = leaves(found["resumed"]), leaves(said["unbroken"])
     assert list(resumed) == list(unbroken)
@@ -84,10 +87,14 @@ def test_its_downloads_need_no_request_and_a_cut_one_goes_on(here, version, monk
     monkeypatch.setenv("no_proxy", "localhost")
     unpack(version, here)
     env = nbenv.setup("pets", show=False)
-    assert (stage(env, "archive") / "cats/tom.txt").read_text() == "meow" and stage(env, "signed").read_bytes() == TABLE
-    assert env.stage(URLS["signed"].replace("first", "second")).read_bytes() == TABLE and web.requests == []
+    assert (stage(env, "archive") / "cats/tom.txt").read_text() == "meow"
+    assert stage(env, "signed").read_bytes() == TABLE
+    assert env.stage(URLS["signed"].replace("first", "second")).read_bytes() == TABLE
+    assert web.requests == []
     web.pages[URLS["cut"]] = Page(LARGE)
-    assert stage(env, "cut").read_bytes() == LARGE and len(web.requests) == 1 and web.sent < len(LARGE) / 3
+    assert stage(env, "cut").read_bytes() == LARGE
+    assert len(web.requests) == 1
+    assert web.sent < len(LARGE) / 3
 
 
 def assert_holds(old, new, where=""):
@@ -112,19 +119,22 @@ def test_on_colab_its_runs_logs_and_files_are_found_and_left_as_they_were(colab,
     kernel = colab.kernel()
     kernel.run("import nbenv, petnames; env = nbenv.setup('pets', show=False); env.restore_logs(); env.flush()")
     [death] = kernel.value("[each.message for each in env.problems if each.code == 'kernel-died']")
-    assert "cell 4" in death and "time.sleep(3)" in death
+    assert "cell 4" in death
+    assert "time.sleep(3)" in death
     assert kernel.value("(env.paths.logs / 'loss.csv').read_text()") == "1,0.5\n2,0.25\n"
     assert kernel.value("(env.paths.model / 'final/config.json').read_text()") == '{"layers": 2}'
 
     endings = ["ended", "killed", "crashed", "ended", "vanished", "running"]
     assert kernel.value("[run.ending for run in env.runs()]") == endings
     assert re.search(r"train\.py, line 4", kernel.value("env.runs()[2].explanation"))
-    assert "1 / 0" in kernel.run("env.runs()[0]").text and kernel.value("len(env.runs()[0].saves)") > 10
+    assert "1 / 0" in kernel.run("env.runs()[0]").text
+    assert kernel.value("len(env.runs()[0].saves)") > 10
     listed = json.loads(kernel.run("%load_ext nbenv\n%nbenv runs pets --json").stdout)
     assert_holds(said["runs"], listed[:-1])
     for since in ("", "env.runs()[0]"):
         changes = kernel.value(f"{{each.name: [each.before, each.after] for each in env.changes({since})}}")
-        assert changes["petnames"] == ["1.0", "2.0"] and changes["accelerator"][0] == "Tesla T4"
+        assert changes["petnames"] == ["1.0", "2.0"]
+        assert changes["accelerator"][0] == "Tesla T4"
         assert changes["image"] == ["release-colab_20260819", "newer"]
 
     for path, content in before.items():  # only the dead run's journal has grown, by its end

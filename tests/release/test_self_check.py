@@ -62,7 +62,8 @@ def with_nvidia_smi(machine, cards=T4, sensors="45, 27.00"):
 def test_on_the_cpu_only_what_was_tried_passes(machine):
     table = table_in(run_on_the_cpu(machine, "self_check"))
     resumes = [f"A resume with {framework} on the CPU" for framework in ("torch", "jax", "mlx")]
-    assert named(table, "passed") == ["The doctor", *resumes] and len(named(table, "skipped")) == 19
+    assert named(table, "passed") == ["The doctor", *resumes]
+    assert len(named(table, "skipped")) == 19
     assert table["The out-of-memory hint with jax"] == "skipped: It has no accelerator here."
     assert [path.name for path in machine.cwd.iterdir()] == ["self_check.ipynb"]
 
@@ -84,7 +85,8 @@ def test_a_resume_fails_if_a_generator_is_lost_or_the_run_starts_afresh(machine)
     ):
         write_files(machine.site, {"sitecustomize.py": fault})
         row = run_all(kernel, only="devices of mlx|mlx on the CPU")["A resume with mlx on the CPU"]
-        assert row.startswith("failed") and words in row
+        assert row.startswith("failed")
+        assert words in row
 
 
 @pytest.mark.full
@@ -101,9 +103,11 @@ def test_on_colab_it_saves_rotates_and_flushes_twice_and_keeps_the_runtime(colab
     for flushes in (1, 2):
         table = run_all(kernel)
         assert named(table, "passed") == ["A save on Drive", "A rotation on Drive", "A flush of Drive"]
-        assert named(table, "failed") == [] and colab.events.count("flushed") == flushes
+        assert named(table, "failed") == []
+        assert colab.events.count("flushed") == flushes
     root = colab.my_drive / "Colab Notebooks"
-    assert sorted(os.listdir(root)) == ["nbenv-self-check", "thesis"] and "unassigned" not in colab.events
+    assert sorted(os.listdir(root)) == ["nbenv-self-check", "thesis"]
+    assert "unassigned" not in colab.events
     assert [path.name for path in root.glob("*/model/**/*")] == ["checkpoint-1", "weights"]
 
 
@@ -154,7 +158,8 @@ def test_with_an_nvidia_gpu(machine):
     ):
         fault = f"mock.patch.stopall(); mock.patch.dict(os.environ, {variable}={value!r}).start()"
         table = run_all(kernel, only="(devices of|hint with) torch$", before=fault)
-        assert table[name].startswith(words) and "alice" not in str(table)
+        assert table[name].startswith(words)
+        assert "alice" not in str(table)
     table = run_all(
         kernel, only="cards", before=f"mock.patch('shutil.which', side_effect=OSError({private!r})).start()"
     )

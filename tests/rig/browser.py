@@ -50,7 +50,8 @@ def server(machine, *arguments):
     try:
         deadline = time.monotonic() + 120
         while not _is_listening(port):
-            assert process.poll() is None and time.monotonic() < deadline, (machine.folder / "server.log").read_text()
+            assert process.poll() is None, (machine.folder / "server.log").read_text()
+            assert time.monotonic() < deadline, (machine.folder / "server.log").read_text()
             time.sleep(0.2)
         yield f"http://127.0.0.1:{port}"
     finally:

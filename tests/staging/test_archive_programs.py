@@ -71,7 +71,8 @@ MADE_BY = {
 def test_what_the_real_tools_make(env, programs, pack, name):
     pack(MADE_BY[name])
     staged = env.stage(name)
-    assert contents(staged) == PACKED and staged.name == name.partition(".")[0]
+    assert contents(staged) == PACKED
+    assert staged.name == name.partition(".")[0]
     assert [os.access(staged / file, os.X_OK) for file in ("set/run.sh", "set/empty")] == [True, False]
 
 

@@ -78,7 +78,8 @@ GOOD = {
 def test_archives_as_people_make_them(env, name):
     data = GOOD[name]()
     staged = stage(env, name, data)
-    assert contents(staged) == FILES and staged.name == name.partition(".")[0]
+    assert contents(staged) == FILES
+    assert staged.name == name.partition(".")[0]
     assert contents(env.paths.data) == {name: data}
 
 
@@ -96,11 +97,9 @@ def test_archives_from_the_real_tools(env, here):
     )
     for name in ("64.zip", "a.tgz"):
         staged = env.stage(name)
-        assert (
-            contents(staged) == expected
-            and (staged / "set/link").is_symlink()
-            and os.access(staged / "set/run.sh", os.X_OK)
-        )
+        assert contents(staged) == expected
+        assert (staged / "set/link").is_symlink()
+        assert os.access(staged / "set/run.sh", os.X_OK)
     with pytest.raises(nbenv.NbenvError, match="encrypted"):
         env.stage("locked.zip")
 
@@ -123,7 +122,8 @@ def test_legacy_names(env, encoding, name):
 def test_encoding_settles_the_names_and_needs_no_warning(env, recwarn):
     raw = "ελληνικά.txt".encode("cp737")
     (env.paths.data / "a.zip").write_bytes(zipped({"#" * len(raw): b"x", "图": b"y"}).replace(b"#" * len(raw), raw))
-    assert contents(env.stage("a.zip", encoding="cp737")) == {"ελληνικά.txt": b"x", "图": b"y"} and not recwarn
+    assert contents(env.stage("a.zip", encoding="cp737")) == {"ελληνικά.txt": b"x", "图": b"y"}
+    assert not recwarn
     assert raw.decode("cp437") in contents(env.stage("a.zip", encoding="cp437"))
     with pytest.raises(nbenv.NbenvError, match="names are not in utf-8"):
         env.stage("a.zip", encoding="UTF8")
@@ -142,7 +142,8 @@ def test_a_member_that_expands_a_lot_takes_little_memory(here, method):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert (staged / "masks").stat().st_size == 48 << 20 and peak < 24 << 20
+    assert (staged / "masks").stat().st_size == 48 << 20
+    assert peak < 24 << 20
 
 
 @pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
@@ -162,7 +163,8 @@ def test_a_hard_link_to_a_symbolic_link(env):
     needs.symlinks()
     members = {"s/f": b"1", "s/l": (SYMLINK, "f"), "s2/f": (HARD_LINK, "s/f"), "s2/l": (HARD_LINK, "s/l")}
     staged = stage(env, "cp-al.tar", tarred(members))
-    assert contents(staged) == dict.fromkeys(members, b"1") and os.readlink(staged / "s2/l") == "f"
+    assert contents(staged) == dict.fromkeys(members, b"1")
+    assert os.readlink(staged / "s2/l") == "f"
 
 
 SYMLINK, HARD_LINK = tarfile.SYMTYPE, tarfile.LNKTYPE
@@ -241,13 +243,15 @@ def test_an_archive_that_would_overflow_the_disk(machine):
         os.system(f"mount -t tmpfs -o size=20m none {env.paths.scratch}")
         tell([[error_of(lambda: env.stage(name)) for name in ("a.zip", "a.tgz")], shutil.disk_usage(env.paths.scratch).used])
     """)
-    assert all("needs at least 50 MiB" in error for error in errors) and used == 0
+    assert all("needs at least 50 MiB" in error for error in errors)
+    assert used == 0
 
 
 def test_it_is_done_once_until_the_source_or_the_copy_changes(env):
     staged = stage(env, "a.zip", zipped({"a": b"1"}))
     (staged / "mark").touch()
-    assert env.stage("a.zip") == staged and (staged / "mark").exists()
+    assert env.stage("a.zip") == staged
+    assert (staged / "mark").exists()
     with pytest.raises(nbenv.NbenvError):
         stage(env, "a.zip", b"PK broken")
     assert contents(staged)["a"] == b"1"
@@ -301,7 +305,8 @@ def test_errno_5_is_retried_from_where_it_struck(env, monkeypatch, fails_every):
     monkeypatch.setattr(retrying_reads, "PAUSES", (0.001, 0.002))
     monkeypatch.setattr(retrying_reads.io, "FileIO", Flaky)
     if fails_every > 1:
-        assert contents(stage(env, "a.tar", tarred(FILES))) == FILES and len(reads) > 3
+        assert contents(stage(env, "a.tar", tarred(FILES))) == FILES
+        assert len(reads) > 3
     else:
         with pytest.raises(nbenv.NbenvError, match="Input/output error"):
             stage(env, "a.tar", tarred(FILES))

@@ -56,9 +56,11 @@ def downloads(env):
 
 def test_an_archive_is_kept_and_a_new_runtime_needs_no_network(web, env):
     url = web.add("/sets/pets.zip", zipped(FILES))
-    assert contents(env.stage(url)) == FILES and downloads(env) == ["pets.zip"]
+    assert contents(env.stage(url)) == FILES
+    assert downloads(env) == ["pets.zip"]
     shutil.rmtree(env.paths.scratch)
-    assert contents(nbenv.setup(show=False).stage(url)) == FILES and len(web.requests) == 1
+    assert contents(nbenv.setup(show=False).stage(url)) == FILES
+    assert len(web.requests) == 1
 
 
 def keep(env, key, name, content):
@@ -89,7 +91,8 @@ def test_a_download_as_an_earlier_release_left_it_is_found(web, env, url, key):
 def test_a_cut_transfer_goes_on_within_the_call(web, env, headers, sha256):
     url = web.add("/a.bin", BODY, headers=headers, cuts=[100_000 * n for n in range(1, 8)])
     assert env.stage(url, sha256=sha256).read_bytes() == BODY
-    assert len(web.requests) == 8 and web.sent < 1.1 * len(BODY)
+    assert len(web.requests) == 8
+    assert web.sent < 1.1 * len(BODY)
 
 
 def test_and_across_calls(web, env):
@@ -98,7 +101,8 @@ def test_and_across_calls(web, env):
         env.stage(url)
     assert downloads(env) == []
     web.add("/a.bin", BODY)
-    assert env.stage(url, sha256=SHA256).read_bytes() == BODY and web.sent < 1.1 * len(BODY)
+    assert env.stage(url, sha256=SHA256).read_bytes() == BODY
+    assert web.sent < 1.1 * len(BODY)
 
 
 @pytest.mark.parametrize(
@@ -140,7 +144,8 @@ def test_a_transfer_goes_on_where_files_cannot_be_appended_to(web, env, monkeypa
 
     monkeypatch.setattr(Path, "open", like_a_databricks_volume)
     staged = env.stage(web.add("/a.bin", BODY, cuts=[300_000, CUT]), sha256=SHA256)
-    assert staged.read_bytes() == BODY and web.sent < 1.1 * len(BODY)
+    assert staged.read_bytes() == BODY
+    assert web.sent < 1.1 * len(BODY)
     assert sorted(path.name for path in staged.parent.iterdir()) == [".download.json", "a.bin"]
 
 
@@ -166,7 +171,8 @@ def test_it_works_again_after_stop(web, env, stuck):
     with pytest.raises(KeyboardInterrupt):
         threading.Thread(target=press_stop).start()
         env.stage(url)
-    assert downloads(env) == [] and env.stage(url).read_bytes() == BODY
+    assert downloads(env) == []
+    assert env.stage(url).read_bytes() == BODY
 
 
 @pytest.mark.parametrize(
@@ -178,7 +184,9 @@ def test_it_waits_as_long_as_the_server_asks(web, env, monkeypatch, status, aske
     monkeypatch.setattr(download, "sleep_unless_abandoned", waits.append)
     asked = email.utils.formatdate(time.time() + 60, usegmt=True) if asked == "in a minute" else asked
     url = web.add("/a.bin", status=status, headers={"Retry-After": asked}, then=Page(b"ok"))
-    assert env.stage(url).read_bytes() == b"ok" and len(waits) == 1 and least <= waits[0] <= most
+    assert env.stage(url).read_bytes() == b"ok"
+    assert len(waits) == 1
+    assert least <= waits[0] <= most
     assert {request["User-Agent"] for request in web.requests} == {f"nbenv/{nbenv.__version__}"}
 
 
@@ -194,13 +202,15 @@ def test_progress_earns_a_download_new_attempts(web, env):
 
     url = web.add("/a.bin")
     web.pages["/a.bin"] = busy_twice(Page(BODY, cuts=[CUT], then=busy_twice(Page(BODY))))
-    assert env.stage(url).read_bytes() == BODY and len(web.requests) == 6
+    assert env.stage(url).read_bytes() == BODY
+    assert len(web.requests) == 6
 
 
 def test_a_server_that_always_cuts_is_given_up_on(web, env):
     with pytest.raises(nbenv.NbenvError, match="download stopped"):
         env.stage(web.add("/a.bin", BODY, ranges="no", cuts=[CUT] * 99))
-    assert len(web.requests) == 4 and downloads(env) == []
+    assert len(web.requests) == 4
+    assert downloads(env) == []
 
 
 def test_a_wrong_hash_keeps_nothing_new_and_loses_nothing_old(web, env):
@@ -211,7 +221,9 @@ def test_a_wrong_hash_keeps_nothing_new_and_loses_nothing_old(web, env):
     old = env.stage(url)
     with pytest.raises(nbenv.NbenvError, match="SHA-256"):
         env.stage(url, sha256=SHA256)
-    assert env.stage(url) == old and old.read_bytes() == OTHER and len(web.requests) == 3
+    assert env.stage(url) == old
+    assert old.read_bytes() == OTHER
+    assert len(web.requests) == 3
     web.add("/a.bin", status=404)
     with pytest.raises(nbenv.NbenvError, match=r"copy that is kept has the SHA-256 .* and the server answered 404"):
         env.stage(url, sha256=SHA256)
@@ -332,7 +344,8 @@ def test_where_the_hugging_face_token_may_go():
         "https://cdn.huggingface.co",
     )
     assert [start for start in others if Url(f"{start}/a").takes_hf_token] == []
-    assert Url("https://HuggingFace.co/a").takes_hf_token and Url("http://hf.co/o/r/blob/main/a").takes_hf_token
+    assert Url("https://HuggingFace.co/a").takes_hf_token
+    assert Url("http://hf.co/o/r/blob/main/a").takes_hf_token
 
 
 def test_the_hugging_face_token_follows_no_redirect_and_is_never_shown(web, env, monkeypatch):
@@ -381,7 +394,8 @@ def test_a_link_that_was_signed_anew_is_the_same_download():
 def test_the_servers_name_stays_in_its_folder(web, env, offered, name):
     url = web.add(f"/get?token={TOKEN}", b"1", headers={"Content-Disposition": f"attachment; {offered}"})
     staged = env.stage(url)
-    assert staged.name == name and staged.parents[1] == env.paths.data / "downloads"
+    assert staged.name == name
+    assert staged.parents[1] == env.paths.data / "downloads"
     assert not any(TOKEN in str(path) or TOKEN.encode() in data for path, data in contents(env.paths.data).items())
 
 
@@ -450,7 +464,8 @@ def test_ranks_download_once_and_a_killed_one_is_resumed(web, machine):
         doomed.kill()
         tell(fork.Pool(4).map(rank, range(4)))
     """)
-    assert found == [len(BODY)] * 4 and ["Range" in request for request in web.requests] == [False, True]
+    assert found == [len(BODY)] * 4
+    assert ["Range" in request for request in web.requests] == [False, True]
 
 
 def test_on_colab_it_shows_a_bar_survives_an_interrupt_and_is_kept_on_drive(colab):

@@ -19,7 +19,8 @@ from tests.staging.test_archives import FILES, contents, tarred, zipped
 
 def test_to_gives_a_copy_that_keeps_what_a_script_adds(env, here):
     write_files(env.paths.data, {"a.zip": zipped(FILES)})
-    assert env.stage("a.zip", to="work/set") == here / "work/set" and contents(here / "work/set") == FILES
+    assert env.stage("a.zip", to="work/set") == here / "work/set"
+    assert contents(here / "work/set") == FILES
     write_files(here, {"work/set/labels.cache": b"mine"})
     shutil.rmtree(env.paths.scratch)
     assert contents(env.stage("a.zip", to="work/set")) == {**FILES, "labels.cache": b"mine"}
@@ -35,7 +36,8 @@ def test_an_untouched_copy_follows_its_source_and_outlives_a_bad_one(env, here):
     write_files(env.paths.data, {"a.zip": zipped(FILES)[:-9]})
     with pytest.raises(nbenv.NbenvError, match="cut short"):
         env.stage("a.zip", to="out")
-    assert contents(here / "out") == FILES and not list(here.glob("*partial*"))
+    assert contents(here / "out") == FILES
+    assert not list(here.glob("*partial*"))
     write_files(env.paths.data, {"a.zip": zipped({"new": b""})})
     assert contents(env.stage("a.zip", to="out")) == {"new": b""}
     with pytest.warns(UserWarning, match=r"replaced the copy of .*a\.zip"):
@@ -59,7 +61,9 @@ def test_to_copies_what_is_local_and_read_only(env, here):
     copies = [env.stage("set", to="copy") / "a.csv", *(env.stage("set/a.csv", to=to) for to in ("b.csv", "new/", "."))]
     assert copies == [here / name for name in ("copy/a.csv", "b.csv", "new/a.csv", "a.csv")]
     for copy in copies:
-        assert copy.stat().st_mode & 0o200 and copy.read_text() == "1" and not copy.samefile("data/set/a.csv")
+        assert copy.stat().st_mode & 0o200
+        assert copy.read_text() == "1"
+        assert not copy.samefile("data/set/a.csv")
     assert env.stage("set/a.csv", to="b.csv") == here / "b.csv"
     with pytest.raises(nbenv.NbenvError, match="would be copied to"):
         env.stage("set", to="data/set/inner")
@@ -113,7 +117,9 @@ def test_a_bar_never_passes_its_total_or_runs_backwards():
         progress.begin("Staging", 100).advance(200)
         for _ in range(6):
             progress.tick()
-    assert "100/100" in screen.getvalue() and "200" not in screen.getvalue() and "-" not in screen.getvalue()
+    assert "100/100" in screen.getvalue()
+    assert "200" not in screen.getvalue()
+    assert "-" not in screen.getvalue()
 
 
 @pytest.mark.parametrize("allowed", [0, 3])
@@ -127,4 +133,5 @@ def test_a_machine_that_allows_few_threads(env, monkeypatch, allowed):
         started.append(start(thread))
 
     monkeypatch.setattr(threading.Thread, "start", start_if_allowed)
-    assert contents(env.stage("set", to="copy")) == contents(env.paths.data / "set") and len(os.listdir("copy")) == 5
+    assert contents(env.stage("set", to="copy")) == contents(env.paths.data / "set")
+    assert len(os.listdir("copy")) == 5

@@ -36,14 +36,19 @@ class Panel:
 
 def test_refresh_redraws_everything_from_one_state(either_stack):
     panel = Panel(either_stack.with_gpus("mem_used_mib=14000").bare())
-    assert "[1 warning]" in panel.cell.text and "holds 13.7 GiB" in panel.cell.html
+    assert "[1 warning]" in panel.cell.text
+    assert "holds 13.7 GiB" in panel.cell.html
     either_stack.with_gpus("mem_used_mib=12000")
     shown = panel.click("Refresh")
-    assert shown.count("gpu-busy") == 1 and shown.count("11.7 GiB") == 2 and "13.7" not in shown + panel.widget
+    assert shown.count("gpu-busy") == 1
+    assert shown.count("11.7 GiB") == 2
+    assert "13.7" not in shown + panel.widget
     assert "Solved" not in panel.widget
     either_stack.with_gpus("mem_used_mib=100").install_torch("2.11.0+cu128", "12.8")
     shown = panel.click("Refresh")
-    assert "[Ready]" in shown and "torch 2.11.0+cu128" in shown and "gpu-busy" not in panel.cell.html
+    assert "[Ready]" in shown
+    assert "torch 2.11.0+cu128" in shown
+    assert "gpu-busy" not in panel.cell.html
     assert "Solved: gpu-busy." in panel.widget
     assert panel.kernel.value("env.report.accelerators[0].memory_used") == 100 << 20
 
@@ -53,11 +58,14 @@ def test_a_check_that_did_not_run_solves_nothing(machine):
     panel = Panel(machine.bare().with_gpus("mem_used_mib=14000").install_torch("2.11.0+cpu", code=starts))
     assert panel.codes == ["gpu-busy", "cpu-only-build"]
     panel.kernel.run("import torch")
-    assert "gpu-busy" not in panel.click("Refresh") and "Solved" not in panel.widget
+    assert "gpu-busy" not in panel.click("Refresh")
+    assert "Solved" not in panel.widget
     machine.with_gpus("err.nvmlInitWithFlags=18")
-    assert "cpu-only-build" not in panel.click("Refresh") and "Solved" not in panel.widget
+    assert "cpu-only-build" not in panel.click("Refresh")
+    assert "Solved" not in panel.widget
     machine.with_gpus()
-    assert "cpu-only-build" in panel.click("Refresh") and "Solved: gpu-driver-broken." in panel.widget
+    assert "cpu-only-build" in panel.click("Refresh")
+    assert "Solved: gpu-driver-broken." in panel.widget
 
 
 def test_the_doctors_finding_stays_until_the_package_changes(machine):
@@ -65,13 +73,16 @@ def test_the_doctors_finding_stays_until_the_package_changes(machine):
     assert "[Ready]" in panel.cell.text
     for button in ("Doctor", "Refresh", "Markdown"):
         shown = panel.click(button)
-        assert "[1 error]" in shown and "libtorch_cpu.so" in shown and "Ready" not in panel.cell.html
+        assert "[1 error]" in shown
+        assert "libtorch_cpu.so" in shown
+        assert "Ready" not in panel.cell.html
         assert panel.codes == ["framework-broken"]
     assert re.search(r"### nbenv report.*Read at \| \d{4}-.*libtorch\\_cpu.so", panel.widget, re.DOTALL)
     assert "[1 error]" in panel.kernel.run(FIRST_CELL).text
     panel.cell = panel.kernel.run("env")
     os.utime(machine.site / "torch-2.11.0.dist-info", (time.time() + 5,) * 2)  # as a reinstall does
-    assert "[Ready]" in panel.click("Refresh") and "Solved" not in panel.widget
+    assert "[Ready]" in panel.click("Refresh")
+    assert "Solved" not in panel.widget
 
 
 @pytest.mark.full
@@ -82,7 +93,8 @@ def test_a_new_trial_clears_it(machine):
     assert "[1 error]" in panel.click("Doctor")
     blocker.unlink()
     assert "[1 error]" in panel.click("Refresh")
-    assert "[Ready]" in panel.click("Doctor") and "runs on cpu" in panel.cell.text
+    assert "[Ready]" in panel.click("Doctor")
+    assert "runs on cpu" in panel.cell.text
     assert "Solved: framework-broken." in panel.widget
 
 
@@ -120,8 +132,10 @@ def test_a_deleted_project_is_named_and_its_fix_works(machine):
     shutil.rmtree(machine.cwd / "mnist")
     for button in ("Refresh", "Doctor"):
         shown = panel.click(button)
-        assert f"{machine.cwd / 'mnist'} is no longer there" in shown and "[1 error]" in shown
-    assert "[missing]" in shown and panel.codes == ["folder-unusable"]
+        assert f"{machine.cwd / 'mnist'} is no longer there" in shown
+        assert "[1 error]" in shown
+    assert "[missing]" in shown
+    assert panel.codes == ["folder-unusable"]
     assert "[Ready]" in panel.kernel.run(FIRST_CELL).text
 
 
@@ -130,7 +144,8 @@ def test_the_disk_is_measured_again_and_a_read_only_one_gets_a_line_to_run(machi
     panel = Panel(machine.bare().with_files({"/disk": None}), mount + FIRST_CELL)
     assert "900 MiB free" in panel.cell.text
     panel.kernel.run("os.system('fallocate -l 300MiB filler')")
-    assert "600 MiB free" in panel.click("Refresh") and "300 MiB of 900 MiB used" in panel.cell.text
+    assert "600 MiB free" in panel.click("Refresh")
+    assert "300 MiB of 900 MiB used" in panel.cell.text
     panel.kernel.run("os.system('mount -o remount,ro /disk')")
     assert "/disk/mnist/model and /disk/mnist/logs are read-only" in panel.click("Refresh")
     panel.kernel.run("env = nbenv.setup('other', model='small')")
@@ -158,7 +173,8 @@ def test_another_cells_panel_stays_and_follows(machine):
     kernel.click("Refresh")
     assert first.widgets[0] in kernel.models
     assert all("2.0 GiB of 15.0 GiB" in cell.text for cell in (first, second))
-    assert "digits" not in first.text and kernel.value("env.paths.project.name") == "mnist"
+    assert "digits" not in first.text
+    assert kernel.value("env.paths.project.name") == "mnist"
 
 
 def test_a_button_does_not_take_the_notebook_for_a_batch_run(machine):
@@ -169,7 +185,8 @@ def test_a_button_does_not_take_the_notebook_for_a_batch_run(machine):
 
 def test_logs_on_drive_are_not_called_lost(colab):
     lines = {line.split()[0]: line for line in Panel(colab).cell.text.splitlines() if line}
-    assert lines["Logs"].endswith("]") and "[copied: to Google Drive" in lines["Logs"]
+    assert lines["Logs"].endswith("]")
+    assert "[copied: to Google Drive" in lines["Logs"]
     assert "[" not in lines["Data"] + lines["Model"]
 
 
@@ -179,4 +196,5 @@ def test_one_fate_is_said_once(here, capsys):
     needs.linux()
     nbenv.setup("mnist")
     said = capsys.readouterr().out
-    assert len(re.findall(r"\[(kept|may be lost)", said)) == 1 and "unknown if" not in said
+    assert len(re.findall(r"\[(kept|may be lost)", said)) == 1
+    assert "unknown if" not in said

@@ -94,11 +94,13 @@ def test_a_six_hour_run_fits_goes_stale_and_survives_saving(machine, gpus, theme
         lab.run(0)
         output = lab.run(1)
         output.locator(".nbenv-dashboard").get_by_text("The GPU waited for the CPU").last.wait_for()
-        assert output.locator("img").count() == 1 and not output.locator("img").is_visible()
+        assert output.locator("img").count() == 1
+        assert not output.locator("img").is_visible()
         assert_it_fits(dashboard := output.locator(".nbenv-dashboard"), f"{gpus}-gpus")
         band = dashboard.locator("rect", has_text="[91] trainer.train")
         band.hover()
-        assert "1 h 44 min" in band.text_content() and dashboard.locator("svg b").count() == 0
+        assert "1 h 44 min" in band.text_content()
+        assert dashboard.locator("svg b").count() == 0
         assert dashboard.locator("rect", has_text="<b>plot</b>(x, y) & '$a$'").count() > 50
         output.get_by_role("button", name="Last 5 minutes").click()
         band.wait_for(state="detached")
@@ -109,7 +111,8 @@ def test_a_six_hour_run_fits_goes_stale_and_survives_saving(machine, gpus, theme
         lab.open("a.ipynb")
         lab.output(1).get_by_text("model not found").wait_for(state="attached")
         assert lab.output(1).locator("img").evaluate("e => e.checkVisibility() && e.naturalHeight > 100")
-        assert "trainer.train" in (shown := lab.output(1).inner_text()) and "model not found" not in shown
+        assert "trainer.train" in (shown := lab.output(1).inner_text())
+        assert "model not found" not in shown
 
 
 def test_under_voila(machine):
@@ -154,7 +157,8 @@ def test_after_a_reload_it_says_that_its_picture_is_behind(machine):
         lab.output(0).get_by_role("button", name="Resume").click()
         lab.output(0).get_by_role("button", name="Pause").wait_for()
         note = lab.output(0).get_by_text("Run it again before you save")
-        assert note.count() == 1 and not note.is_visible()
+        assert note.count() == 1
+        assert not note.is_visible()
         lab.command("docmanager:save")
         lab.open("a.ipynb")
         lab.run(1)

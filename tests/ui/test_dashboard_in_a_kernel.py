@@ -46,7 +46,8 @@ def test_one_sampler_however_many_views_and_each_way_of_ending_it(either_stack):
     kernel.click("Go live")
     assert kernel.value(THREADS) == 1
     kernel.run("d.stop(); d.stop()")
-    assert kernel.value(THREADS) == 1 and "Stopped" in kernel.widget_html(kernel.view)
+    assert kernel.value(THREADS) == 1
+    assert "Stopped" in kernel.widget_html(kernel.view)
     kernel.click("Stop live")
     assert kernel.value(f"[{THREADS}, len(d.history()) > 0]") == [0, True]
     for ending in ("d.close()", "%unload_ext nbenv", None):
@@ -64,7 +65,8 @@ def test_the_panel_samples_only_while_it_is_live(machine):
     machine.with_gpus("util=77")
     kernel.wait_until(lambda: "<b>77%</b>" in kernel.widget_html(panel))
     kernel.run("env = nbenv.setup()")
-    assert kernel.value(THREADS) == 0 and panel not in kernel.models
+    assert kernel.value(THREADS) == 0
+    assert panel not in kernel.models
 
 
 def test_the_doctors_verdict_is_not_drawn_over(machine):
@@ -72,7 +74,8 @@ def test_the_doctors_verdict_is_not_drawn_over(machine):
     [panel] = kernel.run("import nbenv, threading\nenv = nbenv.setup()").widgets
     kernel.click("Go live")
     kernel.click("Doctor")
-    assert kernel.value(THREADS) == 0 and "no framework to try" in kernel.widget_html(panel)
+    assert kernel.value(THREADS) == 0
+    assert "no framework to try" in kernel.widget_html(panel)
 
 
 def test_pause_and_refresh(either_stack):
@@ -95,10 +98,12 @@ def test_each_dashboard_is_its_own_whatever_the_panel_does(machine):
     kernel.run("slow.stop()")
     machine.with_gpus("util=10")
     [view] = kernel.run("d = nbenv.dashboard(interval=0.1); d").widgets
-    assert "peak 10%" in kernel.widget_html(view) and kernel.value("d.history()[0]['energy']") == 0
+    assert "peak 10%" in kernel.widget_html(view)
+    assert kernel.value("d.history()[0]['energy']") == 0
     kernel.click("Stop")
     first, second = (kernel.value("[time.sleep(1.2), len(d.history())][1]") for _ in range(2))
-    assert first == second and "Stopped" in kernel.widget_html(view)
+    assert first == second
+    assert "Stopped" in kernel.widget_html(view)
 
 
 def test_the_energy_leaves_a_pause_out(machine):
@@ -120,7 +125,8 @@ def test_asking_for_it_again_changes_nothing_and_the_magic_hands_over_the_histor
     kernel.click("Pause")
     count = kernel.value("[time.sleep(0.7), len(nbenv.dashboard().history())][1]")
     assert kernel.value("[time.sleep(1.2), len(nbenv.dashboard().history())][1]") == count
-    assert "Paused" in kernel.widget_html(view) and f"{count} readings" in kernel.run("%nbenv dashboard stop").text
+    assert "Paused" in kernel.widget_html(view)
+    assert f"{count} readings" in kernel.run("%nbenv dashboard stop").text
     assert kernel.value(
         "sorted({row['cell'] for row in get_ipython().run_line_magic('nbenv', 'dashboard stop')} - {None})"
     ) == [2]
@@ -155,7 +161,9 @@ def test_the_picture_is_brought_up_to_date_and_marks_cells_errors_and_saves(eith
     svg = base64.b64decode(re.search('base64,([^"]*)', picture["text/html"])[1]).decode()
     assert {"[3]", "◆", "✕", "CPU", "RAM"} <= set(ElementTree.fromstring(svg).itertext())
     live = kernel.widget_html(cell.widgets[0])
-    assert "Checkpoint 7 was saved" in live and "<title>[3] env.checkpoints(" in live and "<b>x</b>" not in live + svg
+    assert "Checkpoint 7 was saved" in live
+    assert "<title>[3] env.checkpoints(" in live
+    assert "<b>x</b>" not in live + svg
 
 
 def test_a_long_runs_timeline_is_redrawn_less_often_than_the_tiles_but_at_once_for_an_error(machine):
@@ -226,7 +234,8 @@ for worker in workers: worker.start()
         kernel.wait_until(lambda: kernel.value("(d.history()[-1]['ram_own'] or 0) - alone['ram_own']") > 380 << 20)
         kernel.wait_until(lambda: kernel.value("counts_the_workers()"))
         assert kernel.value("max(row['ram_own'] or 0 for row in d.history()) - alone['ram_own']") < 600 << 20
-        assert kernel.value(THREADS) == 1 and "Live" in kernel.widget_html(kernel.view)
+        assert kernel.value(THREADS) == 1
+        assert "Live" in kernel.widget_html(kernel.view)
     finally:
         kernel.run("for worker in workers: worker.kill()")
 
@@ -309,7 +318,9 @@ def test_a_batch_run_keeps_the_whole_timeline(machine):
     assert done.returncode == 0, done.stderr
     [output] = json.loads(notebook.read_text())["cells"][0]["outputs"]
     html = "".join(output["data"]["text/html"])
-    assert "time.sleep(1.5)" in html and "time.sleep(0.3)" in html and "still running" not in html
+    assert "time.sleep(1.5)" in html
+    assert "time.sleep(0.3)" in html
+    assert "still running" not in html
 
 
 def test_the_timeline_has_the_fullest_gpu_and_not_the_largest(machine):

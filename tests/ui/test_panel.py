@@ -23,7 +23,8 @@ def test_the_summary_is_html_of_its_own_and_no_fact_is_repeated(either_stack):
     head, widget = cell.displays
     assert set(head) == {"text/html", "text/plain"}
     assert all(fact in head["text/html"] for fact in ("Tesla T4", "mnist", "Scratch"))
-    assert "1.0 GiB of 15.0 GiB used" in head["text/plain"] and widget["text/plain"] == ""
+    assert "1.0 GiB of 15.0 GiB used" in head["text/plain"]
+    assert widget["text/plain"] == ""
     everything = words_of(head["text/html"] + kernel.widget_html(cell.widgets[0]))
     for fact in (
         "Tesla T4",
@@ -48,25 +49,31 @@ def test_env_shows_its_panel_only_when_that_is_asked_for(either_stack):
 def test_html_creates_no_widget_and_text_no_html(either_stack):
     kernel = either_stack.kernel()
     cell = kernel.run("import nbenv\nenv = nbenv.setup('mnist', show='HTML')\nenv")
-    assert len(cell.displays) == 1 and "RAM" in cell.html and ":has(" not in cell.html
+    assert len(cell.displays) == 1
+    assert "RAM" in cell.html
+    assert ":has(" not in cell.html
     assert kernel.run("env").widgets == []
     cell = kernel.run("nbenv.setup('mnist', show='text')")
-    assert cell.displays == [] and cell.stdout.count("nbenv: mnist") == 1
+    assert cell.displays == []
+    assert cell.stdout.count("nbenv: mnist") == 1
     assert kernel.models == {}
     assert not kernel.value("'ipywidgets' in __import__('sys').modules")
 
 
 def test_a_broken_ipywidgets_costs_only_the_buttons(machine):
     cell = machine.install("ipywidgets", "8.0", files={"ipywidgets.py": "raise ImportError"}).kernel().run(FIRST_CELL)
-    assert "RAM" in cell.html and cell.widgets == []
+    assert "RAM" in cell.html
+    assert cell.widgets == []
 
 
 def test_names_are_escaped(machine):
     kernel = machine.with_gpus("name=<img src=x onerror=go()>").kernel()
     cell = kernel.run("import nbenv\nenv = nbenv.setup('<script>\"&\\udcff')")
     html = cell.html + kernel.widget_html(cell.widgets[0])
-    assert "<script" not in html and "<img" not in html
-    assert "&lt;script&gt;&quot;&amp;\\udcff" in html and "&lt;img src=x" in html
+    assert "<script" not in html
+    assert "<img" not in html
+    assert "&lt;script&gt;&quot;&amp;\\udcff" in html
+    assert "&lt;img src=x" in html
 
 
 def test_tab_completes_the_folders_and_starts_no_framework(either_stack):
@@ -100,7 +107,8 @@ def test_a_batch_run_saves_html_and_no_widget(machine, runner):
 def test_an_ascii_stream_gets_ascii(machine):
     done = machine.with_variables(PYTHONIOENCODING="ascii").cli("setup", "café")
     assert done.returncode == 0, done.stderr
-    assert done.stdout.isascii() and done.stdout.startswith("nbenv: caf\\xe9 | Local | ")
+    assert done.stdout.isascii()
+    assert done.stdout.startswith("nbenv: caf\\xe9 | Local | ")
 
 
 @pytest.mark.full

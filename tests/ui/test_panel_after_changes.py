@@ -32,8 +32,10 @@ def test_a_blocked_folder_that_is_writable_again(bare):
     assert "is a file" in panel.click("Refresh")
     (bare.cwd / "mnist").unlink()
     shown = panel.click("Refresh")
-    assert f"{bare.cwd / 'mnist'} is writable again" in shown and "is a file" not in shown
-    assert "Solved" not in panel.widget and not (bare.cwd / "mnist").exists()
+    assert f"{bare.cwd / 'mnist'} is writable again" in shown
+    assert "is a file" not in shown
+    assert "Solved" not in panel.widget
+    assert not (bare.cwd / "mnist").exists()
     assert "[Ready]" in panel.kernel.run(shown.split("`")[1]).text
 
 
@@ -41,7 +43,8 @@ def test_a_read_only_disk_that_is_writable_again(bare):
     panel = Panel(bare.with_files({"/disk": None}), ON_A_SMALL_DISK + "!mount -o remount,ro /disk\n" + FIRST_CELL)
     assert "Read-only" in panel.click("Refresh")
     panel.kernel.run("!mount -o remount,rw /disk")
-    assert "is writable again" in panel.click("Refresh") and "Read-only" not in panel.cell.text
+    assert "is writable again" in panel.click("Refresh")
+    assert "Read-only" not in panel.cell.text
 
 
 def test_a_drive_that_was_mounted_by_hand_afterwards(colab):
@@ -49,7 +52,8 @@ def test_a_drive_that_was_mounted_by_hand_afterwards(colab):
     panel = Panel(colab)
     colab.answer("granted")
     panel.kernel.run("from google.colab import drive; drive.mount('/content/drive')")
-    assert "Google Drive works now" in panel.click("Refresh") and "Solved" not in panel.widget
+    assert "Google Drive works now" in panel.click("Refresh")
+    assert "Solved" not in panel.widget
     assert panel.kernel.value("env.paths.persistent") is False
 
 
@@ -57,7 +61,8 @@ def test_only_the_top_folder_is_read_only(bare):
     panel = Panel(bare.with_files({"/disk": None}), "%cd /disk\n" + FIRST_CELL)
     panel.kernel.run("!cd mnist; mount --bind model model; mount --bind logs logs")
     panel.kernel.run("!mount --rbind mnist mnist; mount -o remount,ro,bind mnist")
-    assert "/disk/mnist is read-only" in panel.click("Refresh") and "folder-unusable" in panel.codes
+    assert "/disk/mnist is read-only" in panel.click("Refresh")
+    assert "folder-unusable" in panel.codes
 
 
 def test_the_panel_follows_the_live_disk(bare):
@@ -67,7 +72,8 @@ def test_the_panel_follows_the_live_disk(bare):
         panel.kernel.run(f"!fallocate -l {taken}MiB filler")
         # A reading can fall while the disk is filling, so the first warning need not have the last figure.
         panel.kernel.wait_until(lambda free=free: re.findall(r"(\d+) MiB free", panel.cell.text) == [free, free])
-        assert "[disk-low]" in panel.cell.text and "200 MiB free" not in panel.cell.text
+        assert "[disk-low]" in panel.cell.text
+        assert "200 MiB free" not in panel.cell.text
     panel.kernel.run("!rm filler")
     panel.kernel.wait_until(lambda: "[disk-low]" not in panel.cell.text and "200 MiB free" in panel.cell.text)
 
@@ -118,7 +124,9 @@ def test_a_shadow_that_is_loaded_takes_a_restart(bare, way):
     leave = "sys.path[:] = [each for each in sys.path if each != os.getcwd()]\n%cd .."
     panel.kernel.run(shown.split("`")[-2] if way == "rename" else leave)
     shown = panel.click("Refresh")
-    assert "is still loaded" in shown and "Restart the kernel." in shown and "Solved" not in panel.widget
+    assert "is still loaded" in shown
+    assert "Restart the kernel." in shown
+    assert "Solved" not in panel.widget
 
 
 def test_a_shadow_stays_after_cd(either_stack):
@@ -134,7 +142,8 @@ def test_a_shadow_that_was_never_loaded_is_solved_by_its_new_name(bare):
     assert "restart" not in panel.cell.text
     (bare.cwd / "torch.py").rename(bare.cwd / "mine.py")
     for _ in range(2):  # a double click
-        assert "[Ready]" in panel.click("Refresh") and "Solved: shadowed-module." in panel.widget
+        assert "[Ready]" in panel.click("Refresh")
+        assert "Solved: shadowed-module." in panel.widget
 
 
 def test_uninstalling_a_framework_solves_nothing(bare):
@@ -142,7 +151,8 @@ def test_uninstalling_a_framework_solves_nothing(bare):
     for folder in bare.site.glob("torch*"):
         shutil.rmtree(folder)
     panel.click("Refresh")
-    assert "No longer installed: torch. No framework is left." in panel.widget and "Solved" not in panel.widget
+    assert "No longer installed: torch. No framework is left." in panel.widget
+    assert "Solved" not in panel.widget
 
 
 def test_a_better_build_solves_nothing_while_the_old_one_is_loaded(bare):
@@ -150,10 +160,12 @@ def test_a_better_build_solves_nothing_while_the_old_one_is_loaded(bare):
     panel.kernel.run("import torch")
     shutil.rmtree(bare.site / "torch-2.10.0.dist-info")
     bare.install_torch("2.11.0+cu128", "12.8")
-    assert "[restart-needed]" in panel.click("Refresh") and "Solved" not in panel.widget
+    assert "[restart-needed]" in panel.click("Refresh")
+    assert "Solved" not in panel.widget
     for folder in bare.site.glob("torch*"):
         shutil.rmtree(folder)
-    assert "[restart-needed]" not in panel.click("Refresh") and "Solved" not in panel.widget
+    assert "[restart-needed]" not in panel.click("Refresh")
+    assert "Solved" not in panel.widget
 
 
 def test_a_variable_that_jax_has_already_read_solves_nothing(bare):
@@ -161,17 +173,19 @@ def test_a_variable_that_jax_has_already_read_solves_nothing(bare):
     panel = Panel(bare)
     panel.kernel.run("import jax\n%env JAX_PLATFORMS=")
     assert "[gpu-hidden]" in panel.cell.text
-    assert "[gpu-hidden]" not in panel.click("Refresh") and "Solved" not in panel.widget
+    assert "[gpu-hidden]" not in panel.click("Refresh")
+    assert "Solved" not in panel.widget
 
 
-def test_a_save_in_another_experiment_mends_no_torn_checkpoint(bare):
+def test_a_save_in_another_experiment_mends_no_damaged_checkpoint(bare):
     panel = Panel(bare)
     panel.kernel.run(
         "saved = env.checkpoints({'a': [1]}, folder='a').save(1)\n!find {saved.path} -type f -not -name '*manifest*' -delete"
     )
     assert "[checkpoint-incomplete]" in panel.click("Refresh")
     panel.kernel.run("import time; time.sleep(0.05); env.checkpoints({'b': [1]}, folder='b').save(1)")
-    assert "[checkpoint-incomplete]" not in panel.click("Refresh") and "Solved" not in panel.widget
+    assert "[checkpoint-incomplete]" not in panel.click("Refresh")
+    assert "Solved" not in panel.widget
 
 
 # Views that agree
@@ -182,13 +196,15 @@ def test_every_view_tells_of_a_deleted_project(bare):
     shutil.rmtree(bare.cwd / "mnist")
     for line in ("%nbenv doctor", "%nbenv report", "%nbenv --json", "%nbenv --markdown", "nbenv.report()", "env"):
         cell = panel.kernel.run(line)
-        assert "is no longer there" in cell.text + cell.stdout and "No problems" not in cell.text, line
+        assert "is no longer there" in cell.text + cell.stdout, line
+        assert "No problems" not in cell.text, line
 
 
 def test_the_magic_judges_by_what_setup_was_asked_for(bare):
     bare.with_gpus().install_torch("2.11.0+cpu")
     panel = Panel(bare, "%load_ext nbenv\n%nbenv setup mnist --accelerator cpu")
-    assert "[Ready]" in panel.cell.text and "[Ready]" in panel.kernel.run("%nbenv report").text
+    assert "[Ready]" in panel.cell.text
+    assert "[Ready]" in panel.kernel.run("%nbenv report").text
 
 
 # The magic, and keys
@@ -219,7 +235,8 @@ def test_our_errors_hide_a_fetched_key(bare, key):
     kernel = Panel(bare.with_variables(KEY=key), FIRST_CELL + "\nkey = env.secret('KEY')").kernel
     for line in ("env.stage(key)", "env.stage('x', sha256=key)", "env.changes(since=key)", "nbenv.setup(cache=key)"):
         cell = kernel.attempt(line)
-        assert cell.error and "key-123" not in cell.traceback, line
+        assert cell.error, line
+        assert "key-123" not in cell.traceback, line
 
 
 def test_a_key_beside_the_notebook_is_found_from_inside_the_project(bare):

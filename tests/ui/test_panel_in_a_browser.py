@@ -24,7 +24,9 @@ def assert_lasting_part_shows(output):
     output.get_by_text("Scratch", exact=True).wait_for()
     text = output.inner_text()
     assert all(words in text for words in LASTING), text
-    assert "model not found" not in text and "Error displaying" not in text and "Loading widget" not in text
+    assert "model not found" not in text
+    assert "Error displaying" not in text
+    assert "Loading widget" not in text
 
 
 def test_the_panel(machine):
@@ -37,7 +39,8 @@ def test_the_panel(machine):
         lab.open("a.ipynb")
         output = lab.run(0)
         output.get_by_text("1.0 GiB of 15.0 GiB used").wait_for()
-        assert output.inner_text().count("Tesla T4") == 1 and "Ready" in output.inner_text()
+        assert output.inner_text().count("Tesla T4") == 1
+        assert "Ready" in output.inner_text()
         assert 250 < output.bounding_box()["height"] < 380
         machine.with_gpus("mem_used_mib=2048")
         output.get_by_role("button", name="Refresh").click()
@@ -95,7 +98,8 @@ def test_the_whole_panel_follows_the_buttons_also_after_a_reload(machine):
 
         press(output, "Doctor")
         visible(output, "The doctor finished").wait_for()
-        assert visible(output, "1 error").count() == 1 and "Ready" not in output.inner_text()
+        assert visible(output, "1 error").count() == 1
+        assert "Ready" not in output.inner_text()
         lab.command("docmanager:save")
 
         lab.open("a.ipynb")  # the page forgets which outputs it may update
@@ -186,4 +190,5 @@ def test_going_live_saving_clearing_waiting_and_restarting(machine):
         for each in (output, dashboard):
             wait_for(lab, lambda each=each: "Run this cell again" in note_after(each, "::before"))
             assert each.locator(".jupyter-widgets-disconnected *").filter(visible=True).count() == 0
-        assert "GiB of 15.0 GiB used" in output.inner_text() and dashboard.locator("img").is_visible()
+        assert "GiB of 15.0 GiB used" in output.inner_text()
+        assert dashboard.locator("img").is_visible()

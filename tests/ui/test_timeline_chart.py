@@ -27,7 +27,8 @@ def heights(svg):
 def test_a_small_step_in_memory_shows_and_its_scale_is_written_down(base):
     svg = drawn([base * GIB, base * GIB + 500 * MIB])
     before, after = heights(svg)
-    assert after - before > 6 and "limit 24.0 GiB" in svg
+    assert after - before > 6
+    assert "limit 24.0 GiB" in svg
     top, low = (float(number) for number in re.findall(r'y="\d+">([\d.]+) (?:Gi)?B</text>', svg)[-2:])
     assert low + before / 38 * (top - low) == pytest.approx(base, abs=0.03)
 

@@ -21,9 +21,9 @@ from nbenv._checkpoints.registry import CurrentRegistry, Registry
 from nbenv._checkpoints.state.state_errors import Damaged
 from nbenv._checkpoints.trainers import trainer_files
 from nbenv._machine.facts import Saved
+from nbenv._project.backups import next_backup_name, rename_as_backup
 from nbenv._project.drive import watchdog
 from nbenv._project.drive.google_drive import why_not_shown
-from nbenv._project.earlier_copies import free_name, set_aside
 from nbenv._project.saving import swap
 from nbenv._project.saving.refusals import Refused
 from nbenv._project.saving.safe_save import safe_save
@@ -48,7 +48,7 @@ class CheckpointFolder:
         self.path, self.keep, self.best, self.config = path, keep, best, config
         self.current_registry = current_registry
         self.lineage, self._known, self._has_a_lineage = Lineage(), known, False
-        self.went_back_to: int | None = None  # the next save sets the checkpoints after this step aside
+        self.went_back_to: int | None = None  # the next save moves the checkpoints after this step to a backup
         self._damage_cache = stored.DamageCache()
 
     # Reading
@@ -92,14 +92,14 @@ class CheckpointFolder:
         trainers = [saved for saved in found if saved not in manifests and saved.metric is not None]
         return trainers if trainers or not found else None
 
-    def first_sound(
+    def first_complete(
         self,
         candidates: Callable[[], Iterable[Saved]],
         load: Callable[[Path], T] | None = None,
         *,
         must_find: bool = True,
     ) -> tuple[Saved, T | None] | None:
-        """Finds the first candidate that is whole and undamaged, and loads it. It warns of those that it passes over.
+        """Finds the first candidate that is complete, and loads it. It warns of those that it passes over.
 
         Returns None if there is no candidate, and with `must_find` raises if there are only damaged ones.
         """
@@ -117,14 +117,14 @@ class CheckpointFolder:
         flaws = "; ".join(f"{each.path.name}: {each.flaw}" for each in passed_over[:3])
         flaws += f"; and {len(passed_over) - 3} more" if len(passed_over) > 3 else ""
         if passed_over and found:
-            warn(f"Going back to {found[0].path}, since the first choice is not whole ({flaws}).")
+            warn(f"Going back to {found[0].path}, since the first choice is not complete ({flaws}).")
         elif passed_over and must_find:
             raise NbenvError(
-                f"No checkpoint in {self.path} that could serve is whole ({flaws}). If another runtime is still "
+                f"No checkpoint in {self.path} that could serve is complete ({flaws}). If another runtime is still "
                 "uploading them, wait. To start afresh, call `checkpoints.start_over()`, which deletes nothing."
             )
         elif passed_over:
-            warn(f"No checkpoint in {self.path} that could serve is whole ({flaws}).")
+            warn(f"No checkpoint in {self.path} that could serve is complete ({flaws}).")
         return found
 
     def _open(self, saved: Saved, load: Callable[[Path], T] | None) -> T | None:
@@ -229,7 +229,7 @@ class CheckpointFolder:
 
         def move() -> Path | None:
             others = [saved.path for saved in trainer_files.single_files(self.path)]
-            return self._set_aside([saved.path for saved in self.examine()] or others)
+            return self._move_to_a_backup([saved.path for saved in self.examine()] or others)
 
         return self.watched(move)
 
@@ -252,23 +252,25 @@ class CheckpointFolder:
                 "`start_over()` first, or give env.checkpoints() another `config=` or `folder=`."
             )
         if back is not None:
-            if kept := self._set_aside([saved.path for saved in self.examine(since=back + 1)]):
+            if kept := self._move_to_a_backup([saved.path for saved in self.examine(since=back + 1)]):
                 notes.append(Note(f"The run goes on from step {back}. The checkpoints after it are now in {kept}."))
             self.went_back_to = None
         manifest = stored.read_manifest(checkpoint.path)
         if manifest and self.lineage.has(step, manifest):
             return
-        # One of ours that is torn has been warned of already, and may be another runtime's that is still arriving.
-        is_torn = manifest and (stored.examine(step, target).flaw or self._damage_cache.known_damage(checkpoint.path))
-        if (earlier := set_aside(target)) and not is_torn:
+        # One of ours that is damaged has been warned of already, and may be another runtime's that is still arriving.
+        is_damaged = manifest and (
+            stored.examine(step, target).flaw or self._damage_cache.known_damage(checkpoint.path)
+        )
+        if (earlier := rename_as_backup(target)) and not is_damaged:
             words = f"{checkpoint.path} was there already, and not from this run. That one is now {earlier.name}."
             notes.append(Note(words, is_warning=True))
 
-    def _set_aside(self, newest_first: Sequence[Path]) -> Path | None:
+    def _move_to_a_backup(self, newest_first: Sequence[Path]) -> Path | None:
         """Moves checkpoints into a new subfolder. The newest goes last, so that a kill leaves it to be resumed."""
         if not newest_first:
             return None
-        kept = free_name(self.path / "checkpoints")
+        kept = next_backup_name(self.path / "checkpoints")
         for path in reversed(newest_first):
             stop_if_abandoned()
             place = kept / path.relative_to(self.path)

@@ -25,7 +25,7 @@ from nbenv._machine.facts import (
 )
 from nbenv._project.caches import weigh
 
-_DEPTH = 4  # a `model=`, a `folder=`, a `config=`, and what `start_over()` set aside
+_DEPTH = 4  # a `model=`, a `folder=`, a `config=`, and a backup from `start_over()`
 _SECONDS = 10.0
 # Only a checkpoint of ours or of Trainer's has one of these.
 _TRACES = (OWN, *trainer_files.TRAINER_TRACES)
@@ -35,7 +35,7 @@ _TRACES = (OWN, *trainer_files.TRAINER_TRACES)
 class Experiment:
     """One folder of checkpoints, from `env.experiments()`.
 
-    `step` and `saved` are those of its newest whole checkpoint, `metric` is the best, and `size` is in bytes.
+    `step` and `saved` are those of its newest complete checkpoint, `metric` is the best, and `size` is in bytes.
 
     >>> saved = env.checkpoints({"losses": [0.5]}, config={"lr": 0.1}).save(1)
     >>> env.experiments()[-1].config
@@ -65,13 +65,14 @@ def checkpoint_folders(top: Path, *, depth: int = _DEPTH) -> Iterator[tuple[Path
         names = [entry.name for entry in entries]
         checkpoints = {path.name for _, path in stored.newest_first(folder, names)}
         yield (folder, names) if checkpoints else None
-        for entry in entries if level < depth else ():
-            if entry.name not in checkpoints and not entry.name.startswith((".", "checkpoint-")) and entry.is_dir():
-                waiting.append((Path(entry.path), level + 1))
+        if level < depth:
+            for entry in entries:
+                if entry.name not in checkpoints and not entry.name.startswith((".", "checkpoint-")) and entry.is_dir():
+                    waiting.append((Path(entry.path), level + 1))
 
 
 def last_saved(folder: Path, names: list[str]) -> float:
-    """The time of a folder's highest checkpoint, whole or not."""
+    """The time of a folder's highest checkpoint, complete or not."""
     try:
         return stored.saved_at(stored.newest_first(folder, names)[0][1])
     except FileNotFoundError:
@@ -84,13 +85,13 @@ def sum_up(folder: Path, names: list[str]) -> Experiment:
     newest_manifest = next(filter(None, manifests.values()), None)
     config = newest_manifest.config if newest_manifest else None
     size = sum(sum(manifest.files.values()) if manifest else weigh(path) for path, manifest in manifests.items())
-    whole = [saved for saved in found if not saved.flaw]
-    if not whole:
+    complete = [saved for saved in found if not saved.flaw]
+    if not complete:
         return Experiment(folder=folder, config=config, size=size)
-    best = best_of(whole, newest_manifest)
-    saved = datetime.fromtimestamp(stored.saved_at(whole[0].path)).astimezone()
+    best = best_of(complete, newest_manifest)
+    saved = datetime.fromtimestamp(stored.saved_at(complete[0].path)).astimezone()
     metric = best.metric if best else None
-    return Experiment(folder=folder, config=config, step=whole[0].step, metric=metric, saved=saved, size=size)
+    return Experiment(folder=folder, config=config, step=complete[0].step, metric=metric, saved=saved, size=size)
 
 
 def list_experiments(model: Path, registry: Registry) -> list[Experiment]:
@@ -99,14 +100,14 @@ def list_experiments(model: Path, registry: Registry) -> list[Experiment]:
     registry.store.drive.resolve(model)
     found: list[Experiment] = []
 
-    def look() -> None:
+    def find() -> None:
         for each in checkpoint_folders(model):
             stop_if_abandoned()
             if each:
                 found.append(sum_up(*each))
 
     try:
-        within(_SECONDS, look)
+        within(_SECONDS, find)
     except TimeoutError:
         warn(f"{model} is slow to read, so this list has only what was found in {_SECONDS:.0f} s. Try again for more.")
     except OSError as error:
@@ -115,11 +116,11 @@ def list_experiments(model: Path, registry: Registry) -> list[Experiment]:
 
 
 def worth_reporting(folder: Path, names: list[str]) -> Iterator[Saved | None]:
-    """Yields the newest whole checkpoint, and torn ones that are newer.
+    """Yields the newest complete checkpoint, and damaged ones that are newer.
 
     It yields None for whatever else it has looked at, so that the caller can stop at any time.
     """
-    strangers = []  # which may be whole checkpoints of some other program, unless they lie among known ones
+    strangers = []  # which may be complete checkpoints of some other program, unless they lie among known ones
     for step, path in stored.newest_first(folder, names):
         saved = stored.examine(step, path)
         if saved.flaw and not _has_traces(path):

@@ -1,4 +1,4 @@
-"""Checkpoints on disk: their manifest, and whether one is whole. docs/checkpoint-reference.md describes the format.
+"""Checkpoints on disk: their manifest, and whether one is complete. docs/checkpoint-reference.md describes the format.
 
 An OSError other than a missing file passes through: a disk that cannot be read says nothing of the checkpoint.
 """
@@ -39,7 +39,7 @@ _Stamp = list[tuple[int, int, int]]  # each file's size and times
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
-    """One whole checkpoint. It is also the path of its folder, wherever a path is taken.
+    """One complete checkpoint. It is also the path of its folder, wherever a path is taken.
 
     >>> checkpoint = env.checkpoints({"losses": [0.5]}).save(1, metric=0.5)
     >>> checkpoint.step, checkpoint.metric, checkpoint.path.name
@@ -205,18 +205,18 @@ def find_damage(folder: Path) -> str | None:
     for name in _own_files(manifest):
         try:
             if name in manifest.checksums:
-                is_sound = _checksum(folder / name) == manifest.checksums[name]
+                is_complete = _checksum(folder / name) == manifest.checksums[name]
             else:
-                is_sound = not name.endswith(".pt") or _zip_is_sound(folder / name)
+                is_complete = not name.endswith(".pt") or _zip_is_complete(folder / name)
         except FileNotFoundError:
             return f"{name} is missing"
-        if not is_sound:
+        if not is_complete:
             return f"a checksum is wrong in {name}"
     return None
 
 
 class DamageCache:
-    """Remembers which checkpoints are sound and which are damaged, for as long as their files stay the same."""
+    """Remembers which checkpoints are complete and which are damaged, for as long as their files stay the same."""
 
     def __init__(self) -> None:
         self._known: dict[Path, tuple[_Stamp, str | None]] = {}
@@ -260,7 +260,7 @@ def _checksum(file: Path) -> str:
     return f"{checksum:08x}"
 
 
-def _zip_is_sound(file: Path) -> bool:
+def _zip_is_complete(file: Path) -> bool:
     """Checks a file of torch's that the manifest has no checksum for. torch writes its own, unless told not to."""
     try:
         with zipfile.ZipFile(file) as archive:

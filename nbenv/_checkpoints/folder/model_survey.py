@@ -10,21 +10,21 @@ from nbenv._machine.facts import (
     ProjectStorage,
     Saved,
 )
-from nbenv._project.earlier_copies import is_set_aside
+from nbenv._project.backups import is_backup
 
 # For the first cell to look at checkpoints. What it has found by then, the newest first, is reported.
 _CHECKPOINT_SECONDS = 1.5
 
 
 def with_checkpoints(storage: ProjectStorage) -> ProjectStorage:
-    """Adds the newest checkpoint of the folder that was last saved in, and what is torn."""
+    """Adds the newest checkpoint of the folder that was last saved in, and what is damaged."""
     model, deadline = storage.paths.model, Deadline(_CHECKPOINT_SECONDS)
     checkpoints: list[Saved] = []
     files: list[Saved] = []
     examined: list[Path] = []
 
-    def collect(looks: Iterable[Saved | None], found: list[Saved]) -> None:
-        for saved in looks:
+    def collect(results: Iterable[Saved | None], found: list[Saved]) -> None:
+        for saved in results:
             found += [saved] if saved else []
             if not deadline.remaining:
                 raise TimeoutError
@@ -43,7 +43,7 @@ def with_checkpoints(storage: ProjectStorage) -> ProjectStorage:
         for each in experiments.checkpoint_folders(model):
             if not deadline.remaining:
                 return
-            if each and not is_set_aside(each[0]) and (moment := experiments.last_saved(*each)) > latest:
+            if each and not is_backup(each[0]) and (moment := experiments.last_saved(*each)) > latest:
                 found: list[Saved] = []
                 collect(experiments.worth_reporting(*each) if each[0] != model else checkpoints, found)
                 if found:
@@ -53,6 +53,6 @@ def with_checkpoints(storage: ProjectStorage) -> ProjectStorage:
         within(_CHECKPOINT_SECONDS, examine)
     return storage._replace(
         checkpoint=next((saved for saved in checkpoints if not saved.flaw), None),
-        torn=tuple(saved for saved in (*checkpoints, *files) if saved.flaw),
+        damaged=tuple(saved for saved in (*checkpoints, *files) if saved.flaw),
         examined_checkpoints=bool(examined),
     )

@@ -57,17 +57,17 @@ def unwanted(
 ) -> list[Saved]:
     """Chooses which of a lineage's checkpoints, given with the newest first, to delete.
 
-    It keeps the newest `keep` that are sound, and the best that is sound. A better one that is not may still be
+    It keeps the newest `keep` that are complete, and the best that is complete. A better one that is not may still be
     arriving, so that stays too. So does the best of those that were saved under another `best=`.
     """
     if len(own) <= keep:
         return []
 
     @cache
-    def is_sound(saved: Saved) -> bool:
+    def is_complete(saved: Saved) -> bool:
         return not examine(saved.step or 0, saved.path).flaw and not damage(saved.path)
 
-    newest = list(islice(filter(is_sound, own), keep))
+    newest = list(islice(filter(is_complete, own), keep))
     if len(newest) < keep:
         return []
     wanted = {saved for saved in own if (saved.step or 0) >= (newest[-1].step or 0)}
@@ -75,7 +75,7 @@ def unwanted(
         rivals = [saved for saved, manifest in own.items() if direction in (best, manifest.best)]
         for saved in ranked(rivals, direction):
             wanted.add(saved)
-            if is_sound(saved):
+            if is_complete(saved):
                 break
     linked = _link_targets({saved: own[saved] for saved in wanted})
     return [

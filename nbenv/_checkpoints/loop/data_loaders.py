@@ -65,7 +65,7 @@ class Reader:
         return None
 
     def draw_seeds(self, step: int) -> list[int]:
-        """Returns the seeds of a new pass for torch, Python and NumPy. Each follows what the user seeded it with."""
+        """Returns the seeds of a new epoch for torch, Python and NumPy. Each follows what the user seeded it with."""
         torch = sys.modules["torch"]
         if given := self._generators():  # which is in no checkpoint, so its seed counts, and not its state
             seed = given[0].initial_seed()
@@ -83,7 +83,7 @@ class Reader:
         return base.dataset, min(len(base.dataset), batches * (base.batch_size or 1)) if is_in_order else None
 
     def counters(self) -> dict[str, int]:
-        """Returns what accelerate's wrapper counts from one pass to the next. A plain DataLoader counts nothing."""
+        """Returns what accelerate's wrapper counts from one epoch to the next. A plain DataLoader counts nothing."""
         if self.loader is self._base:
             return {}
         counters = {"iteration": self.loader.iteration}
@@ -124,7 +124,7 @@ class Reader:
         yield from batches
 
     def order(self, seeds: Sequence[int], epoch: int) -> Iterator[tuple[int, Any]]:
-        """Yields the seed and the indices of each batch of a pass. `epoch` is the place in the loop around it."""
+        """Yields the seed and the indices of each batch of an epoch. `epoch` is the index of the loop around it."""
         indices, first_seed = None, _mix(seeds[0], own_rank())
         for number in count(0, _DRAWN_AT_ONCE):
             with _generators_kept(self._generators()), self._in_epoch(epoch):
@@ -292,7 +292,7 @@ def _start_worker(users_start: Callable[[int], None] | None, number: int) -> Non
 
 
 def _leave_signals_to(parent: int) -> None:
-    """Keeps a worker alive while its parent finishes the pass. Stop and SLURM signal every process at once."""
+    """Keeps a worker alive while its parent finishes the iteration. Stop and SLURM signal every process at once."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if not hasattr(signal, "sigwaitinfo"):
         return

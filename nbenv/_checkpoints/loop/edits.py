@@ -57,7 +57,7 @@ class Edit(NamedTuple):
     setting: str
     before: str
     now: str
-    is_in_force: bool  # restoring has left it as the cell has it
+    is_used: bool  # restoring has left it as the cell has it
 
 
 def find_edits(began: Settings, known: Mapping[str, KnownObject], restored: Mapping[str, Any]) -> list[Edit]:
@@ -66,10 +66,10 @@ def find_edits(began: Settings, known: Mapping[str, KnownObject], restored: Mapp
     for name, value in restored.items():
         after = _described(name, value, as_built=False)
         for part, setting, before, now in _differences(_parts_of(name, began), known[name].settings(name)):
-            in_force = after.get(part, {}).get(setting, _ABSENT)
+            used = after.get(part, {}).get(setting, _ABSENT)
             # What the run itself changes may only be further on, in a list or a dict that has been used before.
-            if known[name].is_surely_new or in_force == before:
-                edits.append(Edit(part, setting, before, now, is_in_force=in_force == now))
+            if known[name].is_surely_new or used == before:
+                edits.append(Edit(part, setting, before, now, is_used=used == now))
     return edits
 
 
@@ -87,18 +87,18 @@ def overridden_rates(set_by_hand: Mapping[str, float], known: Mapping[str, Known
     """Lists those of the rates that a restore has just changed back."""
     restored = {part: rate for each in known.values() for part, rate in each.rates.items()}
     return [
-        Edit(part, "lr", f"{restored[part]:.7g}", f"{rate:.7g}", is_in_force=False)
+        Edit(part, "lr", f"{restored[part]:.7g}", f"{rate:.7g}", is_used=False)
         for part, rate in set_by_hand.items()
         if restored.get(part, rate) != rate
     ]
 
 
-def settings_in_force(began: Settings, mine: Settings, edits: list[Edit]) -> Settings:
+def settings_in_use(began: Settings, mine: Settings, edits: list[Edit]) -> Settings:
     """Returns the settings of the run from here on: the cell's, but for those that the checkpoint has overridden."""
     settings = {part: dict(values) for part, values in mine.items()}
-    in_force = {(edit.part, edit.setting) for edit in edits if edit.is_in_force}
+    used = {(edit.part, edit.setting) for edit in edits if edit.is_used}
     for part, values in settings.items():
-        kept = {key: text for key, text in began.get(part, {}).items() if (part, key) not in in_force}
+        kept = {key: text for key, text in began.get(part, {}).items() if (part, key) not in used}
         values.update({key: text for key, text in kept.items() if key in values})
     return settings
 
@@ -107,8 +107,8 @@ def edits_warning(edits: list[Edit], checkpoint: Path, *, has_config: bool) -> s
     lines = [f"this cell differs from the run that saved {checkpoint}."]
     for edit in edits[:_MOST_TOLD]:
         what = edit.part if edit.setting in (KIND, "value") else f"{edit.part}: {edit.setting}"
-        force = "Yours is in force from here on" if edit.is_in_force else "The checkpoint's is in force, not yours"
-        lines.append(f"  {what} was {edit.before}, and is now {edit.now}. {force}.")
+        which = "Yours is used from here on" if edit.is_used else "The checkpoint's is used, not yours"
+        lines.append(f"  {what} was {edit.before}, and is now {edit.now}. {which}.")
     if len(edits) > _MOST_TOLD:
         lines.append(f"  {len(edits) - _MOST_TOLD} more settings differ.")
     if any(edit.setting == "lr" for edit in edits):
@@ -144,10 +144,11 @@ def _differences(before: Settings, now: Settings) -> Iterator[tuple[str, str, st
 
     Only what both have is compared, since a library's next release adds settings. A layer may come or go.
     """
-    for part in {**before, **now} if before and now else ():
-        old, new = before.get(part, {}), now.get(part, {})
-        kinds = old.get(KIND, _ABSENT), new.get(KIND, _ABSENT)
-        if kinds[0] == kinds[1]:
-            yield from ((part, key, old[key], new[key]) for key in old if new.get(key, old[key]) != old[key])
-        elif _ABSENT not in kinds or not part.endswith("]"):  # a list of objects may grow as the run goes
-            yield part, KIND, *kinds
+    if before and now:
+        for part in {**before, **now}:
+            old, new = before.get(part, {}), now.get(part, {})
+            kinds = old.get(KIND, _ABSENT), new.get(KIND, _ABSENT)
+            if kinds[0] == kinds[1]:
+                yield from ((part, key, old[key], new[key]) for key in old if new.get(key, old[key]) != old[key])
+            elif _ABSENT not in kinds or not part.endswith("]"):  # a list of objects may grow as the run goes
+                yield part, KIND, *kinds

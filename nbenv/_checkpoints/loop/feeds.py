@@ -1,4 +1,4 @@
-"""Where a loop's items come from, and how each kind of iterable is brought back to a place."""
+"""Where a loop's items come from, and how each kind of iterable is brought back to a position."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _PLAIN = (str, bytes, int, float, type(None), PurePath)
 _SAMPLED = 64  # values of an array, or rows of a table
 
 
-class NoPlace(Exception):
+class NoPosition(Exception):
     """An iterable is not the one that a checkpoint was saved in. The message is a clause that says how."""
 
 
@@ -41,17 +41,17 @@ class Start(NamedTuple):
 
 
 class Feed:
-    """Gives a loop the items of one iterable, from its start or from a saved place."""
+    """Gives a loop the items of one iterable, from its start or from a saved position."""
 
     kind: str
     can_change_the_state = False  # since fetching runs the user's code, in this process
 
     def __init__(self, iterable: Any) -> None:
         self.iterable = iterable
-        self.is_new = True  # no loop in its place has been started before
+        self.is_new = True  # no loop in its position has been started before
 
     def start(self, start: Start) -> Iterator[Any]:
-        """Returns the items from a place on. It, or the first item, raises NoPlace if they are not the same items."""
+        """Returns the items from a position on. It, or the first item, raises NoPosition if they have changed."""
         raise NotImplementedError
 
     def position(self, index: int, *, is_exhausted: bool = False) -> Position:
@@ -107,7 +107,7 @@ class Indexed(Feed):
             self.is_new |= self._has_been_reordered
         if saved and (change := self._finished.change(start.done, saved)):
             may_be_shuffled = start.is_inner and is_in_memory(items) and not start.is_in_state
-            raise NoPlace(f"{change}. {_SHUFFLE_A_COPY}" if may_be_shuffled else change)
+            raise NoPosition(f"{change}. {_SHUFFLE_A_COPY}" if may_be_shuffled else change)
         return self._from(start.done)
 
     def position(self, index: int, *, is_exhausted: bool = False) -> Position:
@@ -143,7 +143,7 @@ class Batches(Feed):
             None if start.is_inner else FinishedItems(reader.items_in_order(0)[0], saved and saved["items"])
         )
         if self._finished and saved and saved["items"] and self._items(start.done) != saved["items"]:
-            raise NoPlace(f"the items of the {start.done:,} batches that it had done are no longer the first ones")
+            raise NoPosition(f"the items of the {start.done:,} batches that it had done are no longer the first ones")
         return reader.read(lambda: self._order(start))
 
     def position(self, index: int, *, is_exhausted: bool = False) -> Position:
@@ -179,7 +179,7 @@ class Batches(Feed):
         order = _noting_checksums(self._reader.order(self._seeds, start.epoch), self._checksums)
         deque(islice(order, start.done), maxlen=0)
         if start.position and self._checksums[start.done :].tolist() != [start.position["checksum"]]:
-            raise NoPlace(
+            raise NoPosition(
                 f"the {start.done:,} batches that it had done are no longer the first ones. The dataset, the batch "
                 "size, the sampler or the number of ranks has changed"
             )
@@ -195,7 +195,7 @@ def _noting_checksums(order: Iterator[tuple[int, Any]], checksums: array[int]) -
 
 
 class Stream(Feed):
-    """Any other iterable. It is asked for its state if it has one, and otherwise read up to its place."""
+    """Any other iterable. It is asked for its state if it has one, and otherwise read up to its position."""
 
     _iterator: Iterator[Any]
     kind, can_change_the_state = "stream", True
@@ -212,7 +212,7 @@ class Stream(Feed):
         items = self._noting_the_last(self._iterator)
         if saved:
             if (count := sum(1 for _ in islice(items, start.done))) < start.done:
-                raise NoPlace(f"it had done {start.done:,} items, and there are now only {count:,}")
+                raise NoPosition(f"it had done {start.done:,} items, and there are now only {count:,}")
             if saved["last"] not in (None, self._last_checksum()):
                 warn(
                     f"Item {start.done:,} of this loop is not the one that it was before the resume, so some items "
@@ -228,7 +228,7 @@ class Stream(Feed):
     def inexactness(self) -> str | None:
         if self._owner() is None:
             return (
-                f"A {type(self.iterable).__name__} cannot be asked for its place, so a resume reads it again up to "
+                f"A {type(self.iterable).__name__} cannot be asked for its position, so a resume reads it again up to "
                 "there. That is exact only if it gives the same items each time, and draws no random numbers on its "
                 "way. A list or a map-style DataLoader is always exact."
             )
@@ -300,7 +300,7 @@ def _has_state(owner: object) -> bool:
 
 def _set_state(owner: Any, state: Any) -> None:
     if not _has_state(owner):
-        raise NoPlace("it was reading something that had a state of its own")
+        raise NoPosition("it was reading something that had a state of its own")
     (owner.load_state_dict if is_stateful(owner) else owner.set_state)(state)
 
 

@@ -13,7 +13,7 @@ from nbenv._base.errors import NbenvError
 from nbenv._base.modules import is_a
 from nbenv._checkpoints.loop import data_loaders
 
-# These keep a place of their own, which would start from 0 when the loop inside them resumes.
+# These keep a position of their own, which would start from 0 when the loop inside them resumes.
 _COUNTING = (enumerate, zip, itertools.islice)
 _WRAPPERS = {*_COUNTING, map, filter, GeneratorType}
 _SEQUENCE_ITERATORS = ("list_iterator", "tuple_iterator", "range_iterator", "iterator")
@@ -27,7 +27,7 @@ def unwrap(iterable: Any) -> tuple[Any, int | None]:
         iterable = _behind(inner)
     if is_a(iterable, "tqdm.std", "tqdm") and iterable.iterable is not None:
         iterable.leave = False
-        iterable.close()  # the loop shows a bar that starts at the right place
+        iterable.close()  # the loop shows a bar that starts at the right position
         iterable = iterable.iterable
     if isinstance(iterable, (set, frozenset)):
         raise TypeError("A set has another order each time that Python starts. Give loop() `sorted(...)` of it.")
@@ -40,8 +40,8 @@ def unwrap(iterable: Any) -> tuple[Any, int | None]:
 def _behind(iterator: Any) -> Any:
     """Finds what a fresh iterator reads, if that can be told. Otherwise it returns the iterator."""
     if type(iterator).__name__ in _SEQUENCE_ITERATORS:
-        _, (sequence,), *place = iterator.__reduce__()
-        return iterator if any(place) else sequence
+        _, (sequence,), *position = iterator.__reduce__()
+        return iterator if any(position) else sequence
     if isinstance(iterator, GeneratorType) and inspect.getgeneratorstate(iterator) == inspect.GEN_CREATED:
         owner = inspect.getgeneratorlocals(iterator).get("self")
         if iterator.__name__ == "__iter__" and owner is not None:  # as for tqdm, accelerate and `datasets`
@@ -78,7 +78,7 @@ def is_running(frame: FrameType | None) -> bool:
 
 
 def callers(frame: FrameType) -> tuple[FrameType, list[FrameType]]:
-    """Finds the frame that runs a loop's passes, and those of the generators through which it gets the items."""
+    """Finds the frame that runs a loop's iterations, and those of the generators through which it gets the items."""
     generators = []
     while _is_generator(frame) and frame.f_back:
         generators.append(frame)
@@ -86,15 +86,18 @@ def callers(frame: FrameType) -> tuple[FrameType, list[FrameType]]:
     return frame, generators
 
 
-def counter_around(passes: object, generators: list[FrameType]) -> Iterator[Any] | None:
+def counter_around(iterations: object, generators: list[FrameType]) -> Iterator[Any] | None:
     """Finds the `enumerate()` that reads a loop directly. Raises if anything else around the loop keeps count."""
     candidates = [each for each in gc.get_objects() if type(each) in _WRAPPERS]
-    chain = [passes, *(each for each in candidates if isinstance(each, GeneratorType) and each.gi_frame in generators)]
+    chain = [
+        iterations,
+        *(each for each in candidates if isinstance(each, GeneratorType) and each.gi_frame in generators),
+    ]
     counter = None
     for inner in chain:
         for outer in candidates:
             if not isinstance(outer, GeneratorType) and _reads(outer, inner):
-                if type(outer) is enumerate and inner is passes:
+                if type(outer) is enumerate and inner is iterations:
                     counter = outer
                 elif type(outer) in _COUNTING:
                     raise _would_count_wrongly(type(outer).__name__)

@@ -22,15 +22,15 @@ class Level:
     def __init__(self, iterable: Any, name: str, every: float | None, *, shows_progress: bool) -> None:
         self.iterable, self.name, self.every, self.shows_progress = iterable, name, every, shows_progress
         self.has_begun = self.has_items = self.is_open = self.is_exhausted = False
-        self.frame: FrameType | None = None  # the user's, in which its passes run
-        self.number = 0  # among the loops of the pass around it
-        self.key = ""  # the place of the loop that first read its iterable
+        self.frame: FrameType | None = None  # the user's, in which its iterations run
+        self.number = 0  # among the loops of the iteration around it
+        self.key = ""  # the position of the loop that first read its iterable
         self.index = 0  # of the present pass
         self.may_have_inner_loops = False
         self.total: int | None = None
-        self.pause: float | None = None  # how long its last pass went on after the last chance to save
-        self.look_at = 0.0  # the time until which nothing can be due
-        # Of the present pass:
+        self.pause: float | None = None  # how long its last iteration went on after the last chance to save
+        self.check_at = 0.0  # the time until which nothing can be due
+        # Of the present iteration:
         self.step_at_start = 0
         self.mark: dict[str, Any] | None = None  # the feed and the generators, before its item was fetched
         self.metric: float | None = None
@@ -53,8 +53,8 @@ class Level:
         if self.has_items:
             self.feed.stop()
 
-    def place(self) -> dict[str, Any]:
-        """Returns what a checkpoint needs to come back to this pass."""
+    def position(self) -> dict[str, Any]:
+        """Returns what a checkpoint needs to come back to this iteration."""
         return {
             "name": self.name,
             "number": self.number,

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class Loop(Generic[T]):
-    """An iterable that saves between its passes, and goes on from where it was. Get one from `checkpoints.loop()`."""
+    """An iterable that saves between iterations, and goes on where it was. Get one from `checkpoints.loop()`."""
 
     def __init__(self, loops: Loops, iterable: Iterable[T], every: object, name: object, progress: object) -> None:
         if name is not None and (not isinstance(name, str) or not name):
@@ -30,7 +30,7 @@ class Loop(Generic[T]):
     def __iter__(self) -> Iterator[T]:
         level = Level(self._iterable, self._name, self._every, shows_progress=self._progress)
         is_bare = frames.is_for_statement(sys._getframe(1))
-        return _Passes(self._loops, level, self._first_number, is_bare=is_bare)
+        return _Iterator(self._loops, level, self._first_number, is_bare=is_bare)
 
     def __len__(self) -> int:
         """The length of the whole iterable, however much of it has been done."""
@@ -45,14 +45,14 @@ class Loop(Generic[T]):
         return "<checkpoints.loop() does nothing by itself. Use it as `for item in checkpoints.loop(items):`.>"
 
 
-class _Passes:
+class _Iterator:
     """One run through a Loop. It is no generator, since it has to be called again while it is starting."""
 
     def __init__(self, loops: Loops, level: Level, first_number: int | None, *, is_bare: bool) -> None:
         self._loops, self._level, self._first_number, self._is_bare = loops, level, first_number, is_bare
         self._is_catching_up = False
 
-    def __iter__(self) -> _Passes:
+    def __iter__(self) -> _Iterator:
         return self
 
     def __next__(self) -> Any:
@@ -85,8 +85,8 @@ class _Passes:
                 frames.counter_around(self, generators)
             if frames.is_comprehension(level.frame):
                 say(
-                    "What a comprehension builds is not in the state, so after a resume it will lack the passes that "
-                    "were done. Write a `for` statement that appends to a list in the state."
+                    "What a comprehension builds is not in the state, so after a resume it will lack the iterations "
+                    "that were done. Write a `for` statement that appends to a list in the state."
                 )
         item = loops.begin(level)
         if item is not END and level.index and not self._is_bare:
@@ -94,11 +94,12 @@ class _Passes:
         return item
 
     def _catch_up(self, counter: Iterator[Any] | None) -> None:
-        """Has an `enumerate()` around this loop count the passes that were skipped. It has no other way to be set."""
+        """Has an `enumerate()` around this loop count the skipped iterations. It has no other way to be set."""
         self._is_catching_up = True
         try:
-            for _ in range(self._level.index) if counter else ():
-                assert counter
-                next(counter)
+            if counter:
+                for _ in range(self._level.index):
+                    assert counter
+                    next(counter)
         finally:
             self._is_catching_up = False

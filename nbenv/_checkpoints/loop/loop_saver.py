@@ -39,8 +39,8 @@ class Keeper:
         self._mid_step = MidStep(self._objects)
         self.ranks = current_ranks()
         self.saved_step: int | None = None  # of the last checkpoint that is on disk
-        self._last_places: dict[str, Any] | None = None
-        self._buffered = self._passes_waited = 0
+        self._last_positions: dict[str, Any] | None = None
+        self._buffered = self._iterations_waited = 0
 
     # Generators
 
@@ -53,31 +53,32 @@ class Keeper:
 
     # Restoring
 
-    def place_in(self, loaded: Loaded) -> dict[str, Any] | None:
-        """Returns this rank's place in a checkpoint, or None if no loop saved it."""
-        places: dict[str, Any] | None = loaded.run.get("loop")
-        if not places:
+    def position_in(self, loaded: Loaded) -> dict[str, Any] | None:
+        """Returns this rank's position in a checkpoint, or None if no loop saved it."""
+        positions: dict[str, Any] | None = loaded.run.get("loop")
+        if not positions:
             return None
-        self._last_places, count = places, self.ranks.count if self.ranks else 1
-        if len(places) != count and not own_rank() and self._resumer.is_new_topic("ranks"):
+        self._last_positions, count = positions, self.ranks.count if self.ranks else 1
+        if len(positions) != count and not own_rank() and self._resumer.is_new_topic("ranks"):
             warn(
-                f"The checkpoint is from {len(places)} ranks, and this run has {count}, so it will not be the same run."
+                f"The checkpoint is from {len(positions)} ranks, and this run has {count}, "
+                "so it will not be the same run."
             )
-        place: dict[str, Any] = places.get(str(own_rank()), places["0"])
-        return place
+        position: dict[str, Any] = positions.get(str(own_rank()), positions["0"])
+        return position
 
-    def put_back_the_rest(self, checkpoint: Path, place: dict[str, Any]) -> None:
+    def put_back_the_rest(self, checkpoint: Path, position: dict[str, Any]) -> None:
         """Restores what only a loop saves."""
         try:
-            object_settings.change_again(self._objects, place["changed"])
-            self._mid_step.put_back(checkpoint, place["mid_step"])
-            for name, packed in place["own_values"].items():
+            object_settings.change_again(self._objects, position["changed"])
+            self._mid_step.put_back(checkpoint, position["mid_step"])
+            for name, packed in position["own_values"].items():
                 if name in self._objects:
                     unpack_into({name: self._objects[name]}, packed)
         except (Misfit, Damaged) as misfit:
             raise does_not_fit(checkpoint, misfit) from misfit.__cause__
 
-    def put_back_all(self, checkpoint: Path, place: dict[str, Any]) -> None:
+    def put_back_all(self, checkpoint: Path, position: dict[str, Any]) -> None:
         """Reads a checkpoint once more, and restores it. Keeping it from the first time would double the RAM."""
 
         def load() -> Loaded:
@@ -86,30 +87,30 @@ class Keeper:
             except Damaged as damage:
                 raise NbenvError(f"{checkpoint} has changed while the loop was resuming: {damage}.") from damage
 
-        self._resumer.put_back(checkpoint, self._resumer.folder.watched(load), place)
-        self.put_back_the_rest(checkpoint, place)
+        self._resumer.put_back(checkpoint, self._resumer.folder.watched(load), position)
+        self.put_back_the_rest(checkpoint, position)
 
     # Saving
 
-    def gather(self, place: str, value: object = None) -> list[Any]:
-        return self.ranks.gather(place, value) if self.ranks else [value]
+    def gather(self, position: str, value: object = None) -> list[Any]:
+        return self.ranks.gather(position, value) if self.ranks else [value]
 
     def is_good_moment(self, step: int, *, can_wait: bool) -> bool:
         """Whether to save now. It is better to wait while gradients are being accumulated out of our sight."""
         prints = self.gather(f"about to save step {step}", repr(self._mid_step.fingerprint()) if self.ranks else "")
         is_exact = len(set(prints)) == 1 and not accelerate_is_accumulating()
-        self._passes_waited += 1
-        if not is_exact and can_wait and self._passes_waited < _LONGEST_WAIT_FOR_A_STEP:
+        self._iterations_waited += 1
+        if not is_exact and can_wait and self._iterations_waited < _LONGEST_WAIT_FOR_A_STEP:
             return False
         if not is_exact and not own_rank() and self._resumer.is_new_topic("accumulating"):
             warn(
                 f"Step {step} is saved while accelerate or DDP's no_sync() is accumulating gradients, so the first "
                 "update after a resume from it will differ from an unbroken run's."
             )
-        self._passes_waited = 0
+        self._iterations_waited = 0
         return True
 
-    def save(self, step: int, metric: float | None, place: dict[str, Any], *, wait: bool) -> None:
+    def save(self, step: int, metric: float | None, position: dict[str, Any], *, wait: bool) -> None:
         """Saves the run. Unless it must `wait`, it returns once the state has been copied, if there is room.
 
         The last save must have ended, since its buffers are used again.
@@ -118,16 +119,16 @@ class Keeper:
         snapshots = {"": resumer.state.snapshot()}
         if gradients := self._mid_step.snapshot():
             snapshots[_GRADIENTS_FOLDER] = gradients
-        place = {**place, "mid_step": self._mid_step.describe(), "own_values": self._own_values()}
-        place["changed"] = object_settings.changed_by_the_run(self._objects, resumer.settings)
-        gathered = self.gather(f"saving step {step}", [place, snapshots[""].capture_generators()])
-        places, random = ({str(rank): each[part] for rank, each in enumerate(gathered)} for part in (0, 1))
-        self._last_places = places
+        position = {**position, "mid_step": self._mid_step.describe(), "own_values": self._own_values()}
+        position["changed"] = object_settings.changed_by_the_run(self._objects, resumer.settings)
+        gathered = self.gather(f"saving step {step}", [position, snapshots[""].capture_generators()])
+        positions, random = ({str(rank): each[part] for rank, each in enumerate(gathered)} for part in (0, 1))
+        self._last_positions = positions
         resumer.announce_save(snapshots[""])
         checkpoint = Checkpoint(path=resumer.folder.path / stored.name_of(step), step=step, metric=metric)
 
         def write() -> Callable[[], None]:
-            notes = resumer.write(checkpoint, snapshots, random, places)
+            notes = resumer.write(checkpoint, snapshots, random, positions)
             self.saved_step = step
             return partial(tell, notes)
 
@@ -141,11 +142,11 @@ class Keeper:
         if wait:  # so that no rank exits, or looks for this checkpoint, before it is there
             self.gather(f"waiting for step {step} to be saved")
 
-    def places_for_a_later_save(self) -> dict[str, Any] | None:
-        """Returns the last places without what only a loop writes, so that `save()` can keep them."""
-        return self._last_places and {
-            rank: {**place, "mid_step": {**place["mid_step"], "gradients": []}, "own_values": {}}
-            for rank, place in self._last_places.items()
+    def positions_for_a_later_save(self) -> dict[str, Any] | None:
+        """Returns the last positions without what only a loop writes, so that `save()` can keep them."""
+        return self._last_positions and {
+            rank: {**position, "mid_step": {**position["mid_step"], "gradients": []}, "own_values": {}}
+            for rank, position in self._last_positions.items()
         }
 
     def release_buffers(self) -> None:
@@ -180,14 +181,17 @@ class Keeper:
     def _own_values(self) -> dict[str, Packed]:
         """Packs the lists, dicts and arrays of the state, in which one rank may have other values than the next."""
         values = {}
-        for name, value in self._objects.items() if self.ranks else ():
-            if is_stateful(value) or (snapshot := State({name: value}).snapshot()).is_sharded:
-                continue
-            packed = pack_snapshot(snapshot) if snapshot.nbytes <= _LARGEST_OWN_VALUE else None
-            if packed and sum(map(len, packed.values())) <= 2 * _LARGEST_OWN_VALUE:
-                values[name] = packed
-            elif self._resumer.is_new_topic(f"rank 0's {name}"):
-                say(f"{name!r} is over {size(_LARGEST_OWN_VALUE)}, so a resume will give every rank that of rank 0.")
+        if self.ranks:
+            for name, value in self._objects.items():
+                if is_stateful(value) or (snapshot := State({name: value}).snapshot()).is_sharded:
+                    continue
+                packed = pack_snapshot(snapshot) if snapshot.nbytes <= _LARGEST_OWN_VALUE else None
+                if packed and sum(map(len, packed.values())) <= 2 * _LARGEST_OWN_VALUE:
+                    values[name] = packed
+                elif self._resumer.is_new_topic(f"rank 0's {name}"):
+                    say(
+                        f"{name!r} is over {size(_LARGEST_OWN_VALUE)}, so a resume will give every rank that of rank 0."
+                    )
         return values if own_rank() else {}
 
 
@@ -226,7 +230,7 @@ class MidStep:
             return
         if missing := with_gradient - parameters.keys():
             raise Misfit(f"it has a gradient for {min(missing)}, which is not there")
-        # A sharded gradient is read into its place. Any other is taken as it was saved, which may be sparse.
+        # A sharded gradient is read into its position. Any other is taken as it was saved, which may be sparse.
         torch = sys.modules["torch"]
         sharded = [name for name in with_gradient if hasattr(parameters[name], "to_local")]
         self._gradients.update({name: torch.zeros_like(parameters[name]) for name in sharded})
@@ -283,6 +287,6 @@ class _MlxLayer:
 
 
 def accelerate_is_accumulating() -> bool:
-    """Whether accelerate is between two steps of the optimizer. It counts those passes where no checkpoint sees."""
+    """Whether accelerate is between two steps of the optimizer. It counts those iterations where no checkpoint sees."""
     shared = getattr(getattr(sys.modules.get("accelerate.state"), "GradientState", None), "_shared_state", {})
     return not shared.get("sync_gradients", True)

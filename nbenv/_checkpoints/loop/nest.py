@@ -1,4 +1,4 @@
-"""Runs a loop and those inside it: counts their passes, saves between two, and finds the place again."""
+"""Runs a loop and those inside it: counts their iterations, saves between two, and finds the position again."""
 
 import time
 from collections.abc import Callable, Sized
@@ -10,7 +10,7 @@ from nbenv._base.errors import NbenvError
 from nbenv._base.log import failing_alone
 from nbenv._checkpoints.loop import frames
 from nbenv._checkpoints.loop.carried_state import Feeds
-from nbenv._checkpoints.loop.feeds import Indexed, NoPlace, Start
+from nbenv._checkpoints.loop.feeds import Indexed, NoPosition, Start
 from nbenv._checkpoints.loop.level import END, Level
 from nbenv._checkpoints.loop.loop_saver import Keeper
 from nbenv._checkpoints.loop.object_settings import contents
@@ -22,9 +22,9 @@ from nbenv._checkpoints.resumer import Resumer
 
 How = Literal["finished", "left", "raised"]
 
-# To be saved inside, a pass must note the generators as it begins. That takes about a millisecond, so it is done only
-# after a slow pass, in a loop that has had an inner one, and in an outermost loop that is short enough to be of epochs.
-_SLOW_PASS = 0.1
+# To be saved inside, an iteration must note the generators as it begins. That takes about a millisecond, so it is done
+# only after a slow one, in a loop that has had an inner loop, and in an outermost loop short enough to be of epochs.
+_SLOW_ITERATION = 0.1
 _MOST_EPOCHS = 200
 # The state is put back after this many of the inner loops that a resume skips, for the code that follows each.
 _PUT_BACK_AFTER = 3
@@ -32,10 +32,10 @@ _NEW_RUN = "For a new run, call `checkpoints.start_over()`, or give env.checkpoi
 
 
 class Target(NamedTuple):
-    """The place that the loops are on their way back to."""
+    """The position that the loops are on their way back to."""
 
     checkpoint: Path
-    place: dict[str, Any]
+    position: dict[str, Any]
 
 
 class History:
@@ -45,7 +45,7 @@ class History:
         self.step = step
         self.finished = dict(finished or {})  # the record of each loop that the run has left behind, by name
         self.saved_names: set[str] = set()  # of the loops that the newest checkpoint knows
-        self.last_places: dict[str, Any] | None = None  # those of a loop that has finished, for a later save()
+        self.last_positions: dict[str, Any] | None = None  # those of a loop that has finished, for a later save()
 
 
 class Nest:
@@ -58,12 +58,12 @@ class Nest:
         self.levels: list[Level] = []
         self.scored_step: int | None = None
         self._target: Target | None = None
-        self._needs_a_look = False  # something has happened that the end of the next pass must see to
+        self._needs_a_check = False  # something has happened that the end of the next iteration must see to
         self._another_rank_is_stopping = self._has_written = False
         self._timer, self._progress = Timer(), ProgressBar()
         self._signals = Signals(
             resumer.folder.current_registry,
-            self._ask_for_a_look,
+            self._ask_for_a_check,
             lambda: self.levels[-1].pause,
             lambda: bool(self.levels),
         )
@@ -84,7 +84,7 @@ class Nest:
         registry.hooks.add("post_run_cell", self._after_cell)
         self._target = target
         if target:
-            self._feeds = Feeds(self.keeper, target.place["carried"])
+            self._feeds = Feeds(self.keeper, target.position["carried"])
         self._resumer.mark_used()
         level = self.levels[0]
         item = self._start(level)
@@ -92,7 +92,7 @@ class Nest:
         if item is END:
             if target:
                 more = "" if level.name else " If this is another loop, give it a `name=`."
-                done = "1 pass" if level.index == 1 else f"{level.index:,} passes"
+                done = "1 iteration" if level.index == 1 else f"{level.index:,} iterations"
                 say(f"Nothing is left to do: {level.label} has done its {done}.{more}")
             return self._finish(level)
         self._signals.install()
@@ -104,7 +104,7 @@ class Nest:
         if record["place"]:
             self._target = Target(checkpoint, {"path": [record["place"]]})
             if self._fetch_first(level, record["place"]) is not END:
-                raise no_place(checkpoint, f"{level.label} has more to do, but the run has gone on to {later!r}")
+                raise no_position(checkpoint, f"{level.label} has more to do, but the run has gone on to {later!r}")
             self._target = None
         self.keeper.put_back_generators(record["generators"])
         say(f"Nothing is left to do in {level.label}.")
@@ -118,11 +118,11 @@ class Nest:
         outer.inner_loops += 1
         outer.may_have_inner_loops = True
         if outer.mark is None and self._resumer.is_new_topic("unmarked"):
-            say("This pass cannot be saved before it ends, since it is the first of many quick ones to have a loop.")
+            say("This iteration cannot be saved before it ends, being the first of many quick ones with a loop.")
         if level.number == 1:
             outer.second_began = time.monotonic()
         self._open(level)
-        if self._target and level.number < (wanted := self._target.place["path"][len(self.levels) - 1]["number"]):
+        if self._target and level.number < (wanted := self._target.position["path"][len(self.levels) - 1]["number"]):
             self._skip_inner(level, self._target, wanted - level.number)
             return END
         item = self._start(level)
@@ -140,9 +140,9 @@ class Nest:
         level.is_exhausted = True
         level.let_go()
         if still_to_come <= _PUT_BACK_AFTER:
-            self.keeper.put_back_all(target.checkpoint, target.place)
+            self.keeper.put_back_all(target.checkpoint, target.position)
         if still_to_come == 1:
-            after = self.levels[-1].after_inner = target.place["path"][len(self.levels) - 1]["after_inner"]
+            after = self.levels[-1].after_inner = target.position["path"][len(self.levels) - 1]["after_inner"]
             if after:
                 self.keeper.put_back_generators(after)
 
@@ -150,20 +150,22 @@ class Nest:
         """Fetches a loop's first item or, on the way to the target, the one that was next."""
         target, depth = self._target, len(self.levels)
         if target and depth > 1:  # the code that has run again may have changed it, and the iterable may be in it
-            self.keeper.put_back_all(target.checkpoint, target.place)
+            self.keeper.put_back_all(target.checkpoint, target.position)
         if target:
             self._feeds.note_what_exists()
         if target is None:
             item = self._fetch_first(level, None)
-        elif depth < len(target.place["path"]):
-            if (item := self._fetch_first(level, target.place["path"][depth - 1])) is END:
-                raise no_place(target.checkpoint, f"it is inside pass {level.index + 1}, which the loop no longer has")
+        elif depth < len(target.position["path"]):
+            if (item := self._fetch_first(level, target.position["path"][depth - 1])) is END:
+                raise no_position(
+                    target.checkpoint, f"it is inside iteration {level.index + 1}, which the loop no longer has"
+                )
         else:
             restored = self.keeper.capture_generators()
-            item = self._fetch_first(level, target.place["path"][depth - 1])
+            item = self._fetch_first(level, target.position["path"][depth - 1])
             self._target = None
             if level.feed.can_change_the_state:
-                self.keeper.put_back_all(target.checkpoint, target.place)
+                self.keeper.put_back_all(target.checkpoint, target.position)
             else:
                 self.keeper.put_back_generators(restored)
         level.has_items = True
@@ -176,7 +178,7 @@ class Nest:
             self._progress.show(self.levels, self.keeper.saved_step)
         return item
 
-    def _fetch_first(self, level: Level, place: dict[str, Any] | None) -> Any:
+    def _fetch_first(self, level: Level, position: dict[str, Any] | None) -> Any:
         keeper, epoch = self.keeper, self.levels[-2].index if len(self.levels) > 1 else 0
         self._feeds.choose(self.levels)
         start = Start(
@@ -189,21 +191,23 @@ class Nest:
             capture=keeper.capture_generators,
             put_back=keeper.put_back_generators,
         )
-        if place is None:
+        if position is None:
             level.items = level.feed.start(start)
             self._mark(level)
             return next(level.items, END)
         assert self._target
         try:
-            if (place["name"], place["kind"]) != (level.name, level.feed.kind):
-                raise NoPlace(f"it was saved in a loop over a {place['kind']}, with name={place['name'] or None!r}")
-            level.index, level.mark, level.metric = place["index"], place["mark"], place["metric"]
-            start = start._replace(done=level.index, position=place["mark"]["feed"], step=place["mark"]["step"])
+            if (position["name"], position["kind"]) != (level.name, level.feed.kind):
+                raise NoPosition(
+                    f"it was saved in a loop over a {position['kind']}, with name={position['name'] or None!r}"
+                )
+            level.index, level.mark, level.metric = position["index"], position["mark"], position["metric"]
+            start = start._replace(done=level.index, position=position["mark"]["feed"], step=position["mark"]["step"])
             level.items = level.feed.start(start)
-            keeper.put_back_generators(place["mark"]["generators"])
+            keeper.put_back_generators(position["mark"]["generators"])
             return next(level.items, END)
-        except NoPlace as cause:
-            raise no_place(self._target.checkpoint, str(cause)) from None
+        except NoPosition as cause:
+            raise no_position(self._target.checkpoint, str(cause)) from None
 
     def _mark(self, level: Level, *, is_exhausted: bool = False) -> None:
         position = level.feed.position(level.index, is_exhausted=is_exhausted)
@@ -215,15 +219,17 @@ class Nest:
         while self.levels[-1] is not level:  # an inner loop whose iterator was kept after a `break`
             self.close(self.levels[-1], "left")
         if self._target:
-            raise no_place(self._target.checkpoint, "it was saved inside an inner loop, which this pass did not reach")
+            raise no_position(
+                self._target.checkpoint, "it was saved inside an inner loop, which this iteration did not reach"
+            )
         now = time.monotonic()
         level.pause, self._last_chance = now - self._last_chance, now
-        self._count_pass(level)
+        self._count_iteration(level)
         level.index += 1
-        wants_a_look = self._needs_a_look or now >= level.look_at or level.metric is not None or self.keeper.ranks
-        is_due = wants_a_look and self._look(level, now)
+        wants_a_check = self._needs_a_check or now >= level.check_at or level.metric is not None or self.keeper.ranks
+        is_due = wants_a_check and self._check(level, now)
         level.mark = None
-        if is_due or level.may_have_inner_loops or level.pause >= _SLOW_PASS:
+        if is_due or level.may_have_inner_loops or level.pause >= _SLOW_ITERATION:
             level.inner_loops, level.after_inner = 0, None
             self._mark(level)
         try:
@@ -238,16 +244,16 @@ class Nest:
             self._save(level, can_wait=level.metric is None)
         return item
 
-    def _count_pass(self, level: Level) -> None:
-        """Adds a finished pass to the step, unless its inner loops have. It never shares a scored save's step."""
+    def _count_iteration(self, level: Level) -> None:
+        """Adds a finished iteration to the step, unless its inner loops have. It never shares a scored save's step."""
         history = self.history
         if history.step in (level.step_at_start, self.scored_step):
             history.step += 1
         level.step_at_start = history.step
 
-    def _look(self, level: Level, now: float) -> bool:
-        """Sees to what has happened since the last look, and returns whether a save is due."""
-        self._needs_a_look = False
+    def _check(self, level: Level, now: float) -> bool:
+        """Sees to what has happened since the last check, and returns whether a save is due."""
+        self._needs_a_check = False
         if self._has_written:
             self._has_written = False
             self._resumer.registry.wait_for_saves()  # which raises if the save failed
@@ -256,15 +262,15 @@ class Nest:
         # A second inner loop is mostly a validation, whose sums are in no state. It is not cut unless it is long.
         seconds = [outer.second_began + interval for outer in self.levels[:-1] if outer.inner_loops > 1]
         due_at = min(max([self._timer.due_at(level.every, pause), *seconds]), self._timer.last_chance_at(pause))
-        level.look_at = min(due_at, self._progress.due_at, now + 1)
+        level.check_at = min(due_at, self._progress.due_at, now + 1)
         is_wanted = now >= due_at or level.metric is not None or bool(self._signals.held)
         can_return = all(outer.mark for outer in self.levels[:-1])
         if self._signals.held:
-            self._needs_a_look = True  # until it has been saved
+            self._needs_a_check = True  # until it has been saved
         if not self.keeper.ranks:
             return is_wanted and can_return
-        place = f"after pass {'.'.join(str(each.index) for each in self.levels)}"
-        answers = self.keeper.gather(place, [is_wanted, can_return, level.metric, self._is_urgent(pause)])
+        position = f"after iteration {'.'.join(str(each.index) for each in self.levels)}"
+        answers = self.keeper.gather(position, [is_wanted, can_return, level.metric, self._is_urgent(pause)])
         wants, cans, metrics, urgencies = zip(*answers, strict=True)
         level.metric = next((metric for metric in metrics if metric is not None), None)
         self._another_rank_is_stopping = any(urgencies)
@@ -279,16 +285,16 @@ class Nest:
             return
         self._signals.stop_waiting()
         metric, level.metric = level.metric, None
-        place = {
+        position = {
             "name": self.levels[0].name,
             "finished": dict(history.finished),
-            "path": [each.place() for each in self.levels],
+            "path": [each.position() for each in self.levels],
             "carried": dict(self._feeds.carried),
         }
         is_urgent = self._another_rank_is_stopping if self.keeper.ranks else self._is_urgent(level.pause or 0.0)
         self._resumer.registry.wait_for_saves()
         self._has_written = False
-        self.keeper.save(history.step, metric, place, wait=is_urgent or is_last)
+        self.keeper.save(history.step, metric, position, wait=is_urgent or is_last)
         history.saved_names |= {*history.finished, self.levels[0].name}
         if not is_last:
             self._timer.note_save(began, level.every, level.pause or 0.0)
@@ -301,15 +307,15 @@ class Nest:
     def _finish(self, level: Level) -> Any:
         """Ends a loop that has no more items.
 
-        An inner loop is not saved after its last pass, unless that has a score: a resume from there would skip all
-        of its passes, and the code that follows may need a variable that they set.
+        An inner loop is not saved after its last iteration, unless that has a score: a resume from there would skip all
+        of its iterations, and the code that follows may need a variable that they set.
         """
         level.is_exhausted, is_outermost = True, level is self.levels[0]
         if is_outermost:
             self._mark(level, is_exhausted=True)
-            if level.pause is not None:  # it has done a pass in this run
+            if level.pause is not None:  # it has done an iteration in this run
                 self._save(level, can_wait=False, is_last=True)
-            self.history.last_places = self.keeper.places_for_a_later_save()
+            self.history.last_positions = self.keeper.positions_for_a_later_save()
         elif level.metric is not None:
             self.scored_step = self.history.step
             if all(each.mark for each in self.levels):
@@ -322,7 +328,7 @@ class Nest:
         while self.levels[-1] is not level:
             self.close(self.levels[-1], how)
         if not level.is_exhausted and level.has_items:
-            self._count_pass(level)
+            self._count_iteration(level)
         if level is self.levels[0]:
             self._close_outermost(level, how)
             return
@@ -333,7 +339,7 @@ class Nest:
         level.let_go()
 
     def _note_inner_end(self, level: Level, how: How) -> None:
-        """Notes what an inner loop leaves behind for the rest of the pass around it, and for its next run."""
+        """Notes what an inner loop leaves behind for the rest of the iteration around it, and for its next run."""
         outer = self.levels[-1]
         if outer.metric is None and how != "raised":  # a score that could not be saved goes with that pass
             outer.metric = level.metric
@@ -343,12 +349,12 @@ class Nest:
     def _close_outermost(self, level: Level, how: How) -> None:
         registry, folder = self._resumer.registry, self._resumer.folder.path
         if how != "raised":
-            place = level.place() if level.is_exhausted and level.mark else None
+            position = level.position() if level.is_exhausted and level.mark else None
             self.history.finished.setdefault(
-                level.name, {"place": place, "generators": self.keeper.capture_generators()}
+                level.name, {"place": position, "generators": self.keeper.capture_generators()}
             )
         if how != "finished":
-            self.history.last_places = None
+            self.history.last_positions = None
         self._on_end(level, how)
         registry.hooks.remove("post_run_cell", self._after_cell)
         if registry.open_loops.get(folder) is self:
@@ -359,7 +365,7 @@ class Nest:
             if level.has_items and not self._target:
                 self._progress.show(self.levels, self.keeper.saved_step, is_last=True)
             if how == "left" and level.metric is not None:
-                say(f"The pass that the loop was left in has not been saved, nor has its score of {level.metric:.4g}.")
+                say(f"The iteration that the loop was left in has not been saved, nor its score of {level.metric:.4g}.")
         finally:
             self.levels.clear()
             level.let_go()
@@ -373,11 +379,11 @@ class Nest:
         for level in self.levels:
             level.is_open = False
 
-    def _ask_for_a_look(self) -> None:
-        self._needs_a_look = True
+    def _ask_for_a_check(self) -> None:
+        self._needs_a_check = True
 
     def _note_a_written_save(self) -> None:
-        self._has_written = self._needs_a_look = True
+        self._has_written = self._needs_a_check = True
 
     def _after_cell(self, result: object) -> None:
         """Closes a loop whose iterator has outlived its cell."""
@@ -385,5 +391,5 @@ class Nest:
             self.close(self.levels[0], "left" if getattr(result, "success", False) else "raised")
 
 
-def no_place(checkpoint: Path, cause: str) -> NbenvError:
-    return NbenvError(f"{checkpoint} has no place in this loop: {cause}. {_NEW_RUN}")
+def no_position(checkpoint: Path, cause: str) -> NbenvError:
+    return NbenvError(f"{checkpoint} cannot resume this loop: {cause}. {_NEW_RUN}")

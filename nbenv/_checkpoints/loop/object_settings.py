@@ -65,14 +65,15 @@ def changed_by_the_run(objects: Mapping[str, Any], as_new: Settings) -> dict[str
 
 def change_again(objects: Mapping[str, Any], changed: Mapping[str, Mapping[str, Any]]) -> None:
     """Gives the layers what `changed_by_the_run` found."""
-    for part, layer in _all_torch_layers(objects) if changed else ():
-        for key, value in changed.get(part, {}).items():
-            if key != "requires_grad":
-                setattr(layer, key, value)
-                continue
-            flags = value if isinstance(value, list) else repeat(value)
-            for parameter, flag in zip(layer.parameters(recurse=False), flags, strict=False):
-                parameter.requires_grad = flag
+    if changed:
+        for part, layer in _all_torch_layers(objects):
+            for key, value in changed.get(part, {}).items():
+                if key != "requires_grad":
+                    setattr(layer, key, value)
+                    continue
+                flags = value if isinstance(value, list) else repeat(value)
+                for parameter, flag in zip(layer.parameters(recurse=False), flags, strict=False):
+                    parameter.requires_grad = flag
 
 
 def _all_torch_layers(objects: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -104,8 +105,9 @@ def contents(objects: Mapping[str, Any]) -> list[tuple[str, Any]]:
 
 def _contents(name: str, value: object, depth: int) -> Iterator[tuple[str, Any]]:
     yield name, value
-    for step, item in _held_by(value) if depth else ():
-        yield from _contents(name + step, item, depth - 1)
+    if depth:
+        for step, item in _held_by(value):
+            yield from _contents(name + step, item, depth - 1)
 
 
 def _held_by(value: object) -> list[tuple[str, Any]]:
@@ -164,8 +166,9 @@ def _parts(name: str, value: Any, as_built: bool, depth: int) -> Iterator[Part]:
         yield name, _plain_values({"value": value})
     elif hasattr(type(value), "state_dict") or dataclasses.is_dataclass(value):
         yield name, {key: text for key, text in _object(value).items() if key != KIND}
-    for step, item in _held_by(value) if depth else ():
-        yield from _parts(name + step, item, as_built, depth - 1)
+    if depth:
+        for step, item in _held_by(value):
+            yield from _parts(name + step, item, as_built, depth - 1)
 
 
 def _torch_module(name: str, module: Any) -> Iterator[Part]:
@@ -214,7 +217,7 @@ def _torch_scheduler(name: str, scheduler: Any) -> Iterator[Part]:
 
 
 def _keras_model(name: str, layer: Any) -> Iterator[Part]:
-    """Describes a model's layers by their place, since Keras numbers their names anew in each run of a cell."""
+    """Describes a model's layers by their position, since Keras numbers their names anew in each run of a cell."""
     yield name, _object(layer)
     for number, inner in enumerate(getattr(layer, "layers", ())):
         yield from _keras_model(f"{name}.layers[{number}]", inner)
@@ -237,10 +240,11 @@ def _function(function: object, depth: int = 2 * _DEPTH) -> dict[str, str]:
             numbers = [each for each in function.__code__.co_consts if type(each) in (int, float)]
             values.append((f"numbers (Python 3.{sys.version_info.minor})", numbers))
     settings = _plain_values({key: value for key, value in values if not callable(value)})
-    for _, value in values if depth else ():
-        for inner in islice(value, _LONGEST_LIST) if isinstance(value, (tuple, list)) else [value]:
-            for key, text in _function(inner, depth - 1).items():
-                settings[key] = f"{settings[key]}, {text}" if key in settings else text
+    if depth:
+        for _, value in values:
+            for inner in islice(value, _LONGEST_LIST) if isinstance(value, (tuple, list)) else [value]:
+                for key, text in _function(inner, depth - 1).items():
+                    settings[key] = f"{settings[key]}, {text}" if key in settings else text
     return settings
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from nbenv._base.errors import NbenvError
 from nbenv._base.words import listing
 from nbenv._checkpoints.loop.level import END, Level
-from nbenv._checkpoints.loop.nest import History, How, Nest, Target, no_place
+from nbenv._checkpoints.loop.nest import History, How, Nest, Target, no_position
 from nbenv._checkpoints.messages import say
 from nbenv._checkpoints.resumer import DoesNotFit, Resumer
 from nbenv._machine.hosts.frontends import current_cell_id, current_execution
@@ -57,10 +57,10 @@ class Loops:
         return saved.step or 0
 
     def before_own_save(self, step: int) -> dict[str, Any] | None:
-        """Allows a save of the user's own. Returns the place of a loop that has finished before it, if one has."""
+        """Allows a save of the user's own. Returns the position of a loop that has finished before it, if one has."""
         self._refuse_inside_a_loop("A save of your own")
         self._wanted_step = None
-        return self.history.last_places if step >= self.history.step else None
+        return self.history.last_positions if step >= self.history.step else None
 
     def score(self, metric: float) -> None:
         if self.nest is None:
@@ -96,12 +96,14 @@ class Loops:
         return item
 
     def advance(self, level: Level) -> Any:
-        """Ends a pass, and returns the next item."""
+        """Ends an iteration, and returns the next item."""
         if level.is_open and self.nest:
             return self.nest.advance(level)
         if level.is_exhausted:
             return END
-        raise NbenvError("This loop has been closed, since its cell or the pass around it has ended. Start it anew.")
+        raise NbenvError(
+            "This loop has been closed, since its cell or the iteration around it has ended. Start it anew."
+        )
 
     def close(self, level: Level, how: How) -> None:
         if level.is_open and self.nest:
@@ -111,7 +113,7 @@ class Loops:
         if self.nest:
             raise NbenvError(
                 f"{call} cannot be used inside a loop(), which saves by itself. `score(metric)` has it save as this "
-                "pass ends, and `every=0` after each pass."
+                "pass ends, and `every=0` after each iteration."
             )
 
     def _forget(self) -> None:
@@ -128,7 +130,7 @@ class Loops:
         resumer.registry.wait_for_saves()
         keeper.gather("starting a loop")
         found = resumer.find(wanted)
-        if wanted is not None and found and (keeper.place_in(found[1]) or {}).get("name") != level.name:
+        if wanted is not None and found and (keeper.position_in(found[1]) or {}).get("name") != level.name:
             wanted, found = None, resumer.find()  # that restore() was between two loops, and the second has saved
         keeper.gather(f"resuming from step {found[0].step}" if found else "starting afresh")
         if found is None:
@@ -137,32 +139,32 @@ class Loops:
             resumer.start_afresh()
             return nest.begin_outermost(None)
         saved, loaded = found
-        place = keeper.place_in(loaded)
-        if place is None:
-            raise no_place(saved.path, "save() wrote it, outside a loop. `restore()` returns its step")
-        if level.name != place["name"] and level.name not in place["finished"]:
+        position = keeper.position_in(loaded)
+        if position is None:
+            raise no_position(saved.path, "save() wrote it, outside a loop. `restore()` returns its step")
+        if level.name != position["name"] and level.name not in position["finished"]:
             names = listing(
-                repr(name) if name else "a loop with no name" for name in (*place["finished"], place["name"])
+                repr(name) if name else "a loop with no name" for name in (*position["finished"], position["name"])
             )
-            raise no_place(saved.path, f"it knows only {names}. If this loop comes after that, run that one first")
+            raise no_position(saved.path, f"it knows only {names}. If this loop comes after that, run that one first")
         follows = any(each.execution == current_execution() and each.how != "raised" for each in self._endings.values())
         try:
-            resumer.resume(saved, loaded, place, looks_for_edits=not follows or self._has_put_off_restoring)
-            keeper.put_back_the_rest(saved.path, place)
+            resumer.resume(saved, loaded, position, looks_for_edits=not follows or self._has_put_off_restoring)
+            keeper.put_back_the_rest(saved.path, position)
             self._has_put_off_restoring = False
         except DoesNotFit:
-            if level.name == place["name"]:
+            if level.name == position["name"]:
                 raise
             self._has_put_off_restoring = True  # the code between the loops may add to the objects
-            say(f"The objects will be restored as the loop {place['name']!r} begins, since they do not fit it yet.")
+            say(f"The objects will be restored as the loop {position['name']!r} begins, since they do not fit it yet.")
         del found, loaded
         resumer.folder.went_back_to = wanted
-        history = self.history = nest.history = History(saved.step or 0, place["finished"])
-        history.saved_names, keeper.saved_step = {*history.finished, place["name"]}, saved.step
+        history = self.history = nest.history = History(saved.step or 0, position["finished"])
+        history.saved_names, keeper.saved_step = {*history.finished, position["name"]}, saved.step
         nest.scored_step = None if saved.metric is None else saved.step
         if level.name in history.finished:
-            return nest.skip_outermost(saved.path, history.finished[level.name], place["name"])
-        return nest.begin_outermost(Target(saved.path, place))
+            return nest.skip_outermost(saved.path, history.finished[level.name], position["name"])
+        return nest.begin_outermost(Target(saved.path, position))
 
     def _require_the_others_done(self, level: Level) -> None:
         others = (self.history.saved_names | self._endings.keys()) - {level.name}

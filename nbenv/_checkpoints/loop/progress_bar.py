@@ -30,7 +30,7 @@ class ProgressBar:
         self._is_in_notebook = hasattr(current_shell(), "kernel")
         self._is_live = self._is_in_notebook or (sys.stderr is not None and sys.stderr.isatty())
         self._output: Any = None
-        self._start: tuple[float, float] | None = None  # the time, and the passes that were done then
+        self._start: tuple[float, float] | None = None  # the time, and the iterations that were done then
 
     def show(self, levels: Sequence[Level], saved_step: int | None, *, is_last: bool = False) -> None:
         shown = [level for level in levels if level.shows_progress]
@@ -40,7 +40,7 @@ class ProgressBar:
         self.due_at = now + (_SECONDS if self._is_live or not shown else _SECONDS_IN_A_LOG)
         if not shown:
             return
-        done, total = _passes_done(shown), shown[0].total
+        done, total = _iterations_done(shown), shown[0].total
         began, done_then = self._start = self._start or (now, done)
         counts = " › ".join(f"{level.name} {_count(level)}".strip() for level in shown)
         notes = tqdm.format_meter(
@@ -72,12 +72,12 @@ class ProgressBar:
             write(line, sys.stderr)
 
 
-def _passes_done(levels: Sequence[Level]) -> float:
-    """Counts the outermost loop's passes, with the share of the present one that its first inner loop has done."""
+def _iterations_done(levels: Sequence[Level]) -> float:
+    """Counts the outermost loop's iterations, with the share of the present one that its first inner loop has done."""
     outer, *inner = levels
     if not inner or not inner[0].total:
         return outer.index
-    return outer.index + (1 if inner[0].number else _passes_done(inner) / inner[0].total)
+    return outer.index + (1 if inner[0].number else _iterations_done(inner) / inner[0].total)
 
 
 def _count(level: Level) -> str:

@@ -1,6 +1,6 @@
 """All that a run draws random numbers from: the global generators, and the generators and keys in its state.
 
-A loop notes them as a pass begins. When it resumes, the code that shuffles for an inner loop then draws what it drew.
+A loop notes them as an iteration begins. After a resume, the code that shuffles for an inner loop draws what it drew.
 """
 
 import random
@@ -25,15 +25,15 @@ class _Source(NamedTuple):
 
 def capture(objects: Mapping[str, Any], device_types: Collection[str]) -> dict[str, Any]:
     """Returns the state of every source, as JSON data."""
-    own = {place: source.get() for place, source in _sources(objects, "", _DEPTH)}
+    own = {path: source.get() for path, source in _sources(objects, "", _DEPTH)}
     return {"global": global_rng.capture(device_types), "own": own}
 
 
 def put_back(objects: Mapping[str, Any], captured: Mapping[str, Any]) -> None:
     global_rng.put_back(captured["global"])
-    for place, source in _sources(objects, "", _DEPTH):
-        if place in captured["own"]:
-            source.put(captured["own"][place])
+    for path, source in _sources(objects, "", _DEPTH):
+        if path in captured["own"]:
+            source.put(captured["own"][path])
 
 
 def private_generator(owner: Any, depth: int = _DEPTH) -> str | None:
@@ -58,25 +58,25 @@ def _is_global(generator: object) -> bool:
 def _sources(container: Any, where: str, depth: int) -> Iterator[tuple[str, _Source]]:
     items = container.items() if isinstance(container, dict) else enumerate(container)
     for key, value in list(islice(items, _MOST_ITEMS)):
-        place = f"{where}[{key!r}]"
+        path = f"{where}[{key!r}]"
         if isinstance(value, (str, int, float)):
             continue
         if source := _generator(value):
-            yield place, source
+            yield path, source
         elif isinstance(value, (dict, list)):
-            yield from _sources(value, place, depth - 1) if depth else ()
+            yield from _sources(value, path, depth - 1) if depth else ()
         elif is_a(value, "mlx.core", "array"):
             if _is_raw_key(value):
-                yield place, _Source(value.tolist, partial(_put_mlx_key, container, key))
+                yield path, _Source(value.tolist, partial(_put_mlx_key, container, key))
         elif "jax" in sys.modules and (arrays := [leaf for leaf in _leaves(value) if is_a(leaf, "jax", "Array")]):
             if any(map(_is_jax_key, arrays)):
-                yield place, _Source(partial(_jax_keys, value), partial(_put_jax_keys, container, key))
+                yield path, _Source(partial(_jax_keys, value), partial(_put_jax_keys, container, key))
         elif depth and isinstance(value, tuple):
-            yield from _sources(list(value), place, depth - 1)
+            yield from _sources(list(value), path, depth - 1)
         elif depth and is_record(type(value)):
-            yield from _sources(getattr(value, "__dict__", None) or attributes_of(value), place, depth - 1)
+            yield from _sources(getattr(value, "__dict__", None) or attributes_of(value), path, depth - 1)
         elif depth and hasattr(type(value), "state_dict"):  # its lists may be a whole dataset, so they are not searched
-            yield from _sources(getattr(value, "__dict__", {}), place, 0)
+            yield from _sources(getattr(value, "__dict__", {}), path, 0)
 
 
 def _generator(value: Any) -> _Source | None:

@@ -13,15 +13,15 @@ from nbenv._checkpoints.messages import say
 from nbenv._checkpoints.registry import CurrentRegistry
 
 _NUMBERS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
-_SHORT_PASS = 10.0  # seconds for which Stop will wait
-_FIRST_PASS = 2.0  # the same, while it is not known how long a pass takes
+_SHORT_ITERATION = 10.0  # seconds for which Stop will wait
+_FIRST_ITERATION = 2.0  # the same, while it is not known how long an iteration takes
 _MOMENT = 0.01
 
 
 class Signals:
     """Handles the signals while a loop or a Trainer runs.
 
-    `pause` says how long a pass is expected to take. `is_running` says whether anyone is still going to save.
+    `pause` says how long an iteration is expected to take. `is_running` says whether anyone is still going to save.
     """
 
     def __init__(
@@ -42,19 +42,21 @@ class Signals:
 
         Only the main thread can have signals. A handler that C code has set could not be put back, so it stays.
         """
-        for number in _NUMBERS if threading.current_thread() is threading.main_thread() else ():
-            earlier = signal.getsignal(number)
-            if earlier not in (None, self._handle) and not (number == signal.SIGINT and earlier == signal.SIG_IGN):
-                self._earlier[number] = signal.signal(number, self._handle)
+        if threading.current_thread() is threading.main_thread():
+            for number in _NUMBERS:
+                earlier = signal.getsignal(number)
+                if earlier not in (None, self._handle) and not (number == signal.SIGINT and earlier == signal.SIG_IGN):
+                    self._earlier[number] = signal.signal(number, self._handle)
 
     def remove(self) -> None:
         """Puts the earlier handlers back, but for those that the user has replaced meanwhile."""
         self.stop_waiting()
-        for number, earlier in self._earlier.items() if threading.current_thread() is threading.main_thread() else ():
-            if signal.getsignal(number) == self._handle:
-                signal.signal(number, earlier)
-                if number == signal.SIGTERM:  # our handler had displaced the run record's
-                    self._current_registry().record.listen_for_sigterm()
+        if threading.current_thread() is threading.main_thread():
+            for number, earlier in self._earlier.items():
+                if signal.getsignal(number) == self._handle:
+                    signal.signal(number, earlier)
+                    if number == signal.SIGTERM:  # our handler had displaced the run record's
+                        self._current_registry().record.listen_for_sigterm()
 
     def stop_waiting(self) -> None:
         """Calls off the time limit on Stop, since the save that it waited for has begun."""
@@ -88,15 +90,15 @@ class Signals:
             self._pass_on(number, frame)
         elif number != signal.SIGINT:
             self._hold(number)
-        elif number in self.held or ((pause := self._pause()) or 0) > _SHORT_PASS:
+        elif number in self.held or ((pause := self._pause()) or 0) > _SHORT_ITERATION:
             self.stop_waiting()
             self.held = [each for each in self.held if each != number]
             self._pass_on(number, frame)
         else:
             self._hold(number)
-            self._patience = _send_later(number, _FIRST_PASS if pause is None else _SHORT_PASS)
+            self._patience = _send_later(number, _FIRST_ITERATION if pause is None else _SHORT_ITERATION)
             with failing_alone("Answering Stop"):  # the signal may have come in the middle of a print()
-                say("Stopping once this pass is saved. Press Stop again to stop at once.")
+                say("Stopping once this iteration is saved. Press Stop again to stop at once.")
 
     def _hold(self, number: int) -> None:
         if number not in self.held:

@@ -14,7 +14,7 @@ from typing import Any
 from nbenv._base.log import log_failure
 from nbenv._base.modules import namespace_of
 from nbenv._checkpoints.ranks import process_group
-from nbenv._checkpoints.state.key_paths import Place
+from nbenv._checkpoints.state.key_paths import KeyPath
 from nbenv._checkpoints.state.python_handlers import lacks_its_factory, may_fill
 from nbenv._checkpoints.state.state_errors import Misfit, require_same_names
 from nbenv._checkpoints.state.walk import Handler, Pending, Restorer, Saver, are_plain, is_stateful
@@ -26,7 +26,7 @@ def _name_of(value: object) -> list[str]:
     return [type(value).__module__, type(value).__qualname__]
 
 
-def _class_for(live: Any, name: list[str], fits: Callable[[type], bool], place: Place, restorer: Restorer) -> Any:
+def _class_for(live: Any, name: list[str], fits: Callable[[type], bool], path: KeyPath, restorer: Restorer) -> Any:
     """Returns the live value's class if it has the saved one's name, and else the class of that name."""
     module, qualified = name
     if type(live).__name__ == qualified.rpartition(".")[2] and fits(type(live)):
@@ -34,11 +34,11 @@ def _class_for(live: Any, name: list[str], fits: Callable[[type], bool], place: 
     if (module, qualified) not in restorer.classes:
         found = next((kind for kind in _classes_named(module, qualified) if fits(kind)), None)
         if found is None:
-            raise Misfit(f"its {place.short} is a {module}.{qualified}, so define or import that class first")
+            raise Misfit(f"its {path.short} is a {module}.{qualified}, so define or import that class first")
         restorer.classes[module, qualified] = found
     kind = restorer.classes[module, qualified]
     if not fits(kind):
-        raise Misfit(f"its {place.short} is another kind of {module}.{qualified}")
+        raise Misfit(f"its {path.short} is another kind of {module}.{qualified}")
     return kind
 
 
@@ -69,23 +69,21 @@ class NamedTuples(Handler):
     def takes(self, value: Any) -> bool:
         return _is_named_tuple(type(value)) and not getattr(value, "__dict__", None)
 
-    def save(self, value: Any, place: Place, saver: Saver) -> Any:
+    def save(self, value: Any, path: KeyPath, saver: Saver) -> Any:
         fields = zip(value._fields, value, strict=True)
-        return self.tagged([_name_of(value), {name: saver.save(item, place.then(f".{name}")) for name, item in fields}])
+        return self.tagged([_name_of(value), {name: saver.save(item, path.then(f".{name}")) for name, item in fields}])
 
-    def restore(self, live: Any, saved: Any, place: Place, restorer: Restorer) -> Any:
+    def restore(self, live: Any, saved: Any, path: KeyPath, restorer: Restorer) -> Any:
         class_name, fields = saved
-        kind = _class_for(live, class_name, _is_named_tuple, place, restorer)
-        require_same_names(
-            set(kind._fields) - set(kind._field_defaults), set(fields) - set(kind._field_defaults), place
-        )
+        kind = _class_for(live, class_name, _is_named_tuple, path, restorer)
+        require_same_names(set(kind._fields) - set(kind._field_defaults), set(fields) - set(kind._field_defaults), path)
         before = live._asdict() if type(live) is kind else {}
-        restored = kind._field_defaults | before | _restore_fields(before, fields, place, restorer)
+        restored = kind._field_defaults | before | _restore_fields(before, fields, path, restorer)
         return tuple.__new__(kind, [restored[name] for name in kind._fields])
 
 
-def _restore_fields(live: dict[str, Any], saved: dict[str, Any], place: Place, restorer: Restorer) -> dict[str, Any]:
-    return {name: restorer.restore(live.get(name), item, place.then(f".{name}")) for name, item in saved.items()}
+def _restore_fields(live: dict[str, Any], saved: dict[str, Any], path: KeyPath, restorer: Restorer) -> dict[str, Any]:
+    return {name: restorer.restore(live.get(name), item, path.then(f".{name}")) for name, item in saved.items()}
 
 
 class Enums(Handler):
@@ -94,14 +92,14 @@ class Enums(Handler):
     def takes(self, value: Any) -> bool:
         return isinstance(value, enum.Enum) and value.name in type(value).__members__
 
-    def save(self, value: Any, place: Place, saver: Saver) -> Any:
+    def save(self, value: Any, path: KeyPath, saver: Saver) -> Any:
         return self.tagged([_name_of(value), value.name])
 
-    def restore(self, live: Any, saved: Any, place: Place, restorer: Restorer) -> Any:
+    def restore(self, live: Any, saved: Any, path: KeyPath, restorer: Restorer) -> Any:
         class_name, member = saved
-        kind = _class_for(live, class_name, lambda kind: issubclass(kind, enum.Enum), place, restorer)
+        kind = _class_for(live, class_name, lambda kind: issubclass(kind, enum.Enum), path, restorer)
         if member not in kind.__members__:
-            raise Misfit(f"its {place.short} is {kind.__name__}.{member}, which there no longer is")
+            raise Misfit(f"its {path.short} is {kind.__name__}.{member}, which there no longer is")
         return kind.__members__[member]
 
 
@@ -136,36 +134,36 @@ class Records(Handler):
     def can_fill(self, value: Any) -> bool:
         return not (dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen)  # type: ignore[union-attr]
 
-    def save(self, value: Any, place: Place, saver: Saver) -> Any:
-        attributes = {name: saver.save(item, place.then(f".{name}")) for name, item in attributes_of(value).items()}
+    def save(self, value: Any, path: KeyPath, saver: Saver) -> Any:
+        attributes = {name: saver.save(item, path.then(f".{name}")) for name, item in attributes_of(value).items()}
         return self.tagged([_name_of(value), attributes])
 
-    def restore(self, live: Any, saved: Any, place: Place, restorer: Restorer) -> Any:
+    def restore(self, live: Any, saved: Any, path: KeyPath, restorer: Restorer) -> Any:
         class_name, attributes = saved
-        kind = _class_for(live, class_name, is_record, place, restorer)
-        fills = type(live) is kind and self.can_fill(live) and may_fill(live, saved, place, restorer)
+        kind = _class_for(live, class_name, is_record, path, restorer)
+        fills = type(live) is kind and self.can_fill(live) and may_fill(live, saved, path, restorer)
         before = attributes_of(live) if type(live) is kind else {}
-        restored = _restore_fields(before, attributes, place, restorer)
+        restored = _restore_fields(before, attributes, path, restorer)
         fields = {field.name: field for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else {}
         if fields and not hasattr(kind.__new__(kind), "__dict__"):
-            require_same_names(set(), set(restored) - set(fields), place)
+            require_same_names(set(), set(restored) - set(fields), path)
         if fills:
-            restorer.kept += [f"{place}.{name}" for name in before if name not in restored]
+            restorer.kept += [f"{path}.{name}" for name in before if name not in restored]
             restorer.change_later(_set_attributes, live, restored)
             return live
         for name in fields.keys() - restored.keys():  # a field that the class has gained since
             if name in before or fields[name].init:
-                restored[name] = before[name] if name in before else _default_of(fields[name], place)
+                restored[name] = before[name] if name in before else _default_of(fields[name], path)
         record = kind.__new__(kind)
         _set_attributes(record, restored)
         return record
 
 
-def _default_of(field: dataclasses.Field[Any], place: Place) -> Any:
+def _default_of(field: dataclasses.Field[Any], path: KeyPath) -> Any:
     if field.default is not dataclasses.MISSING:
         return field.default
     if field.default_factory is dataclasses.MISSING:
-        raise Misfit(f"its {place.short} has no {field.name}")
+        raise Misfit(f"its {path.short} has no {field.name}")
     return field.default_factory()
 
 
@@ -177,9 +175,9 @@ class Stateful(Handler):
     def takes(self, value: Any) -> bool:
         return is_stateful(value)
 
-    def save(self, value: Any, place: Place, saver: Saver) -> Any:
+    def save(self, value: Any, path: KeyPath, saver: Saver) -> Any:
         content = self.early_state(value) if saver.is_trial else value.state_dict()
-        return saver.save(content, place.inside(STATE_DICT))
+        return saver.save(content, path.inside(STATE_DICT))
 
     def early_state(self, value: Any) -> Any:
         """Returns an object's state before the run has begun, or None if asking could do harm or is too early."""
@@ -195,11 +193,11 @@ class Stateful(Handler):
     def is_loader(self, value: Any) -> bool:
         return hasattr(value, "__iter__") or hasattr(value, "__next__")
 
-    def restore(self, live: Any, saved: Any, place: Place, restorer: Restorer) -> Any:
-        inside = place.inside(STATE_DICT)
+    def restore(self, live: Any, saved: Any, path: KeyPath, restorer: Restorer) -> Any:
+        inside = path.inside(STATE_DICT)
         has_objects = any(other.startswith(inside.text) for other in restorer.notes.objects)
         pattern = self.pattern(live) if has_objects or _needs_a_pattern(saved) else None
-        restorer.load_later(place, live.load_state_dict, restorer.restore(pattern, saved, inside))
+        restorer.load_later(path, live.load_state_dict, restorer.restore(pattern, saved, inside))
         return live
 
     def pattern(self, live: Any) -> Any:

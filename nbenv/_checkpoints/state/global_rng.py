@@ -37,7 +37,7 @@ def read_held(folder: Path) -> dict[str, Any]:
     ranks = {number: states.get("held", {}) for number, states in json.loads((folder / _FILE).read_bytes()).items()}
     if str(own_rank()) in ranks:
         return dict(ranks[str(own_rank())])
-    return {place: None for held in ranks.values() for place in held if held[place] != ranks["0"].get(place)}
+    return {path: None for held in ranks.values() for path in held if held[path] != ranks["0"].get(path)}
 
 
 def capture(device_types: Collection[str], held: dict[str, Any] | None = None) -> dict[str, Any]:

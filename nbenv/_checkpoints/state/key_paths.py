@@ -1,4 +1,4 @@
-"""Where a value is in a state, and what is remembered about those places."""
+"""Where a value is in a state, and what is remembered about those key paths."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 
-class Place(NamedTuple):
+class KeyPath(NamedTuple):
     """The way to a value, as the user would type it. It is the same in the run that saves and the one that resumes."""
 
     short: str  # such as 'history'['loss'][0]
@@ -17,33 +17,33 @@ class Place(NamedTuple):
     fills: bool = True  # false where the live value is only a pattern for the restored one
 
     @classmethod
-    def of(cls, name: str) -> Place:
+    def of(cls, name: str) -> KeyPath:
         return cls(repr(name), f"state[{name!r}]")
 
     def __str__(self) -> str:
         return self.text
 
-    def then(self, step: str) -> Place:
-        return Place(self.short + step, self.text + step, self.in_sequence, self.in_object, self.fills)
+    def then(self, step: str) -> KeyPath:
+        return KeyPath(self.short + step, self.text + step, self.in_sequence, self.in_object, self.fills)
 
-    def key(self, key: object) -> Place:
+    def key(self, key: object) -> KeyPath:
         return self.then(f"[{key!r}]")
 
-    def item(self, index: int) -> Place:
-        return Place(f"{self.short}[{index}]", f"{self.text}[{index}]", True, self.in_object, self.fills)
+    def item(self, index: int) -> KeyPath:
+        return KeyPath(f"{self.short}[{index}]", f"{self.text}[{index}]", True, self.in_object, self.fills)
 
-    def inside(self, step: str) -> Place:
+    def inside(self, step: str) -> KeyPath:
         return self.then(step)._replace(in_object=True, fills=False)
 
 
 @dataclass
 class Start:
-    """How the state looked when it was given, by place. That tells what the run has changed from what an edit has."""
+    """How the state looked when it was given, by key path. That tells the run's changes from an edit's."""
 
     trainable_only: bool
     keys: dict[str, Collection[Any]] = field(default_factory=dict)  # of each dict
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of each list, deque and immutable array
-    objects: set[str] = field(default_factory=set)  # their places, and the signatures of pytrees
+    objects: set[str] = field(default_factory=set)  # their key paths, and the signatures of pytrees
     fingerprints: dict[str, dict[str, str]] = field(default_factory=dict)  # of each model's weights, by name
     removed: set[str] = field(default_factory=set)  # the keys that the run had deleted before it was resumed
     slices: dict[str, Any] = field(default_factory=dict)  # the arrays and tensors that are part of a larger one
@@ -51,7 +51,7 @@ class Start:
 
 @dataclass
 class Notes:
-    """What a checkpoint says of its places, beside their values."""
+    """What a checkpoint says of its key paths, beside their values."""
 
     objects: dict[str, str] = field(default_factory=dict)  # the class of each object that is stored as plain data
     devices: dict[str, str] = field(default_factory=dict)  # of each tensor that was not on the CPU
@@ -64,4 +64,4 @@ class SavedState(dict[str, Any]):
     """What was read from a checkpoint, by name. One that has no notes does not tell which values were one object."""
 
     notes: Notes | None = None
-    held: dict[str, Any]  # this rank's own generators, by place
+    held: dict[str, Any]  # this rank's own generators, by key path

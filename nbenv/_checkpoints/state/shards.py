@@ -59,7 +59,7 @@ class Writer:
         finally:
             self._tell(turn, str(folder) if is_ready else _CANCELLED)
         self._write(folder)
-        names = {place.relative_path for place in _read_index(folder).storage_data.values()}
+        names = {path.relative_path for path in _read_index(folder).storage_data.values()}
         if unseen := sorted(name for name in names if not (folder / name).exists()):
             raise OSError(errno.ENOENT, f"another rank wrote {unseen[0]} to a disk that rank 0 does not share")
         return [folder, *sorted(folder.iterdir())]

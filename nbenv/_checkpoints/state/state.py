@@ -21,7 +21,7 @@ from nbenv._checkpoints.state import (
     torch_handlers,
 )
 from nbenv._checkpoints.state.buffers import Buffers
-from nbenv._checkpoints.state.key_paths import Place, SavedState, Start
+from nbenv._checkpoints.state.key_paths import KeyPath, SavedState, Start
 from nbenv._checkpoints.state.snapshot import Snapshot
 from nbenv._checkpoints.state.state_errors import Damaged, Misfit, a_kind
 from nbenv._checkpoints.state.walk import Handlers, Restorer, Saver, is_stateful
@@ -78,7 +78,7 @@ class State:
         self._start, self._buffers = Start(trainable_only), Buffers()
         Saver(HANDLERS, self.objects, self._start, is_trial=True).save_all()
         for name, value in self.objects.items():
-            _require_in_place(value, Place.of(name))
+            _require_in_place(value, KeyPath.of(name))
 
     def snapshot(self) -> Snapshot:
         """Takes the objects' present state. Under a launcher, every rank that saves calls this."""
@@ -103,10 +103,10 @@ class State:
     def put_back(self, saved: Mapping[str, Any], *, leaving: Collection[str] = (), undoing: bool = False) -> list[str]:
         """Restores what `read` returned into the objects, which may keep parts of it. Raises Misfit.
 
-        What can be seen not to fit is refused before anything has changed. Returns the places, such as
+        What can be seen not to fit is refused before anything has changed. Returns the key paths, such as
         `state['history']['accuracy']`, that the checkpoint lacks, and that have therefore kept their values.
         The objects whose names are in `leaving` are left as they are. With `undoing`, a key that has come since the
-        state was given is taken for the work of passes that are being undone, and is deleted.
+        state was given is taken for the work of iterations that are being undone, and is deleted.
         """
         restorer = self._plan(saved, leaving, undoing)
         restorer.apply()
@@ -132,11 +132,11 @@ def _by_name(state: object) -> Mapping[str, Any]:
     return dict(state)
 
 
-def _require_in_place(value: Any, place: Place) -> None:
+def _require_in_place(value: Any, path: KeyPath) -> None:
     handler = HANDLERS.of(value)
     if not (handler and handler.can_fill(value)):
         raise TypeError(
-            f"{place} is {a_kind(value)}, which cannot be restored in place. Put it in a dict, as in "
+            f"{path} is {a_kind(value)}, which cannot be restored in place. Put it in a dict, as in "
             '`run = {"value": value}`, give that dict, and have your loop read and assign `run["value"]`.'
         )
 

@@ -3,7 +3,7 @@
 import errno
 import re
 
-from nbenv._checkpoints.state.key_paths import Place
+from nbenv._checkpoints.state.key_paths import KeyPath
 
 # torch, XLA and the loader of shared libraries have no exception of their own for this.
 _OUT_OF_MEMORY = (
@@ -28,26 +28,26 @@ def a_kind(value: object) -> str:
     return f"{words} of {dtype} with the shape {tuple(shape)}" if shape and isinstance(shape, tuple) else words
 
 
-def not_data(value: object, place: Place) -> TypeError:
+def not_data(value: object, path: KeyPath) -> TypeError:
     kind = type(value)
     return TypeError(
-        f"{place} is a {kind.__module__}.{kind.__qualname__}, which restore() could not rebuild without running code "
+        f"{path} is a {kind.__module__}.{kind.__qualname__}, which restore() could not rebuild without running code "
         "from the file. Use numbers, strings, Python's containers, dataclasses, tensors and arrays, or an object with "
         "state_dict() and load_state_dict() that turns it into those. Or leave it out, and write it yourself inside "
         "`with checkpoints.saving(step) as folder:`."
     )
 
 
-def no_object(place: Place, name: str) -> Misfit:
-    return Misfit(f"its {place.short} is the state of an object ({name}), and there is none of that kind to take it")
+def no_object(path: KeyPath, name: str) -> Misfit:
+    return Misfit(f"its {path.short} is the state of an object ({name}), and there is none of that kind to take it")
 
 
-def require_same_names(live: set[str], saved: set[str], place: Place) -> None:
+def require_same_names(live: set[str], saved: set[str], path: KeyPath) -> None:
     """Raises Misfit unless an object has the very parts that were saved."""
     if lacking := sorted(live - saved):
-        raise Misfit(f"its {place.short} has no {lacking[0]}")
+        raise Misfit(f"its {path.short} has no {lacking[0]}")
     if extra := sorted(saved - live):
-        raise Misfit(f"its {place.short} also has {extra[0]}")
+        raise Misfit(f"its {path.short} also has {extra[0]}")
 
 
 def require_same_shape(live: tuple[int, ...], saved: tuple[int, ...], what: str) -> None:

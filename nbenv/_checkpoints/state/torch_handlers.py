@@ -12,7 +12,7 @@ from nbenv._checkpoints.ranks import process_group
 from nbenv._checkpoints.state import frozen_weights, global_rng, shards
 from nbenv._checkpoints.state.array_file import Stored
 from nbenv._checkpoints.state.class_handlers import STATE_DICT, Stateful
-from nbenv._checkpoints.state.key_paths import Place
+from nbenv._checkpoints.state.key_paths import KeyPath
 from nbenv._checkpoints.state.state_errors import Misfit, require_same_names, require_same_shape
 from nbenv._checkpoints.state.state_file import require_loadable
 from nbenv._checkpoints.state.walk import Handler, Pending, Restorer, Saver
@@ -70,49 +70,49 @@ class Tensors(Handler):
             return False
         return all(stride or size <= 1 for size, stride in zip(value.shape, value.stride(), strict=True))
 
-    def save(self, value: Any, place: Place, saver: Saver) -> Any:
+    def save(self, value: Any, path: KeyPath, saver: Saver) -> Any:
         torch = sys.modules["torch"]
         if type(value).__name__ == "ShardedTensor":
             raise TypeError(
-                f"{place} is a ShardedTensor, which cannot be restored. Give FSDP a device_mesh, with which it makes "
+                f"{path} is a ShardedTensor, which cannot be restored. Give FSDP a device_mesh, with which it makes "
                 "DTensors, or leave its state_dict_type as it was."
             )
         if value.is_meta or torch.nn.parameter.is_lazy(value):
             if saver.is_trial:  # it may yet be given its values
                 return None
             raise TypeError(
-                f"{place} has no values: it is on the meta device, or in a lazy layer that has not run. "
+                f"{path} has no values: it is on the meta device, or in a lazy layer that has not run. "
                 "If it is a frozen weight, trainable_only=True leaves it out."
             )
         if saver.is_trial and type(value) not in (torch.Tensor, torch.nn.Parameter, *saver.checked_types):
             torch.save(value, file := io.BytesIO())
             file.seek(0)
-            require_loadable(file, place.text)
+            require_loadable(file, path.text)
             saver.checked_types.add(type(value))
-        if not place.in_object and _is_slice(value):
-            saver.note_slice(value, place)
+        if not path.in_object and _is_slice(value):
+            saver.note_slice(value, path)
         saver.needs_torch = True
         saver.device_types.add(value.device.type)
-        if value.device.type != "cpu" and not place.in_object:
-            saver.notes.devices[place.text] = str(value.device)
+        if value.device.type != "cpu" and not path.in_object:
+            saver.notes.devices[path.text] = str(value.device)
         if value.device.type == "xla" and not saver.is_trial:
             saver.other_bytes += value.nbytes
             return value.cpu()  # only torch_xla could load it otherwise
         saver.tensors.append(value)
         return value
 
-    def restore(self, live: Any, saved: Any, place: Place, restorer: Restorer) -> Any:
+    def restore(self, live: Any, saved: Any, path: KeyPath, restorer: Restorer) -> Any:
         if not is_tensor(live):
-            return _moved(saved, _device_named(restorer.notes.devices.get(place.text)))
+            return _moved(saved, _device_named(restorer.notes.devices.get(path.text)))
         saved = shards.laid_out_like(live, saved)
-        if place.in_object:
+        if path.in_object:
             return saved
         if live.requires_grad and live.is_leaf:  # an optimizer holds this very tensor
-            require_same_shape(live.shape, saved.shape, place.short)
+            require_same_shape(live.shape, saved.shape, path.short)
         else:
             fits = self.can_fill(live) and is_dense(saved) and (live.shape, live.dtype) == (saved.shape, saved.dtype)
             fits = fits and (not _is_slice(live) or restorer.may_fill_slice(live))
-            if not (fits and restorer.may_fill(place, *claim(live, saved))):
+            if not (fits and restorer.may_fill(path, *claim(live, saved))):
                 return _moved(saved, None if live.is_meta else live.device)
         restorer.change_later(_fill, live, saved)
         return live
@@ -147,21 +147,21 @@ class Shards(Tensors):
     def takes(self, value: Any) -> bool:
         return shards.is_sharded(value)
 
-    def save(self, value: Any, place: Place, saver: Saver) -> Any:
+    def save(self, value: Any, path: KeyPath, saver: Saver) -> Any:
         if any(placement.is_partial() for placement in value.placements):
-            raise TypeError(f"{place} is a DTensor whose parts have yet to be summed. Save its full_tensor().")
+            raise TypeError(f"{path} is a DTensor whose parts have yet to be summed. Save its full_tensor().")
         saver.needs_torch = True
         saver.device_types.add(value.device.type)
         saver.other_bytes += value.nbytes
-        saver.shards[place.text] = value.detach()
-        return self.tagged([place.text, list(value.shape), value.dtype])
+        saver.shards[path.text] = value.detach()
+        return self.tagged([path.text, list(value.shape), value.dtype])
 
     def load(self, content: Any, stored: Stored) -> Any:
         stored.shards.append(part := shards.Part(*content))
         return Pending(self.name, part)
 
-    def restore(self, live: Any, saved: Any, place: Place, restorer: Restorer) -> Any:
-        return super().restore(live, saved.for_the_place_of(live), place, restorer)
+    def restore(self, live: Any, saved: Any, path: KeyPath, restorer: Restorer) -> Any:
+        return super().restore(live, saved.for_the_place_of(live), path, restorer)
 
 
 class Descriptions(Handler):
@@ -170,7 +170,7 @@ class Descriptions(Handler):
     def takes(self, value: Any) -> bool:
         return any(is_a(value, "torch", name) for name in ("dtype", "device", "Size", "qscheme"))
 
-    def save(self, value: Any, place: Place, saver: Saver) -> Any:
+    def save(self, value: Any, path: KeyPath, saver: Saver) -> Any:
         saver.needs_torch = True
         return value
 
@@ -181,19 +181,19 @@ class Generators(Handler):
     def takes(self, value: Any) -> bool:
         return is_a(value, "torch", "Generator")
 
-    def save(self, value: Any, place: Place, saver: Saver) -> Any:
+    def save(self, value: Any, path: KeyPath, saver: Saver) -> Any:
         return self.tagged([str(value.device), global_rng.to_text(value.get_state())])
 
-    def restore(self, live: Any, saved: Any, place: Place, restorer: Restorer) -> Any:
+    def restore(self, live: Any, saved: Any, path: KeyPath, restorer: Restorer) -> Any:
         import torch
 
         device, text = saved
         if not self.takes(live):
             live = torch.Generator(_device_named(device) or "cpu")
         if live.device.type == device.partition(":")[0]:
-            restorer.load_later(place, live.set_state, global_rng.from_text(text))
+            restorer.load_later(path, live.set_state, global_rng.from_text(text))
         else:  # another kind of device draws by another algorithm
-            restorer.kept.append(place.text)
+            restorer.kept.append(path.text)
         return live
 
 
@@ -209,36 +209,36 @@ class Modules(Stateful):
     def is_loader(self, value: Any) -> bool:
         return False  # though a Sequential can be iterated
 
-    def save(self, value: Any, place: Place, saver: Saver) -> Any:
+    def save(self, value: Any, path: KeyPath, saver: Saver) -> Any:
         weights = _weights_of(value)
         names = [name for name, weight in weights.items() if not weight.requires_grad]
-        base = frozen_weights.left_out(weights, names, _fingerprint, place, saver)
+        base = frozen_weights.left_out(weights, names, _fingerprint, path, saver)
         content = self.early_state(value) if saver.is_trial else value.state_dict()
         if base is None or content is None:
-            return saver.save(content, place.inside(STATE_DICT))
+            return saver.save(content, path.inside(STATE_DICT))
         left_out = set(names if saver.is_trial else base)
         kept = OrderedDict((key, item) for key, item in content.items() if not _is_part_of(key, left_out))
         vars(kept).update(getattr(content, "__dict__", {}))
-        data = saver.save(kept, place.inside(STATE_DICT))
+        data = saver.save(kept, path.inside(STATE_DICT))
         data._left_out = base
         return data
 
-    def restore(self, live: Any, saved: Any, place: Place, restorer: Restorer) -> Any:
+    def restore(self, live: Any, saved: Any, path: KeyPath, restorer: Restorer) -> Any:
         pattern = self.pattern(live)
         if not (isinstance(pattern, dict) and isinstance(saved, dict)):
-            return super().restore(live, saved, place, restorer)
+            return super().restore(live, saved, path, restorer)
         base = getattr(saved, "_left_out", None)
-        frozen_weights.require_same_base(_weights_of(live), base, _fingerprint, place, restorer)
+        frozen_weights.require_same_base(_weights_of(live), base, _fingerprint, path, restorer)
         wanted = [key for key in pattern if not (base and _is_part_of(key, base))]
         saved = _renamed(saved, wanted, getattr(pattern, "_metadata", {}))
         if base:
-            require_same_names(set(wanted), set(saved), place)
+            require_same_names(set(wanted), set(saved), path)
         for key, tensor in pattern.items():
             if is_tensor(tensor):
                 restorer.reserve(*claim(tensor, saved[key] if is_tensor(saved.get(key)) else tensor))
-        content = restorer.restore(pattern, saved, place.inside(STATE_DICT))
+        content = restorer.restore(pattern, saved, path.inside(STATE_DICT))
         restorer.load_later(
-            place, (lambda part: live.load_state_dict(part, strict=False)) if base else live.load_state_dict, content
+            path, (lambda part: live.load_state_dict(part, strict=False)) if base else live.load_state_dict, content
         )
         return live
 
@@ -300,20 +300,20 @@ class Optimizers(Stateful):
     def takes(self, value: Any) -> bool:
         return is_a(value, "torch.optim", "Optimizer")
 
-    def restore(self, live: Any, saved: Any, place: Place, restorer: Restorer) -> Any:
+    def restore(self, live: Any, saved: Any, path: KeyPath, restorer: Restorer) -> Any:
         if FlatOptimizers().takes(live):
-            raise Misfit(f"its {place.short} has only rank 0's part of the state, or is not of a model that FSDP wraps")
+            raise Misfit(f"its {path.short} has only rank 0's part of the state, or is not of a model that FSDP wraps")
         parameters = _parameters_of(live)
         if not any(map(shards.is_sharded, parameters)):
-            return super().restore(live, saved, place, restorer)
+            return super().restore(live, saved, path, restorer)
         try:
             keys = [key for group in saved["param_groups"] for key in group["params"]]
             by_key = dict(zip(keys, parameters, strict=True))
             pattern = {key: _pattern_of(state, by_key[key]) for key, state in saved["state"].items()}
         except (AttributeError, KeyError, TypeError, ValueError):
-            raise Misfit(f"its {place.short} is not the state of an optimizer of these parameters") from None
-        content = restorer.restore({"state": pattern}, saved, place.inside(STATE_DICT))
-        restorer.load_later(place, live.load_state_dict, content)
+            raise Misfit(f"its {path.short} is not the state of an optimizer of these parameters") from None
+        content = restorer.restore({"state": pattern}, saved, path.inside(STATE_DICT))
+        restorer.load_later(path, live.load_state_dict, content)
         return live
 
 
@@ -336,30 +336,30 @@ class FlatOptimizers(Handler):
             return False
         return any(map(_is_flattened, _parameters_of(value)))
 
-    def save(self, value: Any, place: Place, saver: Saver) -> Any:
-        model = self._model_of(value, saver.live_values(), place)
+    def save(self, value: Any, path: KeyPath, saver: Saver) -> Any:
+        model = self._model_of(value, saver.live_values(), path)
         if model._use_orig_params and model.compute_device.type == "cpu":
             raise TypeError(
-                f"On the CPU, with use_orig_params=True, FullyShardedDataParallel gathers wrong values for {place}. "
+                f"On the CPU, with use_orig_params=True, FullyShardedDataParallel gathers wrong values for {path}. "
                 "Shard the model with `torch.distributed.fsdp.fully_shard` instead."
             )
         content = None if saver.is_trial else type(model).optim_state_dict(model, value)
-        return self.tagged(saver.save(content, place.inside(STATE_DICT)))
+        return self.tagged(saver.save(content, path.inside(STATE_DICT)))
 
-    def restore(self, live: Any, saved: Any, place: Place, restorer: Restorer) -> Any:
-        model = self._model_of(live, restorer.live_values(), place)
-        content = restorer.restore(None, saved, place.inside(STATE_DICT))
-        restorer.load_later(place, lambda: live.load_state_dict(model.optim_state_dict_to_load(model, live, content)))
+    def restore(self, live: Any, saved: Any, path: KeyPath, restorer: Restorer) -> Any:
+        model = self._model_of(live, restorer.live_values(), path)
+        content = restorer.restore(None, saved, path.inside(STATE_DICT))
+        restorer.load_later(path, lambda: live.load_state_dict(model.optim_state_dict_to_load(model, live, content)))
         return live
 
-    def _model_of(self, optimizer: Any, values: Iterable[Any], place: Place) -> Any:
+    def _model_of(self, optimizer: Any, values: Iterable[Any], path: KeyPath) -> Any:
         wrapper = sys.modules["torch.distributed.fsdp"].FullyShardedDataParallel
         trained = set(map(id, _parameters_of(optimizer)))
         for module in filter(Modules().takes, values):
             model = getattr(module, "_orig_mod", module)
             if isinstance(model, wrapper) and trained <= set(map(id, model.parameters())):
                 return model
-        raise TypeError(f"{place} trains a FullyShardedDataParallel model. Put that model in the state too.")
+        raise TypeError(f"{path} trains a FullyShardedDataParallel model. Put that model in the state too.")
 
 
 def _parameters_of(optimizer: Any) -> list[Any]:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from nbenv._checkpoints.state.array_file import ArrayWriter, Stored
-from nbenv._checkpoints.state.key_paths import Notes, Place, Start
+from nbenv._checkpoints.state.key_paths import KeyPath, Notes, Start
 from nbenv._checkpoints.state.state_errors import Misfit, a_kind, is_out_of_memory, no_object, not_data
 
 # What torch.load(weights_only=True) cannot build is stored as {KIND: a handler's name, "value": something that it can}.
@@ -45,7 +45,7 @@ class Handler:
         """Whether this value can be restored in place, and so may stand at the top of a state."""
         return self.is_object or self.is_generator
 
-    def save(self, value: Any, place: Place, saver: Saver) -> Any:
+    def save(self, value: Any, path: KeyPath, saver: Saver) -> Any:
         """Returns plain data that shares no container with the value. Raises TypeError."""
         raise NotImplementedError
 
@@ -53,7 +53,7 @@ class Handler:
         """Turns what `save` gave to `tagged` into a value again, as far as that needs no live one."""
         return Pending(self.name, content)
 
-    def restore(self, live: Any, saved: Any, place: Place, restorer: Restorer) -> Any:
+    def restore(self, live: Any, saved: Any, path: KeyPath, restorer: Restorer) -> Any:
         """Returns what belongs in this place: `live` if it will be filled. Changes are left with the restorer."""
         return saved
 
@@ -108,10 +108,10 @@ class Saver(_Walk):
         self.needs_torch = False
         self.checked_types: set[type] = set()  # the subclasses of Tensor that torch is known to load
         self.device_types: set[str] = set()  # those that the tensors are on
-        self.generators: dict[str, Any] = {}  # the state's own, as JSON data, by place
+        self.generators: dict[str, Any] = {}  # the state's own, as JSON data, by key path
         self.frozen_bytes: dict[int, int] = {}  # by the id of each weight, since some are tied
         self.other_bytes = 0  # of the shards, and of the tensors that have been copied already
-        self.latecomers: list[Place] = []  # objects that were not in the state when it was given
+        self.latecomers: list[KeyPath] = []  # objects that were not in the state when it was given
         # By id: the value, which is kept so that the id stays its own, and its data.
         self._saved: dict[int, tuple[Any, Any]] = {}
         self._open: set[int] = set()
@@ -119,52 +119,52 @@ class Saver(_Walk):
 
     def save_all(self) -> dict[str, Any]:
         try:
-            data = {name: self.save(value, Place.of(name)) for name, value in self.objects.items()}
+            data = {name: self.save(value, KeyPath.of(name)) for name, value in self.objects.items()}
         except RecursionError:
             raise TypeError("The state is nested too deeply to be saved.") from None
         self.notes.replaced = sorted(self.start.slices.keys() - self._unmoved_slices)
         return data
 
-    def save(self, value: Any, place: Place) -> Any:
+    def save(self, value: Any, path: KeyPath) -> Any:
         """Returns a value as plain data. One that is in the state twice is stored once."""
         if type(value) in PLAIN:
             return value
         handler = self.handlers.of(value)
         if handler is None:
-            raise not_data(value, place)
+            raise not_data(value, path)
         if handler.is_object:
-            self.notes.objects[place.text] = type(value).__name__
-            self.needs_a_live_one(place.text, place)
+            self.notes.objects[path.text] = type(value).__name__
+            self.needs_a_live_one(path.text, path)
         if id(value) in self._open:
-            raise TypeError(f"{place} is a container that it is itself inside of. Leave that reference out.")
+            raise TypeError(f"{path} is a container that it is itself inside of. Leave that reference out.")
         if id(value) not in self._saved:
             self._open.add(id(value))
-            self._saved[id(value)] = value, handler.save(value, place, self)
+            self._saved[id(value)] = value, handler.save(value, path, self)
             self._open.remove(id(value))
         data = self._saved[id(value)][1]
         if handler.is_generator:
-            self.generators[place.text] = data["value"]
+            self.generators[path.text] = data["value"]
         return data
 
-    def first_shape(self, shape: tuple[int, ...], place: Place) -> tuple[int, ...] | None:
+    def first_shape(self, shape: tuple[int, ...], path: KeyPath) -> tuple[int, ...] | None:
         """Returns the shape that the value in this place had when the state was given."""
         if self.is_trial:
-            self.start.shapes[place.text] = shape
-        return self.start.shapes.get(place.text)
+            self.start.shapes[path.text] = shape
+        return self.start.shapes.get(path.text)
 
-    def note_slice(self, value: Any, place: Place) -> None:
+    def note_slice(self, value: Any, path: KeyPath) -> None:
         """Notes an array or a tensor that is part of a larger one."""
         if self.is_trial:
-            self.start.slices[place.text] = value
-        if self.start.slices.get(place.text) is value:
-            self._unmoved_slices.add(place.text)
+            self.start.slices[path.text] = value
+        if self.start.slices.get(path.text) is value:
+            self._unmoved_slices.add(path.text)
 
-    def needs_a_live_one(self, known_by: str, place: Place) -> None:
+    def needs_a_live_one(self, known_by: str, path: KeyPath) -> None:
         """Notes a value that cannot be rebuilt from the files alone, in case the next run will begin without it."""
         if self.is_trial:
             self.start.objects.add(known_by)
-        elif known_by not in self.start.objects and not place.in_object:
-            self.latecomers.append(place)
+        elif known_by not in self.start.objects and not path.in_object:
+            self.latecomers.append(path)
 
 
 class Restorer(_Walk):
@@ -188,14 +188,14 @@ class Restorer(_Walk):
         self.classes: dict[tuple[str, str], type] = {}  # those that have been looked up, by module and name
         self._reserved: dict[Hashable, object] = {}
         unmoved = start.slices.keys() - set(self.notes.replaced) if self.has_notes else ()
-        self._own_slices = {*map(id, objects.values()), *(id(start.slices[place]) for place in unmoved)}
+        self._own_slices = {*map(id, objects.values()), *(id(start.slices[path]) for path in unmoved)}
         self._begin()
 
     def _begin(self) -> None:
         self.kept: list[str] = []
         self._claimed = dict(self._reserved)
         self._restored: dict[tuple[int, bool], tuple[Any, Any, Any]] = {}  # the saved value, the live one, the result
-        self._loads: list[tuple[Place, Callable[[], object]]] = []
+        self._loads: list[tuple[KeyPath, Callable[[], object]]] = []
         self._changes: list[Callable[[], object]] = []
 
     def plan(self) -> None:
@@ -216,52 +216,52 @@ class Restorer(_Walk):
             return not self.handlers.is_object(self.objects[name]), isinstance(self.objects[name], (dict, list))
 
         for name in sorted(self.objects, key=objects_first):
-            live, place = self.objects[name], Place.of(name)
-            result = self.restore(live, self._saved[name], place)
+            live, path = self.objects[name], KeyPath.of(name)
+            result = self.restore(live, self._saved[name], path)
             if result is not live and a_kind(result) == a_kind(live):
-                raise Misfit(f"its {place.short} was saved apart from another name, whose object it now is")
+                raise Misfit(f"its {path.short} was saved apart from another name, whose object it now is")
             if result is not live:
-                raise Misfit(f"its {place.short} is {a_kind(result)}, not {a_kind(live)}")
+                raise Misfit(f"its {path.short} is {a_kind(result)}, not {a_kind(live)}")
 
-    def restore(self, live: Any, saved: Any, place: Place) -> Any:
+    def restore(self, live: Any, saved: Any, path: KeyPath) -> Any:
         """Returns what belongs in a place. That is `live`, if it can be filled with what was saved."""
         # What was saved once comes back once. But an object gets a copy, since it cannot wait for a filling.
-        key = id(saved), place.in_object
+        key = id(saved), path.in_object
         earlier = self._restored.get(key)
         if earlier and (live is None or live is earlier[1]):
             return earlier[2]
-        handler, content = self._handler_for(live, saved, place)
+        handler, content = self._handler_for(live, saved, path)
         if handler is None:
             return saved
-        if handler.is_generator and place.text in self._held:
-            if self._held[place.text] is None and handler.takes(live):
-                self.kept.append(place.text)
+        if handler.is_generator and path.text in self._held:
+            if self._held[path.text] is None and handler.takes(live):
+                self.kept.append(path.text)
                 return live
-            content = self._held[place.text] or content
-        result = handler.restore(live, content, place, self)
+            content = self._held[path.text] or content
+        result = handler.restore(live, content, path, self)
         if type(saved) not in PLAIN:
             self._restored[key] = saved, live, result
         return result
 
-    def _handler_for(self, live: Any, saved: Any, place: Place) -> tuple[Handler | None, Any]:
+    def _handler_for(self, live: Any, saved: Any, path: KeyPath) -> tuple[Handler | None, Any]:
         """Returns the handler that restores this place, and what it restores from. An object is never replaced."""
         own = self.handlers.of(live)
         tagged = self.handlers.named[saved.kind] if isinstance(saved, Pending) else None
         if tagged and tagged is own:
             return own, saved.content
         if tagged and tagged.is_object:
-            raise no_object(place, tagged.name)
+            raise no_object(path, tagged.name)
         if is_stateful(live):
             return self.handlers.of(live, untagged=True), saved
         if own and own.is_object:
-            raise Misfit(f"its {place.short} is not the state of {a_kind(live)}")
-        if place.text in self.notes.objects and not isinstance(live, dict):  # a dict takes it, for a look at it
-            raise no_object(place, self.notes.objects[place.text])
+            raise Misfit(f"its {path.short} is not the state of {a_kind(live)}")
+        if path.text in self.notes.objects and not isinstance(live, dict):  # a dict takes it, for a look at it
+            raise no_object(path, self.notes.objects[path.text])
         return (tagged, saved.content) if tagged else (self.handlers.of(saved), saved)
 
-    def may_fill(self, place: Place, memory: Hashable, source: object) -> bool:
+    def may_fill(self, path: KeyPath, memory: Hashable, source: object) -> bool:
         """Whether the live value here is to be filled. Two values that were saved apart never go into one memory."""
-        return place.fills and self._claimed.setdefault(memory, source) == source
+        return path.fills and self._claimed.setdefault(memory, source) == source
 
     def may_fill_slice(self, live: Any) -> bool:
         """Whether the run changed this part of a larger array in place.
@@ -275,9 +275,9 @@ class Restorer(_Walk):
         self._reserved[memory] = source
         self._claimed.setdefault(memory, source)
 
-    def load_later(self, place: Place, load: Callable[..., object], *arguments: Any) -> None:
+    def load_later(self, path: KeyPath, load: Callable[..., object], *arguments: Any) -> None:
         """Plans a call that hands an object its state, which the object may refuse."""
-        self._loads.append((place, partial(load, *arguments)))
+        self._loads.append((path, partial(load, *arguments)))
 
     def change_later(self, change: Callable[..., object], *arguments: Any) -> None:
         """Plans a change that has been checked."""
@@ -285,7 +285,7 @@ class Restorer(_Walk):
 
     def apply(self) -> None:
         # Objects go first: if one refuses its state, the lists and dicts are still as they were.
-        for place, load in self._loads:
+        for path, load in self._loads:
             try:
                 load()
             except Misfit:
@@ -294,7 +294,7 @@ class Restorer(_Walk):
                 words = " ".join(str(error).split())[:500]
                 if is_out_of_memory(error):
                     raise MemoryError(words) from error
-                raise Misfit(f"{place.short} refused its state ({type(error).__name__}: {words})") from error
+                raise Misfit(f"{path.short} refused its state ({type(error).__name__}: {words})") from error
         for change in self._changes:
             change()
         self.start.removed |= self.removed

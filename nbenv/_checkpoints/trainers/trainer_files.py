@@ -36,7 +36,7 @@ _HDF5_HEAD_BYTES = 64
 
 
 def examine_trainers(folder: Path, step: int, names: list[str]) -> float | None:
-    """Returns the metric of a checkpoint of Trainer's, if it was the best so far. Raises Flaw unless it is whole.
+    """Returns the metric of a checkpoint of Trainer's, if it was the best so far. Raises Flaw unless it is complete.
 
     Trainer writes its JSON last, but lists no files, and Drive may upload them in any order.
     """

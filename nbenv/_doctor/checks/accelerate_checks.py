@@ -61,14 +61,15 @@ def _misfits(facts: Facts, config: Mapping[str, Any]) -> Iterator[Misfit]:
     if kind in _ONE_PROCESS_A_GPU:
         yield from _too_many(config, kind, len(gpus))
     precision = config.get("mixed_precision")
-    for gpu in gpus[:1] if precision in ("bf16", "fp8") else ():
-        if () < release(gpu.compute_capability) < _OLDEST_CAPABILITY[str(precision)]:
-            fitting = "bf16" if release(gpu.compute_capability) >= _OLDEST_CAPABILITY["bf16"] else "fp16"
-            yield (
-                "mixed_precision",
-                f"for which the {gpu.name or 'GPU'} has no hardware",
-                f"`mixed_precision: {fitting}`",
-            )
+    if precision in ("bf16", "fp8"):
+        for gpu in gpus[:1]:
+            if () < release(gpu.compute_capability) < _OLDEST_CAPABILITY[str(precision)]:
+                fitting = "bf16" if release(gpu.compute_capability) >= _OLDEST_CAPABILITY["bf16"] else "fp16"
+                yield (
+                    "mixed_precision",
+                    f"for which the {gpu.name or 'GPU'} has no hardware",
+                    f"`mixed_precision: {fitting}`",
+                )
 
 
 def _wrong_ids(ids: object, numbers: list[int], gpus: list[Accelerator]) -> Iterator[Misfit]:

@@ -28,9 +28,10 @@ _OLDEST_GPUS = {
 def unfit_add_ons(facts: Facts) -> Iterator[Finding]:
     """Finds the add-ons that cannot work here, with one finding for each. No other build would mend an old GPU."""
     gpus, torch = [gpu for gpu in wanted_chips(facts, "gpu") if gpu.vendor == "nvidia"], installed(facts, "torch")
-    for add_on in facts.software.add_ons if gpus and torch else ():
-        if torch and (finding := _too_old_a_gpu(add_on, gpus) or _another_build(facts, add_on, torch)):
-            yield finding._replace(framework="torch", explains=False, packages=(add_on.name,))
+    if gpus and torch:
+        for add_on in facts.software.add_ons:
+            if torch and (finding := _too_old_a_gpu(add_on, gpus) or _another_build(facts, add_on, torch)):
+                yield finding._replace(framework="torch", explains=False, packages=(add_on.name,))
 
 
 def _too_old_a_gpu(add_on: AddOn, gpus: Sequence[Accelerator]) -> Finding | None:

@@ -54,20 +54,21 @@ def driver_broken(facts: Facts) -> Iterator[Finding]:
 
 
 def hidden(facts: Facts) -> Iterator[Finding]:
-    for mask in facts.hardware.masks if kind_of(facts.request.accelerator) in ("auto", "gpu") else ():
-        gpus = [c for c in facts.hardware.accelerators if c.vendor == mask.vendor and c.type == "gpu"]
-        if not gpus or any(gpu.visible is not False for gpu in gpus) or _started_before(facts, mask):
-            continue
-        on_purpose = mask.value.strip() in ("", "-1", "NoDevFiles") or bool(wanted_chips(facts, "gpu"))
-        message = f"{mask.variable}={mask.value!r} hides {'the GPU' if len(gpus) == 1 else f'all {len(gpus)} GPUs'}"
-        numbers = listing((str(gpu.index) for gpu in gpus), "or")
-        message += "." if on_purpose else f": it must name each at most once, starting with {numbers}."
-        yield Finding(
-            "gpu-hidden",
-            "info" if on_purpose else "warning",
-            message,
-            advice.set_variable(facts, mask.variable, str(gpus[0].index)),
-        )
+    if kind_of(facts.request.accelerator) in ("auto", "gpu"):
+        for mask in facts.hardware.masks:
+            gpus = [c for c in facts.hardware.accelerators if c.vendor == mask.vendor and c.type == "gpu"]
+            if not gpus or any(gpu.visible is not False for gpu in gpus) or _started_before(facts, mask):
+                continue
+            on_purpose = mask.value.strip() in ("", "-1", "NoDevFiles") or bool(wanted_chips(facts, "gpu"))
+            message = f"{mask.variable}={mask.value!r} hides {'the GPU' if len(gpus) == 1 else f'all {len(gpus)} GPUs'}"
+            numbers = listing((str(gpu.index) for gpu in gpus), "or")
+            message += "." if on_purpose else f": it must name each at most once, starting with {numbers}."
+            yield Finding(
+                "gpu-hidden",
+                "info" if on_purpose else "warning",
+                message,
+                advice.set_variable(facts, mask.variable, str(gpus[0].index)),
+            )
     platforms = facts.environ.get("JAX_PLATFORMS", "")
     for kind in _JAX_NAMES:
         if (
@@ -151,7 +152,8 @@ def busy(facts: Facts) -> Iterator[Finding]:
     firsts = {(mask.vendor, mask.first) for mask in facts.hardware.masks}
     default = next((gpu for gpu in gpus if (gpu.vendor, gpu.index) in firsts), gpus[0])
     first, free = default if default in taken else taken[0], [gpu for gpu in gpus if gpu not in taken]
-    assert first.memory_used and first.memory_total
+    assert first.memory_used
+    assert first.memory_total
     message = f"Another process holds {size(first.memory_used)} of GPU {first.index}'s {size(first.memory_total)}"
     message += f", and most of {plural(len(taken) - 1, 'other GPU')}." if len(taken) > 1 else "."
     fix = "Shut down the notebook or job that holds it."

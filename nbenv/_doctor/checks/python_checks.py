@@ -90,7 +90,7 @@ def locale_changed(facts: Facts) -> Iterator[Finding]:
     NVIDIA's run-time compiler, among other libraries, leaves it so.
     """
     fails_on_colab = facts.frontend.name == "colab"
-    if facts.locale in (None, "sound") or (facts.locale == "variable" and not fails_on_colab):
+    if facts.locale in (None, "ok") or (facts.locale == "variable" and not fails_on_colab):
         return
     effect = "Colab's `!` lines can fail" if fails_on_colab else "`open()` fails on text that is not ASCII"
     message = f"The locale has been reset from UTF-8 to C since Python started, so {effect}."
@@ -130,5 +130,5 @@ CHECKS = (
     ),
     Check(wrong_kernel, ("wrong-kernel",), can_pass=lambda facts: bool(facts.software.frameworks)),
     Check(pip_mismatch, ("pip-mismatch",), can_pass=lambda facts: not facts.software.foreign_pip),
-    Check(locale_changed, ("locale-changed",), can_pass=lambda facts: facts.locale == "sound"),
+    Check(locale_changed, ("locale-changed",), can_pass=lambda facts: facts.locale == "ok"),
 )

@@ -84,26 +84,26 @@ def unusable(facts: Facts) -> Iterator[Finding]:
 def incomplete(facts: Facts) -> Iterator[Finding]:
     if facts.project is None:
         return
-    torn, whole = facts.project.torn, facts.project.checkpoint
-    if folders := [saved for saved in torn if saved.step is not None]:
-        message = _not_whole(folders)
-        if whole:
+    damaged, complete = facts.project.damaged, facts.project.checkpoint
+    if folders := [saved for saved in damaged if saved.step is not None]:
+        message = _not_complete(folders)
+        if complete:
             fix = (
-                f"Resume from {whole.path.name}, as `env.checkpoints().latest()` and `restore()` do. "
+                f"Resume from {complete.path.name}, as `env.checkpoints().latest()` and `restore()` do. "
                 "With Trainer, pass `latest()` as `resume_from_checkpoint`, and not True."
             )
         elif facts.project.examined_checkpoints:
-            fix = "There is no whole one to resume from. To start afresh, delete what is incomplete."
+            fix = "There is no complete one to resume from. To start afresh, delete what is incomplete."
         else:
-            fix = "`env.checkpoints().latest()` finds the newest whole one, if there is any."
+            fix = "`env.checkpoints().latest()` finds the newest complete one, if there is any."
         yield Finding("checkpoint-incomplete", "warning", message, fix)
-    if files := [saved for saved in torn if saved.step is None]:
+    if files := [saved for saved in damaged if saved.step is None]:
         fix = "Use an earlier copy. Save inside `with nbenv.saving(path) as tmp:`, which never leaves half a file."
-        yield Finding("checkpoint-incomplete", "warning", _not_whole(files), fix)
+        yield Finding("checkpoint-incomplete", "warning", _not_complete(files), fix)
 
 
-def _not_whole(torn: list[Saved]) -> str:
-    first, *others = torn
+def _not_complete(damaged: list[Saved]) -> str:
+    first, *others = damaged
     names = [saved.path.name for saved in others]
     if len(names) > 3:
         names[2:] = [f"{len(names) - 2} more"]
@@ -144,10 +144,12 @@ def _were_measured(facts: Facts) -> bool:
 
 
 def _is_the_same_experiment(before: Facts, now: Facts) -> bool:
-    """Only the folder that was last saved in is examined, so a save elsewhere hides what is torn."""
-    torn = {saved.path.parent for saved in before.project.torn if saved.step is not None} if before.project else set()
+    """Only the folder that was last saved in is examined, so a save elsewhere hides what is damaged."""
+    damaged = (
+        {saved.path.parent for saved in before.project.damaged if saved.step is not None} if before.project else set()
+    )
     newest = now.project and now.project.checkpoint
-    return not torn or not newest or newest.path.parent in torn
+    return not damaged or not newest or newest.path.parent in damaged
 
 
 def _saw_the_checkpoints(facts: Facts) -> bool:

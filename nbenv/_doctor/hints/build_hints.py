@@ -20,20 +20,20 @@ _SECONDS = 2.0
 _FROM_THE_GPU = r"\b(CUDA|HIP|cuDNN|NVIDIA)\b"
 
 
-def build_hint(error: BaseException, look: Callable[[], Facts]) -> str | None:
+def build_hint(error: BaseException, read_facts: Callable[[], Facts]) -> str | None:
     message, frames = message_of(error), frames_of(error)
     if isinstance(error, ModuleNotFoundError):  # which is about packages, not builds
         return None
     rows = [row for row in KNOWN if row.is_a_hint and re.search(row.signature, message)]
     add_ons = _add_ons_behind(message, frames)
     package = within(_SECONDS, lambda: _package_behind(error, message, frames)) if rows else None
-    if add_ons and (unfit := _why_unfit(add_ons, diagnose(look()).findings)):
+    if add_ons and (unfit := _why_unfit(add_ons, diagnose(read_facts()).findings)):
         return f"{unfit.message} {unfit.fix}"
     if re.search(NO_KERNEL_IMAGE, message) and package in (None, "torch"):
-        return _no_kernel_image(look())
+        return _no_kernel_image(read_facts())
     if package is None:
         return None
-    cause = cause_in_a_cell(look(), with_clues(failure(package, error)), diagnose(look()).findings)
+    cause = cause_in_a_cell(read_facts(), with_clues(failure(package, error)), diagnose(read_facts()).findings)
     return cause and f"{cause.message} {cause.fix}"
 
 

@@ -23,7 +23,7 @@ _PACKAGES_SECONDS = 4.0  # a folder on sys.path may be on a Drive that hangs
 
 def hint_for(
     error: BaseException,
-    look: Callable[[], Facts],
+    read_facts: Callable[[], Facts],
     *,
     glance: Callable[[], Facts] | None = None,
     past_runs: Callable[[], Sequence[Journal]] = list,
@@ -31,17 +31,17 @@ def hint_for(
 ) -> str | None:
     """Words a hint for an error, or for one that led to it, if nbenv recognises it.
 
-    `look` reads the machine afresh, and is called only for an error that needs it. `glance` is a quicker way to what
-    a pip line needs. `past_runs` reads the project's earlier runs, the newest first.
+    `read_facts` reads the machine afresh, and is called only for an error that needs it. `glance` is a quicker
+    way to what a pip line needs. `past_runs` reads the project's earlier runs, the newest first.
     `env` is the user's name for the result of `setup()`, if it has one.
     """
     if isinstance(error, NbenvError):  # it has said its piece
         return None
-    look, causes = cache(look), causes_of(error)
+    read_facts, causes = cache(read_facts), causes_of(error)
     finders: list[Callable[[], str | None]] = [
-        lambda: next(filter(None, (machine_hint(each, look, env) for each in causes)), None),
-        lambda: within(_PACKAGES_SECONDS, partial(package_hint, causes, glance or look, past_runs)),
-        lambda: next(filter(None, (build_hint(each, look) for each in causes)), None),
+        lambda: next(filter(None, (machine_hint(each, read_facts, env) for each in causes)), None),
+        lambda: within(_PACKAGES_SECONDS, partial(package_hint, causes, glance or read_facts, past_runs)),
+        lambda: next(filter(None, (build_hint(each, read_facts) for each in causes)), None),
     ]
     for find in finders:
         with failing_alone("Looking for a hint"):
@@ -50,11 +50,13 @@ def hint_for(
     return None
 
 
-def show_hint(error: BaseException, look: Callable[[], Facts], past_runs: Callable[[], Sequence[Journal]]) -> None:
+def show_hint(
+    error: BaseException, read_facts: Callable[[], Facts], past_runs: Callable[[], Sequence[Journal]]
+) -> None:
     """Displays the hint for an error, if it has one."""
     from IPython.display import display
 
     platform = detect_platform(System())
-    quick_look = cache(partial(glance, platform, detect_frontend(System(), current_shell(), platform)))
-    if hint := hint_for(error, look, glance=quick_look, past_runs=past_runs, env=find_names().env):
+    quick_facts = cache(partial(glance, platform, detect_frontend(System(), current_shell(), platform)))
+    if hint := hint_for(error, read_facts, glance=quick_facts, past_runs=past_runs, env=find_names().env):
         display({"text/html": hint_html(hint), "text/plain": escape.printable(f"nbenv: {hint}")}, raw=True)

@@ -40,27 +40,28 @@ _TWO_DEVICES = (
 _MOST_NAMED = 3
 
 
-def machine_hint(error: BaseException, look: Callable[[], Facts], env: str | None) -> str | None:
+def machine_hint(error: BaseException, read_facts: Callable[[], Facts], env: str | None) -> str | None:
     """Words a hint for one error. `env` is the user's name for the result of `setup()`, if it has one."""
     if isinstance(error, OSError):
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            return _full_disk(look(), error.filename2 or error.filename, is_quota=error.errno == errno.EDQUOT)
-        fault = look().storage.drive_fault if error.errno == errno.ENOTCONN else None
+            return _full_disk(read_facts(), error.filename2 or error.filename, is_quota=error.errno == errno.EDQUOT)
+        fault = read_facts().storage.drive_fault if error.errno == errno.ENOTCONN else None
         return fault and f"{fault.cause} {fault.fix}"
     text = message_of(error) if isinstance(error, (RuntimeError, ValueError)) else ""
     if re.search(_OUT_OF_TPU_MEMORY, text):
-        return _out_of_memory(wanted_chips(look(), "tpu"), env)
+        return _out_of_memory(wanted_chips(read_facts(), "tpu"), env)
     if not isinstance(error, RuntimeError):
         return None
     if any(words in text for words in _OUT_OF_GPU_MEMORY) or re.search(_TOO_LARGE_FOR_METAL, text):
-        return _out_of_memory(wanted_chips(look(), "gpu") or wanted_chips(look(), "tpu"), env)
+        return _out_of_memory(wanted_chips(read_facts(), "gpu") or wanted_chips(read_facts(), "tpu"), env)
     if any(words in text for words in _WRITE_FAILED):
-        return _full_disk(look(), None, is_quota=False)
+        return _full_disk(read_facts(), None, is_quota=False)
     if "DataLoader worker" in text and "Bus error" in text:
-        return _bus_error(look())
+        return _bus_error(read_facts())
     if "device-side assert triggered" in text:
         return (
-            f"The GPU cannot be used again until you {advice.restart(look())}. A label or an index is often out of "
+            f"The GPU cannot be used again until you {advice.restart(read_facts())}. "
+            "A label or an index is often out of "
             "range: run the same step on the CPU, which says where."
         )
     if "Attempting to deserialize object on a CUDA device" in text:

@@ -248,14 +248,15 @@ def _missing_hint(
     runs: Callable[[], Sequence[PastRun]],
 ) -> str | None:
     """Words a hint for a `module` that was not found, or for the packages that a library has `asked_for`."""
-    for run in runs() if module or asked_for else ():
-        then = run.last_packages()
-        gone = [name for name in then.versions if name not in installed.by_name] if then else []
-        if then is None or not gone:
-            continue
-        wanted = [name for name in gone if name in asked_for or (module and _is_behind(name, module, then))]
-        if wanted:
-            return _had_it(wanted[0], gone, then, glance())
+    if module or asked_for:
+        for run in runs():
+            then = run.last_packages()
+            gone = [name for name in then.versions if name not in installed.by_name] if then else []
+            if then is None or not gone:
+                continue
+            wanted = [name for name in gone if name in asked_for or (module and _is_behind(name, module, then))]
+            if wanted:
+                return _had_it(wanted[0], gone, then, glance())
     if module is None or asker is None:
         return None
     for requirement in requirements_of(asker):

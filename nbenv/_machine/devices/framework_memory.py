@@ -86,8 +86,9 @@ def _blocks(value: Any, depth: int) -> Iterator[Block]:
     elif issubclass(type(value), (list, tuple, set, dict)):
         yield id(value), False, sys.getsizeof(value)
         items = dict.values(value) if issubclass(type(value), dict) else value
-        for item in islice(items, _MOST_ITEMS if depth == _DEPTH else 100) if depth else ():
-            yield from _blocks(item, depth - 1)
+        if depth:
+            for item in islice(items, _MOST_ITEMS if depth == _DEPTH else 100):
+                yield from _blocks(item, depth - 1)
 
 
 def _has_type(value: object, module: str, name: str) -> bool:

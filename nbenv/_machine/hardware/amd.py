@@ -54,14 +54,15 @@ def _cards(system: System) -> list[Card]:
     In ROCm's order. A container sees all of its host's cards in sysfs, but has nodes only for its own.
     """
     found = []
-    for number in system.listdir(_NODES) if system.exists("/dev/kfd") else ():
-        node = f"{_NODES}/{number}"
-        properties = {key: whole_number(value) for key, value in system.read_fields(f"{node}/properties").items()}
-        render_node = f"renderD{properties.get('drm_render_minor')}"
-        if properties and properties.get("simd_count") is None:
-            system.fail(f"{node}/properties", "it has no simd_count")
-        if properties.get("simd_count") and system.exists(f"/dev/dri/{render_node}"):
-            found.append(_card(system, f"/sys/class/drm/{render_node}/device", node, properties))
+    if system.exists("/dev/kfd"):
+        for number in system.listdir(_NODES):
+            node = f"{_NODES}/{number}"
+            properties = {key: whole_number(value) for key, value in system.read_fields(f"{node}/properties").items()}
+            render_node = f"renderD{properties.get('drm_render_minor')}"
+            if properties and properties.get("simd_count") is None:
+                system.fail(f"{node}/properties", "it has no simd_count")
+            if properties.get("simd_count") and system.exists(f"/dev/dri/{render_node}"):
+                found.append(_card(system, f"/sys/class/drm/{render_node}/device", node, properties))
     return found
 
 

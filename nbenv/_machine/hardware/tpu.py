@@ -144,12 +144,15 @@ class _Reader:
 
     def read(self) -> dict[str, float]:
         child = self._child or self._start()
-        assert child.stdin and child.stdout
+        assert child.stdin
+        assert child.stdout
         child.stdin.write(b"\n")
         usage = json.loads(child.stdout.readline())
         per_chip, remainder = divmod(len(usage), len(self._chips))
+        if remainder or not per_chip:
+            return {}
         readings: dict[str, float] = {}
-        for number, chip in enumerate(self._chips if per_chip and not remainder else ()):
+        for number, chip in enumerate(self._chips):
             memory, duty = zip(*usage[number * per_chip : (number + 1) * per_chip], strict=True)
             readings.update({f"{chip.key}_memory_used": sum(memory), f"{chip.key}_percent": max(duty)})
         return readings

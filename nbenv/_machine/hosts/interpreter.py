@@ -51,10 +51,10 @@ def locale_state(system: System) -> LocaleState | None:
     # Replacing this function is the usual workaround.
     is_worked_around = getattr(locale.getpreferredencoding, "__module__", None) != "locale"
     if is_worked_around or sys.flags.utf8_mode or sys.getfilesystemencoding() != "utf-8" or os.name != "posix":
-        return "sound"
+        return "ok"
     if locale.nl_langinfo(locale.CODESET) in _ASCII_ENCODINGS:
         return "process" if locale.setlocale(locale.LC_CTYPE) in _ASCII_LOCALES else "thread"
-    return "variable" if system.env("LC_ALL") in _ASCII_LOCALES else "sound"
+    return "variable" if system.env("LC_ALL") in _ASCII_LOCALES else "ok"
 
 
 def _conda_name() -> str:

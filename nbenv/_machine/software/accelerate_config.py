@@ -77,10 +77,11 @@ def _slip(text: str, mark: yaml.Mark | None) -> str | None:
     The parser may stumble one line after the slip.
     """
     lines = text.split("\n")
-    for number in (mark.line, mark.line - 1) if mark else ():
-        for pattern, words in _SLIPS.items():
-            if 0 <= number < len(lines) and re.search(pattern, lines[number]):
-                return f"line {number + 1} {words}"
+    if mark:
+        for number in (mark.line, mark.line - 1):
+            for pattern, words in _SLIPS.items():
+                if 0 <= number < len(lines) and re.search(pattern, lines[number]):
+                    return f"line {number + 1} {words}"
     return None
 
 
@@ -108,12 +109,13 @@ def _scalar(text: str) -> Any:
     """
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
-    for kind in (int, float) if len(text) < 24 and text[-1].isdigit() else ():
-        try:
-            if str(kind(text)) == text:
-                return kind(text)
-        except ValueError:
-            continue
+    if len(text) < 24 and text[-1].isdigit():
+        for kind in (int, float):
+            try:
+                if str(kind(text)) == text:
+                    return kind(text)
+            except ValueError:
+                continue
     return text
 
 

@@ -137,12 +137,12 @@ class Installed:
 
     def get(self, name: str) -> Distribution | None:
         candidates = self.by_name.get(normalise(name), [])
-        sound = [candidate for candidate in candidates if candidate.version]
-        if candidates and not sound:
+        usable = [candidate for candidate in candidates if candidate.version]
+        if candidates and not usable:
             self._system.fail(
                 candidates[0].path, "it is a leftover with no version in it", minor=True, fix="Delete it."
             )
-        rivals = [candidate for candidate in sound if candidate.directory == sound[0].directory]
+        rivals = [candidate for candidate in usable if candidate.directory == usable[0].directory]
         # Of two in one folder, the later install is the one whose files are there.
         return max(rivals, key=changed_at) if len(rivals) > 1 else next(iter(rivals), None)
 

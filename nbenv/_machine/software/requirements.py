@@ -64,7 +64,7 @@ def _applying(lines: list[str], extra: str) -> Iterator[Requirement]:
 def mismatches(installed: Installed, thorough: bool) -> tuple[Mismatch, ...]:
     """Finds the requirements that are not met.
 
-    Unless `thorough`, it reads only the frameworks' own packages and the latest installs, while those are sound.
+    Unless `thorough`, it reads only the frameworks' own packages and the latest installs, while those are met.
     """
     names = sorted(filter(_is_own, installed.by_name))
     if thorough:
@@ -126,11 +126,12 @@ def _pins(name: str, distribution: Distribution) -> Iterator[Pin]:
 
 def _declared(name: str, installed: Installed, thorough: bool) -> Iterator[Pin]:
     distribution = installed.get(name)
-    for pin in _pins(name, distribution) if distribution else ():
-        if pin.needs == "cuda-toolkit" and name == "torch" and thorough:
-            yield from _through_toolkit(pin, installed)
-        elif pin.specifier and pin.needs != name and _is_binding(pin):
-            yield pin
+    if distribution:
+        for pin in _pins(name, distribution):
+            if pin.needs == "cuda-toolkit" and name == "torch" and thorough:
+                yield from _through_toolkit(pin, installed)
+            elif pin.specifier and pin.needs != name and _is_binding(pin):
+                yield pin
 
 
 def _is_binding(pin: Pin) -> bool:

@@ -17,9 +17,9 @@ from typing import BinaryIO, NamedTuple
 
 from nbenv._base.system import System
 from nbenv._base.threads import stop_if_abandoned
+from nbenv._project.backups import backups_of, rename_as_backup
 from nbenv._project.drive import watchdog
 from nbenv._project.drive.google_drive import Drive
-from nbenv._project.earlier_copies import earlier_copies, set_aside
 from nbenv._project.logs import local_logs
 
 _CHUNK = 1 << 20
@@ -134,8 +134,9 @@ class LogCopy(FolderCopy):
                 except OSError as error:
                     if os.path.exists(self.source / log.name):  # one that has just been rotated away is no failure
                         errors.append(error)
-                for old in former[log] if ledger[log] else ():
-                    ledger.pop(old, None)
+                if ledger[log]:
+                    for old in former[log]:
+                        ledger.pop(old, None)
         finally:
             self._write_ledger(ledger)
         if errors:
@@ -156,7 +157,7 @@ class LogCopy(FolderCopy):
                 checksum = _extend(copy, reader, prefix, status.st_size)
             else:
                 with partial_copy(reader, status.st_size, destination / PARTIAL) as checksum:
-                    set_aside(copy)
+                    rename_as_backup(copy)
                     os.rename(destination / PARTIAL, copy)
             if not prefix or reader.tell() > prefix.size:
                 self.last_copy = time.time()
@@ -282,10 +283,10 @@ def _as_prefix(copy: Path, log: BinaryIO, known: Copied | None = None) -> _Prefi
 def _fetch_renamed(copy: Path, prefix: _Prefix | None, former: Iterable[Path], log: BinaryIO) -> _Prefix | None:
     """Gives a renamed log's copy the new name, unless what has that name is a `prefix` that is as long."""
     # Another log may have displaced it by now.
-    sizes = {file: _size_of(file) or 0 for name in (*former, copy) for file in (name, *reversed(earlier_copies(name)))}
+    sizes = {file: _size_of(file) or 0 for name in (*former, copy) for file in (name, *reversed(backups_of(name)))}
     for candidate in sorted(sizes, key=lambda file: -sizes[file]):
         if sizes[candidate] > (prefix.size if prefix else 0) and (found := _as_prefix(candidate, log)):
-            set_aside(copy)
+            rename_as_backup(copy)
             os.rename(candidate, copy)
             return found
     return prefix

@@ -65,13 +65,14 @@ def _logs_up_to(last: Path) -> dict[Path, Path]:
 
 
 def _logs_in(folder: Path) -> Iterator[Path]:
-    for entry in sorted(folder.iterdir()) if folder.is_dir() else ():
-        if _NOT_A_LOG.fullmatch(entry.name):
-            continue
-        if entry.is_dir():
-            yield from _logs_in(entry)
-        else:
-            yield entry
+    if folder.is_dir():
+        for entry in sorted(folder.iterdir()):
+            if _NOT_A_LOG.fullmatch(entry.name):
+                continue
+            if entry.is_dir():
+                yield from _logs_in(entry)
+            else:
+                yield entry
 
 
 def _bring(file: Path, log: Path) -> bool:

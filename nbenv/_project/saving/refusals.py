@@ -76,7 +76,7 @@ def _differs_only_in_case(folder: Path, target: Path) -> bool:
 def require_finished(new: Path, threads_before: Collection[threading.Thread], *, is_final: bool) -> Listing:
     """Refuses while something is still writing. Returns what is there, for `require_unchanged`.
 
-    A file that is merely open follows a rename, and is whole once it is closed. That is no help where its content
+    A file that is merely open follows a rename, and is complete once it is closed. That is no help where its content
     `is_final`: it is about to be copied or measured.
     """
     started = [each for each in threading.enumerate() if each not in threads_before and not each.daemon]

@@ -1,4 +1,4 @@
-"""Puts new content in the place of old, so that a reader or a crash finds one or the other, whole.
+"""Puts new content in the place of old, so that a reader or a crash finds one or the other, complete.
 
 The new content is made in a hidden work folder beside its target:
 
@@ -194,10 +194,11 @@ def _leave_notes(work: Path, model_folders: Iterable[Path]) -> list[Path]:
 
 def recover_one(work: Path) -> None:
     """Undoes the first of the two steps, if the second was never taken."""
-    for old in list((work / "old").iterdir()) if (work / "old").is_dir() else ():
-        target = work.parent / old.name
-        if (work / "new" / old.name).exists() and not os.path.lexists(target):
-            os.rename(old, target)
+    if (work / "old").is_dir():
+        for old in list((work / "old").iterdir()):
+            target = work.parent / old.name
+            if (work / "new" / old.name).exists() and not os.path.lexists(target):
+                os.rename(old, target)
 
 
 def _replace_in_two_steps(new: Path, target: Path, old: Path) -> None:
@@ -232,12 +233,14 @@ def _copy_permissions(old: Path, new: Path) -> None:
     with suppress(OSError):  # there may be no old content, and Drive has no permissions
         status = old.stat()
         if stat.S_ISDIR(status.st_mode) == new.is_dir():
-            for owner in (status.st_uid, -1) if hasattr(os, "chown") else ():
-                with suppress(OSError):
-                    os.chown(new, owner, status.st_gid)
-            for child in new.iterdir() if new.is_dir() else ():
-                if not child.is_symlink():
-                    _copy_permissions(old / child.name, child)
+            if hasattr(os, "chown"):
+                for owner in (status.st_uid, -1):
+                    with suppress(OSError):
+                        os.chown(new, owner, status.st_gid)
+            if new.is_dir():
+                for child in new.iterdir():
+                    if not child.is_symlink():
+                        _copy_permissions(old / child.name, child)
             new.chmod(stat.S_IMODE(status.st_mode))
 
 

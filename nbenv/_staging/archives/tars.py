@@ -63,8 +63,8 @@ def _unpack(stream: Any, archive: Archive, mode: Literal["r:", "r|"] = "r:", ste
                 stop_if_abandoned()
                 tar.members.clear()  # type: ignore[attr-defined]  # it would keep a record of each
                 space.claim(member.size)
-                if place := unpacker.place(member.name):
-                    _write(tar, member, place, unpacker)
+                if destination := unpacker.path_of(member.name):
+                    _write(tar, member, destination, unpacker)
                 if step:
                     step.advance(member.size)
     except tarfile.TarError as error:
@@ -73,15 +73,15 @@ def _unpack(stream: Any, archive: Archive, mode: Literal["r:", "r|"] = "r:", ste
     unpacker.finish()
 
 
-def _write(tar: tarfile.TarFile, member: tarfile.TarInfo, place: str, unpacker: Unpacker) -> None:
+def _write(tar: tarfile.TarFile, member: tarfile.TarInfo, destination: str, unpacker: Unpacker) -> None:
     if member.isdir():
-        unpacker.folder(place)
+        unpacker.folder(destination)
     elif member.issym():
-        unpacker.symbolic_link(place, member.linkname)
+        unpacker.symbolic_link(destination, member.linkname)
     elif member.islnk():
-        unpacker.hard_link(place, member.linkname)
+        unpacker.hard_link(destination, member.linkname)
     elif member.isfile():
-        unpacker.file(place, _content(tar, member), executable=bool(member.mode & stat.S_IXUSR))
+        unpacker.file(destination, _content(tar, member), executable=bool(member.mode & stat.S_IXUSR))
     else:
         raise Unusable(f"its member {member.name!r} is a device or a pipe, not a file")
 

@@ -38,7 +38,7 @@ class Unpacker:
         self._links: dict[str, str] = {}
         self._resource_forks: set[str] = set()
 
-    def place(self, member: str) -> str | None:
+    def path_of(self, member: str) -> str | None:
         """A member's path below the top. None for what macOS adds, and for the top itself."""
         name = posixpath.normpath("." if member == "/" else member)  # Dropbox gives its top that name
         if name.startswith(("/", "../")) or name == ".." or name[1:3] == ":/" or "\0" in name:
@@ -132,7 +132,7 @@ class Unpacker:
 
     def _require_inside(self, name: str, destination: str) -> None:
         try:
-            self.place(destination)
+            self.path_of(destination)
         except Unusable:
             raise _leads_out(name) from None
 
@@ -178,19 +178,20 @@ def unpack_indexed(archive: Archive, members: Sequence[Member], read: Callable[[
     """
     unpacker = Unpacker(archive.target)
     # Everything that the index can give away is refused before a byte is written.
-    places = [unpacker.place(member.name) for member in members]
+    destinations = [unpacker.path_of(member.name) for member in members]
     FreeSpace(archive.target).claim(*(member.size for member in members))
     step = archive.progress.begin("Staging", sum(member.size for member in members))
     # Of two members with one name the later wins, so the order of writing does not matter.
-    wanted = {place: member for member, place in zip(members, places, strict=True) if place}
+    wanted = {destination: member for member, destination in zip(members, destinations, strict=True) if destination}
 
     def content(number: int, member: Member) -> Iterator[bytes]:
         size = crc = 0
-        for chunk in read(number) if member.size else ():
-            stop_if_abandoned()
-            size, crc = size + len(chunk), zlib.crc32(chunk, crc)
-            step.advance(len(chunk))
-            yield chunk
+        if member.size:
+            for chunk in read(number):
+                stop_if_abandoned()
+                size, crc = size + len(chunk), zlib.crc32(chunk, crc)
+                step.advance(len(chunk))
+                yield chunk
         if size != member.size or member.crc not in (None, crc):
             raise Damaged(f"{member.name!r} fails its checksum")
 
@@ -198,19 +199,21 @@ def unpack_indexed(archive: Archive, members: Sequence[Member], read: Callable[[
         """Yields batches of small files for other threads, and makes the rest itself."""
         batch: _Batch = []
         held = 0
-        for number, (member, place) in enumerate(zip(members, places, strict=True)):
+        for number, (member, destination) in enumerate(zip(members, destinations, strict=True)):
             chunks = content(number, member)
-            if place is None or wanted[place] is not member:
+            if destination is None or wanted[destination] is not member:
                 deque(chunks, maxlen=0)  # the next member may follow it in one stream
             elif member.kind == "folder":
-                unpacker.folder(place)
+                unpacker.folder(destination)
             elif member.kind == "link" and member.size < _LONGEST_LINK:
-                unpacker.symbolic_link(place, member.leads_to or b"".join(chunks).decode(errors="surrogateescape"))
+                unpacker.symbolic_link(
+                    destination, member.leads_to or b"".join(chunks).decode(errors="surrogateescape")
+                )
             elif member.size > CHUNK:
-                unpacker.file(place, chunks, executable=member.executable)
+                unpacker.file(destination, chunks, executable=member.executable)
                 deque(chunks, maxlen=0)  # a resource fork is left unread
             elif member.leads_to is None:
-                batch.append((place, member, list(chunks)))
+                batch.append((destination, member, list(chunks)))
                 held += member.size
             if len(batch) == _BATCH or held > CHUNK:
                 stop_if_abandoned()
@@ -223,16 +226,16 @@ def unpack_indexed(archive: Archive, members: Sequence[Member], read: Callable[[
     def write_a_batch(task: None) -> list[None]:
         with lock:
             batch = next(unwritten, None)
-        for place, member, chunks in batch or ():
-            unpacker.file(place, chunks, executable=member.executable)
+        for destination, member, chunks in batch or ():
+            unpacker.file(destination, chunks, executable=member.executable)
         return [] if batch is None else [task]
 
     in_parallel(write_a_batch, [None] * _WRITERS, _WRITERS)
-    for place, member in wanted.items():
+    for destination, member in wanted.items():
         if member.kind == "hard link":
-            unpacker.hard_link(place, member.leads_to or "")
+            unpacker.hard_link(destination, member.leads_to or "")
         elif member.kind == "copy":
-            unpacker.copy(place, member.leads_to or "")
+            unpacker.copy(destination, member.leads_to or "")
     unpacker.finish()
 
 

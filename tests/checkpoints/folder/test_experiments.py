@@ -82,7 +82,9 @@ def test_a_secret_is_in_no_name_and_no_file(env, said):
         + repr(env.experiments())
         + "".join(f"{path}{path.read_text()}" for path in env.paths.model.rglob("*.json"))
     )
-    assert "a hidden setting differs" in seen and token[3:12] not in seen and "plain-words" not in seen
+    assert "a hidden setting differs" in seen
+    assert token[3:12] not in seen
+    assert "plain-words" not in seen
 
 
 def test_a_changed_config_is_a_new_experiment_and_changing_it_back_resumes(env, said):
@@ -108,22 +110,26 @@ def test_the_table(env, capsys):
     assert [(each.step, each.metric) for each in table] == [(7, 0.75), (3, 1), (2, 4)]
     assert (table[2].folder, table[2].config) == (last.parent, {"<b>": 2, "same": 5})
     files = [path for path in last.parent.rglob("nbenv-*") if path.name != stored.MANIFEST]
-    assert table[2].size == sum(path.stat().st_size for path in files) and table[0].size > 100
+    assert table[2].size == sum(path.stat().st_size for path in files)
+    assert table[0].size > 100
     assert repr(table).splitlines()[0].split() == ["Folder", "<b>", "Step", "Best", "metric", "Saved", "Size"]
-    assert "&lt;b&gt;" in table._repr_html_() and not re.search("<b>|<i>", table._repr_html_())
+    assert "&lt;b&gt;" in table._repr_html_()
+    assert not re.search("<b>|<i>", table._repr_html_())
     assert f"deep/er/{last.parent.name}/checkpoint-2" in str(nbenv.setup("p", show=False))
     capsys.readouterr()
     assert cli.main(["experiments", "p", "--json"]) == 0
     assert [Path(row["folder"]) for row in json.loads(capsys.readouterr().out)] == [each.folder for each in table]
-    assert cli.main(["experiments", "p"]) == 0 and capsys.readouterr().out == f"{table}\n"
+    assert cli.main(["experiments", "p"]) == 0
+    assert capsys.readouterr().out == f"{table}\n"
     assert cli.main(["experiments", "absent"]) == 1
 
 
-def test_a_torn_checkpoint_in_a_subfolder_is_reported(env):
+def test_a_damaged_checkpoint_in_a_subfolder_is_reported(env):
     save_steps(env, [None])
     (save_steps(env, [None] * 2, folder="new").latest().path / "nbenv-state.pkl").unlink()
     again = nbenv.setup("p", show=False)
-    assert "new/checkpoint-1" in str(again) and [each.code for each in again.problems] == ["checkpoint-incomplete"]
+    assert "new/checkpoint-1" in str(again)
+    assert [each.code for each in again.problems] == ["checkpoint-incomplete"]
 
 
 def test_a_folder_that_hangs_holds_up_neither_the_table_nor_the_panel(env, monkeypatch):

@@ -42,7 +42,8 @@ def test_the_best_outlives_a_best_that_is_left_out_or_changed(env, best, kept, s
     save_steps(env, [1, 5, 9, 6, 7], best="min")
     for number in (6, 7):
         resumed(env, best=best, keep=3 if number == 6 and best is None else 2 + (number == 6)).save(number, metric=4)
-    assert steps_in(env.paths.model) == kept and resumed(env).best().step == step
+    assert steps_in(env.paths.model) == kept
+    assert resumed(env).best().step == step
 
 
 def test_a_best_that_is_arriving_or_zeroed_stays_and_so_does_the_best_good_one(env):
@@ -52,7 +53,8 @@ def test_a_best_that_is_arriving_or_zeroed_stays_and_so_does_the_best_good_one(e
     checkpoints = resumed(env, keep=1)
     checkpoints.save(6)
     with pytest.warns(UserWarning, match="checkpoint-3: .*missing; checkpoint-2: a checksum"):
-        assert checkpoints.best().step == 1 and steps_in(env.paths.model) == [1, 2, 3, 6]
+        assert checkpoints.best().step == 1
+        assert steps_in(env.paths.model) == [1, 2, 3, 6]
     (env.paths.data / "late").rename(late)
     checkpoints.save(7)
     assert steps_in(env.paths.model) == [3, 7]
@@ -78,7 +80,8 @@ def test_two_runs_in_one_folder_lose_nothing(env, said):
     one.save(1)
     for step in (10, 20):
         other.save(step)
-    assert steps_in(env.paths.model) == [1, 20] and said().count("checkpoint-1 is from another run") == 1
+    assert steps_in(env.paths.model) == [1, 20]
+    assert said().count("checkpoint-1 is from another run") == 1
     one, other = resumed(env, keep=1), resumed(env, keep=1)
     one.save(21)
     other.save(22)
@@ -94,7 +97,8 @@ def test_a_program_that_asks_for_its_checkpoints_at_each_save_goes_on_rotating(e
         env.checkpoints({"step": [step]}, keep=2, folder="anonymous").save(step)
         named = env.checkpoints({"step": [step]}, keep=2, folder="named")
         named.save(step)
-    assert steps_in(env.paths.model / "anonymous") == steps_in(env.paths.model / "named") == [3, 4] and said() == ""
+    assert steps_in(env.paths.model / "anonymous") == steps_in(env.paths.model / "named") == [3, 4]
+    assert said() == ""
 
 
 def test_a_run_that_loads_its_own_files_goes_on_rotating(machine):
@@ -117,7 +121,8 @@ def test_what_a_kept_checkpoint_links_to_is_kept(env):
             (folder / "base").symlink_to(env.paths.model / "checkpoint-1/base") if step > 1 else (
                 folder / "base"
             ).write_text("x")
-    assert steps_in(env.paths.model) == [1, 3] and (checkpoints.latest().path / "base").read_text() == "x"
+    assert steps_in(env.paths.model) == [1, 3]
+    assert (checkpoints.latest().path / "base").read_text() == "x"
 
 
 def test_a_file_is_emptied_before_it_is_deleted_unless_it_is_shared(tmp_path, monkeypatch):
@@ -160,7 +165,9 @@ checkpoints.save(2);
     much = kernel.run(
         "nbenv._checkpoints.folder.checkpoint_folder._MUCH_FOR_THE_TRASH = 1; checkpoints.save(3); checkpoints.save(4);"
     )
-    assert "Trash" not in small.stdout and "env.flush()" in small.stdout and much.stdout.count("Trash") == 1
+    assert "Trash" not in small.stdout
+    assert "env.flush()" in small.stdout
+    assert much.stdout.count("Trash") == 1
 
 
 class Killed(BaseException):

@@ -35,8 +35,10 @@ def test_plain_values(env):
     assert [warnings_of(cell) for _ in range(3)] == [""] * 3
     for _ in range(2):
         told = warnings_of(cell, rate=0.2)
-        assert "hp: 'rate' was 0.1, and is now 0.2. The checkpoint's is in force" in told
-        assert '`config={"rate": 0.2}`' in told and "start_over()" in told and "epsilon" not in told
+        assert "hp: 'rate' was 0.1, and is now 0.2. The checkpoint's is used" in told
+        assert '`config={"rate": 0.2}`' in told
+        assert "start_over()" in told
+        assert "epsilon" not in told
     assert "was (8, 4), and is now (8, 8)" in warnings_of(cell, sizes=(8, 8))
     assert "was 1, and is now 0.5" in warnings_of(cell, epsilon=0.5)
     assert warnings_of(cell) == ""
@@ -49,7 +51,7 @@ def test_values_that_have_moved_on_are_no_edit_when_only_the_loops_cell_is_run_a
         step = checkpoints.restore()
         progress["best"] += 1
         checkpoints.save(step + 1)
-        progress["best"] += 1  # in a pass that was never saved
+        progress["best"] += 1  # in an iteration that was never saved
         del checkpoints
     assert progress == {"best": 4}
 
@@ -84,19 +86,21 @@ def train(env, torch):
 def test_each_kind_of_edit_to_a_torch_run(train, torch):
     train()
     edits = {
-        "optimizer: lr was 0.01, and is now 0.0001. The checkpoint's is in force": {"lr": 1e-4},
-        "scheduler: gamma was 0.5, and is now 0.9. The checkpoint's is in force": {"gamma": 0.9},
-        "model.1 was ReLU, and is now Tanh. Yours is in force": {"act": torch.nn.Tanh},
-        "model.2: p was 0.1, and is now 0.5. Yours is in force": {"p": 0.5},
-        "model.4 was absent, and is now Sigmoid. Yours is in force": {"more": [torch.nn.Sigmoid()]},
-        "model.0: requires_grad was True, and is now False. Yours is in force": {"frozen": True},
+        "optimizer: lr was 0.01, and is now 0.0001. The checkpoint's is used": {"lr": 1e-4},
+        "scheduler: gamma was 0.5, and is now 0.9. The checkpoint's is used": {"gamma": 0.9},
+        "model.1 was ReLU, and is now Tanh. Yours is used": {"act": torch.nn.Tanh},
+        "model.2: p was 0.1, and is now 0.5. Yours is used": {"p": 0.5},
+        "model.4 was absent, and is now Sigmoid. Yours is used": {"more": [torch.nn.Sigmoid()]},
+        "model.0: requires_grad was True, and is now False. Yours is used": {"frozen": True},
         "optimizer was Adam, and is now AdamW": {"kind": torch.optim.AdamW},
     }
     for words, edit in edits.items():
         told = warnings_of(train, steps=0, **edit)
-        assert words in told and told.count(" was ") == 1
+        assert words in told
+        assert told.count(" was ") == 1
     assert warnings_of(train) == ""
-    assert "Tanh" in warnings_of(train, act=torch.nn.Tanh) and warnings_of(train, act=torch.nn.Tanh) == ""
+    assert "Tanh" in warnings_of(train, act=torch.nn.Tanh)
+    assert warnings_of(train, act=torch.nn.Tanh) == ""
 
 
 @pytest.mark.full
@@ -179,8 +183,11 @@ def test_edits_in_the_other_frameworks(machine, library):
             said.append(" ".join(str(each.message) for each in told if "nbenv" in str(each.message)))
         tell(said)
     """)
-    assert told[:2] == ["", ""] and "0.01" in told[2] and "0.5" in told[2] and "0.75" in told[3]
-    assert ("Yours is in force" if library == "flax" else "The checkpoint's is in force") in told[2]
+    assert told[:2] == ["", ""]
+    assert "0.01" in told[2]
+    assert "0.5" in told[2]
+    assert "0.75" in told[3]
+    assert ("Yours is used" if library == "flax" else "The checkpoint's is used") in told[2]
 
 
 @pytest.mark.full
@@ -199,4 +206,4 @@ def test_a_rate_that_is_set_by_hand_between_two_runs_of_the_loop(env, train, tor
     loop(2, fail=True)
     assert warnings_of(loop, 3) == ""
     state["optimizer"].param_groups[0]["lr"] = 1e-4
-    assert "and is now 0.0001. The checkpoint's is in force" in warnings_of(loop, 4)
+    assert "and is now 0.0001. The checkpoint's is used" in warnings_of(loop, 4)

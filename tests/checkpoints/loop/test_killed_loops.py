@@ -16,14 +16,14 @@ def on_a_new_runtime(name, doom):
         return os.waitpid(pid, 0)[1]
     try:
         os.setpgid(0, 0)
-        passes = []
-        def in_pass(*place):
-            passes.append(place)
+        iterations = []
+        def in_iteration(*place):
+            iterations.append(place)
             if list(place) == doom:
                 os.killpg(0, signal.SIGKILL)  # the last save may be anywhere on its way to Drive
         env = nbenv.setup(name, show=False)
         assert env.paths.model.is_relative_to("/content/drive")
-        tell([train(env, in_pass), len(passes)])
+        tell([train(env, in_iteration), len(iterations)])
         os._exit(0)
     finally:
         traceback.print_exc(); os._exit(1)
@@ -37,7 +37,7 @@ import random, numpy, torch, torch._dynamo
 class Noisy:
     def __len__(self): return 16
     def __getitem__(self, index): return torch.full([8], index / 16) + torch.randn(8) * random.random() + numpy.random.rand()
-def train(env, in_pass):
+def train(env, in_iteration):
     torch.set_num_threads(1); torch.manual_seed(0); random.seed(0); numpy.random.seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.BatchNorm1d(16), torch.nn.Dropout(0.2), torch.nn.Linear(16, 1))
     optimizer, losses = torch.optim.AdamW(model.parameters()), []
@@ -46,7 +46,7 @@ def train(env, in_pass):
     checkpoints = env.checkpoints(dict(model=model, optimizer=optimizer, schedule=schedule, losses=losses), best="min")
     for epoch in checkpoints.loop(range(3), every=0):
         for number, x in enumerate(checkpoints.loop(loader)):
-            in_pass(epoch, number)
+            in_iteration(epoch, number)
             loss = (model(x) - x.sum(1, keepdim=True)).square().mean()
             loss.backward()
             if number % 2:
@@ -60,7 +60,7 @@ def train(env, in_pass):
 JAX = """
 os.environ.update(JAX_COMPILATION_CACHE_DIR=os.environ["HOME"], JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
 import jax, jax.numpy as jnp, optax
-def train(env, in_pass):
+def train(env, in_iteration):
     x, adam = jax.random.normal(jax.random.key(1), (16, 8)), optax.adam(0.05)
     run, losses = {"weights": jnp.zeros(8), "key": jax.random.key(0)}, []
     run["adam"] = adam.init(run["weights"])
@@ -74,7 +74,7 @@ def train(env, in_pass):
         run["key"], shuffle = jax.random.split(run["key"])
         order = jax.random.permutation(shuffle, 16).reshape(4, 4)
         for number in checkpoints.loop(range(4)):
-            in_pass(epoch, number)
+            in_iteration(epoch, number)
             run["key"], drop = jax.random.split(run["key"])
             run["weights"], run["adam"], loss = step(run["weights"], run["adam"], x[order[number]], drop)
             losses.append(float(loss))
@@ -85,7 +85,7 @@ NNX = """
 os.environ.update(JAX_COMPILATION_CACHE_DIR=os.environ["HOME"], JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
 import jax, optax
 from flax import nnx
-def train(env, in_pass):
+def train(env, in_iteration):
     x, rngs, losses = jax.random.normal(jax.random.key(1), (16, 8)), nnx.Rngs(0), []
     model = nnx.Sequential(nnx.Dropout(0.2, rngs=rngs), nnx.Linear(8, 1, rngs=rngs))
     optimizer = nnx.Optimizer(model, optax.adam(0.05), wrt=nnx.Param)
@@ -97,13 +97,13 @@ def train(env, in_pass):
     checkpoints = env.checkpoints(dict(model=model, optimizer=optimizer, rngs=rngs, losses=losses))
     for epoch in checkpoints.loop(range(3), every=0):
         for number, rows in enumerate(checkpoints.loop(jax.random.permutation(rngs(), 16).reshape(4, 4))):
-            in_pass(epoch, number)
+            in_iteration(epoch, number)
             losses.append(float(step(model, optimizer, x[rows])))
     return losses, model.layers[1].kernel[...].tolist()
 """
 
 MLX = """
-def train(env, in_pass):
+def train(env, in_iteration):
     import mlx.core as mx, mlx.nn as nn, mlx.optimizers
     mx.random.seed(0)
     x, model = mx.random.normal((16, 8)), nn.Sequential(nn.Dropout(0.2), nn.Linear(8, 1))
@@ -112,7 +112,7 @@ def train(env, in_pass):
     checkpoints = env.checkpoints(dict(model=model, optimizer=optimizer, losses=losses))
     for epoch in checkpoints.loop(range(3), every=0):
         for number, rows in enumerate(checkpoints.loop(mx.random.permutation(16).reshape(4, 4))):
-            in_pass(epoch, number)
+            in_iteration(epoch, number)
             loss, slope = loss_and_slope(x[rows])
             optimizer.update(model, slope)
             losses.append(loss.item())
@@ -121,11 +121,11 @@ def train(env, in_pass):
 
 ITEMS = """
 import random
-def train(env, in_pass):
+def train(env, in_iteration):
     random.seed(0)
     results = []
     for number in env.checkpoints({"results": results}).loop(list(range(12)), every=0):
-        in_pass(*divmod(number, 4))
+        in_iteration(*divmod(number, 4))
         results.append(random.random())
     return [results]
 """
@@ -142,10 +142,12 @@ def test_on_new_runtimes(machine, module, code):
     dooms = [[0, 3], [1, 0], [1, 3], [2, 1]] if module in ("torch", "mlx", "random") else [[1, 0], [1, 3]]
     statuses = machine.as_colab().run(f"DOOMS = {dooms}\n" + code + RUNTIMES)
     assert statuses == [0, *[9] * len(dooms), 0], machine.last.stderr
-    (unbroken, all_passes), (resumed, last_passes), _ = machine.told(machine.last)
+    (unbroken, all_iterations), (resumed, last_iterations), _ = machine.told(machine.last)
     epoch, batch = dooms[-1]
-    assert resumed == unbroken and len(set(unbroken[0])) == all_passes == 12
-    assert last_passes <= 12 - 4 * epoch - batch + 1 and "Warning" not in machine.last.stderr
+    assert resumed == unbroken
+    assert len(set(unbroken[0])) == all_iterations == 12
+    assert last_iterations <= 12 - 4 * epoch - batch + 1
+    assert "Warning" not in machine.last.stderr
 
 
 RANKS = """
@@ -209,8 +211,9 @@ def test_two_ranks(machine):
             [json.loads((machine.cwd / f"{name}-{how}-{rank}.json").read_text()) for rank in (0, 1)]
             for name in ("unbroken", "broken")
         )
-        assert broken == unbroken and unbroken[0][0] != unbroken[1][0]
-    assert (
-        "signal/model/checkpoint-6" in machine.last.stderr and machine.last.stderr.count("ranks are out of step") == 2
-    )
-    assert machine.last.stderr.count("Resumed from") == 6 and "nbenv: Step" not in machine.last.stderr
+        assert broken == unbroken
+        assert unbroken[0][0] != unbroken[1][0]
+    assert "signal/model/checkpoint-6" in machine.last.stderr
+    assert machine.last.stderr.count("ranks are out of step") == 2
+    assert machine.last.stderr.count("Resumed from") == 6
+    assert "nbenv: Step" not in machine.last.stderr

@@ -106,7 +106,8 @@ def test_the_order_follows_the_seed_and_not_the_number_of_workers(runner, torch)
     first, in_workers, other_seed = (
         runner(make[kind], seed=seed)(Fuse()) for kind, seed in (("shuffled", 0), ("persistent", 0), ("shuffled", 1))
     )
-    assert first == in_workers and not {batch for batch, _ in first} & {batch for batch, _ in other_seed}
+    assert first == in_workers
+    assert not {batch for batch, _ in first} & {batch for batch, _ in other_seed}
 
 
 def test_each_epoch_has_every_sample_once_and_no_skipped_batch_is_loaded(env, torch, tmp_path):
@@ -122,7 +123,8 @@ def test_each_epoch_has_every_sample_once_and_no_skipped_batch_is_loaded(env, to
         return seen
 
     seen = after_kills(run, 310)
-    assert sorted(row[0] for row in seen) == list(range(1000)) and len({x for row in seen for x in row[1:]}) > 2990
+    assert sorted(row[0] for row in seen) == list(range(1000))
+    assert len({x for row in seen for x in row[1:]}) > 2990
     assert (tmp_path / "log").read_text().split() == [str(int(row[0])) for row in seen[600:]]
 
 
@@ -158,7 +160,8 @@ def test_persistent_workers_last_as_long_as_the_outermost_loop(env, torch):
         for _ in checkpoints.loop(loader):
             workers |= set(multiprocessing.active_children()) - before
             break
-    assert len(workers) == 2 and not any(worker.is_alive() for worker in workers)
+    assert len(workers) == 2
+    assert not any(worker.is_alive() for worker in workers)
 
 
 def test_a_datasets_own_generator_is_told_of(env, torch, said):
@@ -238,7 +241,8 @@ def streams(torch):
 def test_an_iterable_with_its_own_state(runner, torch, kind, said):
     read, make = streams(torch)
     require_exact(runner, make[kind])
-    assert "cannot be asked" not in said() and len(read) <= 2 * 36 + 5 * 6
+    assert "cannot be asked" not in said()
+    assert len(read) <= 2 * 36 + 5 * 6
 
 
 def test_an_iterator_that_runs_through_all_epochs(runner, torch):

@@ -1,4 +1,4 @@
-"""`checkpoints.loop()` over plain values, in this process. An error out of a pass stands in for a kill."""
+"""`checkpoints.loop()` over plain values, in this process. An error out of an iteration stands in for a kill."""
 
 import contextlib
 import itertools
@@ -65,10 +65,14 @@ def steps(checkpoints):
 def test_a_list_goes_on_where_it_was_and_then_has_nothing_left(env, said):
     assert after_kills(lambda fuse: collect(env, list("abcde"), fuse), 2, 0, 1) == (list("abcde"), ["d", "e"])
     lines = said().splitlines()
-    assert "Resumed from step 3" in lines[-3] and lines[-2:] == [" 60% 3/5 [00:00<?, saved at step 3]", lines[-1]]
-    assert lines[-1].startswith("100% 5/5") and lines[-1].endswith("saved at step 5]")
-    assert collect(env, list("abcde")) == (list("abcde"), []) and "Nothing is left to do" in said()
-    assert collect(env, list("abcdef")) == (list("abcdef"), ["f"]) and env.checkpoints().latest().step == 6
+    assert "Resumed from step 3" in lines[-3]
+    assert lines[-2:] == [" 60% 3/5 [00:00<?, saved at step 3]", lines[-1]]
+    assert lines[-1].startswith("100% 5/5")
+    assert lines[-1].endswith("saved at step 5]")
+    assert collect(env, list("abcde")) == (list("abcde"), [])
+    assert "Nothing is left to do" in said()
+    assert collect(env, list("abcdef")) == (list("abcdef"), ["f"])
+    assert env.checkpoints().latest().step == 6
 
 
 @pytest.mark.parametrize(
@@ -153,7 +157,8 @@ def test_a_dataset_is_indexed_and_a_generator_is_read_up_to_its_place(env, said)
         yield from random.sample(range(50), 50)
 
     read = []
-    assert after_kills(lambda fuse: collect(env, Dataset(), fuse), 3)[0] == [0, 1, 2, 3, 4] and read == [
+    assert after_kills(lambda fuse: collect(env, Dataset(), fuse), 3)[0] == [0, 1, 2, 3, 4]
+    assert read == [
         0,
         1,
         2,
@@ -173,7 +178,7 @@ def test_a_comprehension_is_told_of(env, said):
     assert "What a comprehension builds is not in the state" in said()
 
 
-def test_keys_that_undone_passes_have_added_are_undone_too(env):
+def test_keys_that_undone_iterations_have_added_are_undone_too(env):
     def run(fuse):
         for epoch in checkpoints.loop(range(2)):
             counts[len(counts)] = epoch
@@ -232,11 +237,11 @@ def test_a_list_that_is_shuffled_in_place(env, said, is_in_state):
 
 
 @pytest.mark.parametrize(("passes", "is_saved"), [(5, True), (500, False)])
-def test_an_inner_loop_after_passes_that_had_none(env, said, monkeypatch, passes, is_saved):
-    monkeypatch.setattr("nbenv._checkpoints.loop.nest._SLOW_PASS", 3600)
+def test_an_inner_loop_after_iterations_that_had_none(env, said, monkeypatch, iterations, is_saved):
+    monkeypatch.setattr("nbenv._checkpoints.loop.nest._SLOW_ITERATION", 3600)
     checkpoints = env.checkpoints({"a": []})
     with pytest.raises(Killed):
-        for number in checkpoints.loop(range(passes)):
+        for number in checkpoints.loop(range(iterations)):
             for batch in checkpoints.loop(range(3), every=0) if number == 2 else ():
                 Fuse(2 - batch)()
     assert (steps(checkpoints)[-1:] == [(4, None)]) == is_saved != ("cannot be saved before it ends" in said())
@@ -343,7 +348,7 @@ def test_a_checkpoint_with_no_place_in_the_loop(env):
     assert env.checkpoints(folder="n").latest().step == 5
 
 
-def test_a_score_is_saved_as_its_pass_ends(env):
+def test_a_score_is_saved_as_its_iteration_ends(env):
     checkpoints = env.checkpoints({"seen": (seen := [])}, best="min", keep=None)
     for epoch in checkpoints.loop(range(3)):
         for batch in checkpoints.loop(range(2)):
@@ -369,7 +374,7 @@ def test_a_score_that_is_given_before_an_inner_loop_outlasts_a_kill_inside_it(en
     assert after_kills(run, 2, 3) == [(3, 0), (6, 3)]
 
 
-def test_the_score_of_an_inner_pass_that_is_left_goes_with_the_pass_around_it(env):
+def test_the_score_of_an_inner_iteration_that_is_left_goes_with_the_iteration_around_it(env):
     checkpoints = env.checkpoints({"a": []})
     for epoch in checkpoints.loop(range(2)):
         for _ in checkpoints.loop(range(3)):
@@ -378,13 +383,14 @@ def test_the_score_of_an_inner_pass_that_is_left_goes_with_the_pass_around_it(en
     assert steps(checkpoints) == [(1, 0.5), (2, 1.5)]
 
 
-def test_nothing_is_saved_from_a_pass_that_is_left(env, said):
+def test_nothing_is_saved_from_an_iteration_that_is_left(env, said):
     checkpoints = env.checkpoints({"a": []})
     for number in checkpoints.loop(range(5), every=0):
         checkpoints.score(number)
         if number == 2:
             break
-    assert steps(checkpoints) == [(1, 0), (2, 1)] and "nor has its score of 2" in said()
+    assert steps(checkpoints) == [(1, 0), (2, 1)]
+    assert "nor has its score of 2" in said()
 
 
 def test_loops_that_follow_one_another(env):
@@ -439,7 +445,8 @@ def test_a_loop_goes_on_from_the_step_that_was_restored_and_from_a_later_save(en
     checkpoints.restore(2)
     for item in checkpoints.loop(list("abXY")):
         results.append(item)
-    assert results == list("abXY") and len(env.checkpoints(folder="checkpoints.earlier-1").all()) == 2
+    assert results == list("abXY")
+    assert len(env.checkpoints(folder="checkpoints.earlier-1").all()) == 2
     results.append("extra")
     checkpoints.save(10)
     assert collect(env, list("abXYZ")) == ([*"abXY", "extra", "Z"], ["Z"])
@@ -467,7 +474,7 @@ def test_a_list_that_a_failed_loop_has_filled_is_not_called_new(env, said):
 
 @pytest.fixture
 def clock(monkeypatch):
-    """Stands in for the time, so that a pass or a save takes as long as the test says."""
+    """Stands in for the time, so that an iteration or a save takes as long as the test says."""
     now = [time.monotonic()]
     fake = type("Clock", (), {"monotonic": lambda: now[0], "time": time.time})
     for module in ("save_timer", "nest"):
@@ -475,10 +482,10 @@ def clock(monkeypatch):
     return lambda seconds: now.append(now.pop() + seconds)
 
 
-def saved_in(env, clock, passes, seconds, **options):
+def saved_in(env, clock, iterations, seconds, **options):
     checkpoints = env.checkpoints({"a": []}, keep=None, folder=tempfile.mkdtemp(dir=env.paths.model))
     for _ in checkpoints.loop([0], **options):
-        for _ in checkpoints.loop(range(passes)):
+        for _ in checkpoints.loop(range(iterations)):
             clock(seconds)
     return [step for step, _ in steps(checkpoints)]
 
@@ -494,7 +501,8 @@ def test_when_a_loop_saves(env, clock, monkeypatch, said):
     monkeypatch.setattr(
         loop_saver.Keeper, "save", lambda *arguments, **options: (clock(30), save(*arguments, **options))
     )
-    assert "holds the run up" not in said() and saved_in(env, clock, 40, 59) == [5, 21, 37, 40]
+    assert "holds the run up" not in said()
+    assert saved_in(env, clock, 40, 59) == [5, 21, 37, 40]
     assert said().count("holds the run up for 30.0 s, so it is saved about every 16 min 40 s") == 1
 
 
@@ -539,11 +547,11 @@ def test_the_loop_goes_on_while_a_copy_is_written(env, held_saves):
     assert (checkpoints.restore(1), seen) == (1, [0])
 
 
-def test_a_failed_save_raises_at_the_next_pass(env, held_saves):
-    checkpoints, passes = env.checkpoints({"a": []}), []
+def test_a_failed_save_raises_at_the_next_iteration(env, held_saves):
+    checkpoints, iterations = env.checkpoints({"a": []}), []
     with pytest.raises(nbenv.NbenvError, match="No space left"):
         for number in checkpoints.loop(range(9)):
-            passes.append(number)
+            iterations.append(number)
             if number == 0:
                 checkpoints.score(1)
             elif number == 2:
@@ -551,7 +559,8 @@ def test_a_failed_save_raises_at_the_next_pass(env, held_saves):
                 held_saves.failures.append(OSError(28, "No space left on device"))
                 held_saves.release()
                 writer.join()
-    assert passes == [0, 1, 2] and checkpoints.latest() is None
+    assert iterations == [0, 1, 2]
+    assert checkpoints.latest() is None
 
 
 def test_a_save_that_fails_after_a_break_is_printed_and_raised_by_the_next_wait(env, held_saves, said):
@@ -571,10 +580,11 @@ def test_exit_waits_for_a_save(machine):
         from nbenv._checkpoints.folder import manifest as stored
         write = stored.write_manifest
         stored.write_manifest = lambda *arguments: (time.sleep(0.5), write(*arguments))[1]
-        passes = iter(nbenv.setup(show=False).checkpoints({"a": []}).loop(range(9), every=0))
-        tell([next(passes), next(passes)])
+        iterations = iter(nbenv.setup(show=False).checkpoints({"a": []}).loop(range(9), every=0))
+        tell([next(iterations), next(iterations)])
     """)
-    assert os.listdir(machine.cwd / "model") == ["checkpoint-1"] and "Exception" not in machine.last.stderr
+    assert os.listdir(machine.cwd / "model") == ["checkpoint-1"]
+    assert "Exception" not in machine.last.stderr
 
 
 # A program is a list of steps, and a step is a name or a loop over a program.

@@ -20,13 +20,14 @@ def handlers_are_put_back():
     signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     after = {number: signal.signal(number, handler) for number, handler in before.items()}
-    assert after[signal.SIGINT] is signal.default_int_handler and after[signal.SIGTERM] == before[signal.SIGTERM]
+    assert after[signal.SIGINT] is signal.default_int_handler
+    assert after[signal.SIGTERM] == before[signal.SIGTERM]
 
 
-def run(env, in_pass):
+def run(env, in_iteration):
     checkpoints = env.checkpoints({"done": (done := [])})
     for number in checkpoints.loop(range(5)):
-        in_pass(number)
+        in_iteration(number)
         done.append(number)
 
 
@@ -35,24 +36,26 @@ def saved(env):
     return done
 
 
-def test_stop_finishes_the_pass_and_saves(env, said):
+def test_stop_finishes_the_iteration_and_saves(env, said):
     with pytest.raises(KeyboardInterrupt):
         run(env, lambda number: number == 2 and signal.raise_signal(signal.SIGINT))
     words = said()
-    assert saved(env) == [0, 1, 2] and "Press Stop again" in words and "Saved step 3" in words
+    assert saved(env) == [0, 1, 2]
+    assert "Press Stop again" in words
+    assert "Saved step 3" in words
 
 
-@pytest.mark.parametrize("how", ["twice", "a long pass", "a pass that turns out long"])
+@pytest.mark.parametrize("how", ["twice", "a long iteration", "an iteration that turns out long"])
 def test_stop_at_once_saves_nothing(env, monkeypatch, how):
-    def in_pass(number):
+    def in_iteration(number):
         if number == 2:
             signal.raise_signal(signal.SIGINT)
             time.sleep(60) if "turns" in how else how == "twice" and signal.raise_signal(signal.SIGINT)
 
     if how != "twice":
-        monkeypatch.setattr(signals, "_SHORT_PASS", 0.5 if "turns" in how else 0)
+        monkeypatch.setattr(signals, "_SHORT_ITERATION", 0.5 if "turns" in how else 0)
     with pytest.raises(KeyboardInterrupt):
-        run(env, in_pass)
+        run(env, in_iteration)
     assert saved(env) == []
 
 
@@ -63,7 +66,8 @@ def test_the_users_handler_is_called_after_the_save_and_the_run_goes_on(env):
     seen = []
     signal.signal(signal.SIGUSR1, handler)
     run(env, lambda number: number in (1, 2) and signal.raise_signal(signal.SIGUSR1))
-    assert [sorted(names)[-1] for names in seen] == ["checkpoint-2", "checkpoint-3"] and saved(env) == [0, 1, 2, 3, 4]
+    assert [sorted(names)[-1] for names in seen] == ["checkpoint-2", "checkpoint-3"]
+    assert saved(env) == [0, 1, 2, 3, 4]
     assert signal.getsignal(signal.SIGUSR1) is handler
 
 
@@ -72,10 +76,11 @@ def test_stop_does_not_keep_another_signal_back(env):
     signal.signal(signal.SIGUSR1, lambda number, frame: seen.append(number))
     with pytest.raises(KeyboardInterrupt):
         run(env, lambda number: [signal.raise_signal(each) for each in (signal.SIGUSR1, signal.SIGINT)])
-    assert seen == [signal.SIGUSR1] and saved(env) == [0]
+    assert seen == [signal.SIGUSR1]
+    assert saved(env) == [0]
 
 
-def test_a_pass_is_saved_when_the_signal_has_also_ended_what_gives_the_items(env):
+def test_an_iteration_is_saved_when_the_signal_has_also_ended_what_gives_the_items(env):
     class Remote(list):
         def __getitem__(self, index):
             if index == 2:
@@ -91,7 +96,7 @@ def test_a_pass_is_saved_when_the_signal_has_also_ended_what_gives_the_items(env
     assert saved(env) == [0, 1]
 
 
-def test_a_signal_is_not_lost_when_its_pass_is_left_and_a_handler_set_meanwhile_stays(env):
+def test_a_signal_is_not_lost_when_its_iteration_is_left_and_a_handler_set_meanwhile_stays(env):
     seen = []
     signal.signal(signal.SIGUSR1, lambda number, frame: seen.append("old"))
     for _ in env.checkpoints({"a": []}).loop(range(5)):
@@ -101,12 +106,13 @@ def test_a_signal_is_not_lost_when_its_pass_is_left_and_a_handler_set_meanwhile_
     deadline = time.monotonic() + 30
     while not seen and time.monotonic() < deadline:
         time.sleep(0.01)
-    assert seen == ["new"] and env.checkpoints().latest() is None
+    assert seen == ["new"]
+    assert env.checkpoints().latest() is None
 
 
 @pytest.mark.spawns
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_process_that_a_pass_forks_can_be_ended(env):
+def test_a_process_that_an_iteration_forks_can_be_ended(env):
     context = multiprocessing.get_context("fork")
     for _ in env.checkpoints({"a": []}).loop([0]):
         started = context.Event()
@@ -163,10 +169,15 @@ for number in checkpoints.loop(range(6), name="<b>"):
     kernel.wait_until(waiting.exists)
     kernel.manager.interrupt_kernel()
     stopped = kernel.finish(request)
-    assert stopped.error.startswith("KeyboardInterrupt") and "signals.py" not in stopped.traceback
+    assert stopped.error.startswith("KeyboardInterrupt")
+    assert "signals.py" not in stopped.traceback
     again = kernel.run(cell)
-    assert "Resumed from step 4" in again.stdout and again.stderr == "" and kernel.value("done") == list(range(6))
-    assert "&lt;b&gt; 6/6" in again.html and "saved at step 6" in again.text and again.widgets == []
+    assert "Resumed from step 4" in again.stdout
+    assert again.stderr == ""
+    assert kernel.value("done") == list(range(6))
+    assert "&lt;b&gt; 6/6" in again.html
+    assert "saved at step 6" in again.text
+    assert again.widgets == []
     assert "Nothing is left to do" in kernel.run(cell, cell_id="first").stdout
     assert "a `name=` of its own" in kernel.attempt(cell, cell_id="second").error
     kernel.run("kept = enumerate(env.checkpoints({'a': []}, folder='kept').loop(range(9))); next(kept);")
@@ -209,16 +220,20 @@ def test_trainers_callback(machine):
     """)
     statuses, logs, (resumed_steps, resumed), (unbroken_steps, unbroken), is_put_back = told
     assert (statuses, logs, resumed_steps, unbroken_steps) == ([15, 15], ["012"], [3, 5], [1, 2, 3, 4, 5])
-    assert resumed == unbroken and is_put_back and "save_total_limit=3" in machine.last.stderr
+    assert resumed == unbroken
+    assert is_put_back
+    assert "save_total_limit=3" in machine.last.stderr
 
 
 @pytest.mark.full
 def test_without_room_in_ram_the_loop_waits_for_its_save(env, torch, monkeypatch, said):
-    def written_by_the_next_pass(free, folder):
+    def written_by_the_next_iteration(free, folder):
         monkeypatch.setattr("nbenv._machine.hardware.ram.free_ram", lambda system: free)
         monkeypatch.setattr("nbenv._checkpoints.registry.Registry.save_in_background", lambda registry, write: None)
         checkpoints = env.checkpoints({"weights": torch.ones(1 << 20)}, folder=folder)
         return [checkpoints.latest() is not None for _ in checkpoints.loop(range(2), every=0)][1]
 
-    assert not written_by_the_next_pass(2 << 30, "roomy") and "too little free RAM" not in said()
-    assert written_by_the_next_pass((1 << 30) + (7 << 20), "tight") and "too little free RAM" in said()
+    assert not written_by_the_next_iteration(2 << 30, "roomy")
+    assert "too little free RAM" not in said()
+    assert written_by_the_next_iteration((1 << 30) + (7 << 20), "tight")
+    assert "too little free RAM" in said()

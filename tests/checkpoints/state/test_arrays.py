@@ -47,14 +47,17 @@ def test_arrays_keep_their_types_in_one_file(numpy, tmp_path):
     restore({"values": (back := [])}, tmp_path)
     carry_from(State({"values": values}), {"values": (detached := [])}, meanwhile=lambda: None)
     for each in (back, detached):
-        assert spelled_out(each) == spelled_out(values) and each[-1].flags.f_contiguous and each[-1] is each[-2]
+        assert spelled_out(each) == spelled_out(values)
+        assert each[-1].flags.f_contiguous
+        assert each[-1] is each[-2]
 
 
 def test_many_small_arrays_are_a_few_records(numpy, tmp_path):
     values = [numpy.full(100, number) for number in range(3000)]
     save({"values": values}, tmp_path)
     restore({"values": (back := [])}, tmp_path)
-    assert numpy.array_equal(back, values) and back[0].base is None
+    assert numpy.array_equal(back, values)
+    assert back[0].base is None
     assert len(array_file.Stored(tmp_path).records_of(array_file.NAME)) == 3
 
 
@@ -99,7 +102,8 @@ def test_the_best_weights_do_not_overwrite_the_model_that_they_began_as(torch, n
     (model, kept, saved), (live_model, live_kept, live) = build(), build()
     kept["best"] = dict(torch.nn.Linear(2, 2).state_dict())
     carry(saved, live)
-    assert weights_of(live_model) == weights_of(model) and spelled_out(live_kept) == spelled_out(kept)
+    assert weights_of(live_model) == weights_of(model)
+    assert spelled_out(live_kept) == spelled_out(kept)
     assert live_kept["view"].data_ptr() == live_model.weight.data_ptr()
 
 
@@ -157,7 +161,8 @@ def test_wrappers_at_any_depth_and_a_layer_that_is_called_module(torch, tmp_path
     restore({"model": (again := build(lambda layer: layer))}, tmp_path)
     assert weights_of(again) == weights_of(wrapped) == weights_of(plain)
     by_hand = torch.load(tmp_path / "nbenv-state.pt")
-    assert list(by_hand) == ["model"] and wrapped.load_state_dict(by_hand["model"])
+    assert list(by_hand) == ["model"]
+    assert wrapped.load_state_dict(by_hand["model"])
 
 
 def test_a_detached_snapshot_keeps_ties_and_uses_its_buffers_again(numpy, torch, tmp_path):
@@ -229,9 +234,8 @@ def test_a_large_checkpoint_that_is_mostly_frozen_gets_a_note(torch):
         weights = [torch.nn.Parameter(torch.empty(frozen << 18), False), torch.nn.Parameter(torch.empty(trained << 18))]
         return State({"model": torch.nn.ParameterList(weights)}, **options).snapshot().note
 
-    assert note(60, 4).startswith("60 MiB of each checkpoint's 64 MiB are frozen") and "trainable_only=True" in note(
-        60, 4
-    )
+    assert note(60, 4).startswith("60 MiB of each checkpoint's 64 MiB are frozen")
+    assert "trainable_only=True" in note(60, 4)
     assert note(60, 60) is note(10, 1) is note(60, 4, trainable_only=True) is None
 
 
@@ -256,7 +260,8 @@ def test_what_release_0_2_wrote_opens(numpy, torch, tmp_path):
         "log": dict.fromkeys(log, losses := []),
     }
     restore(live, tmp_path)
-    assert weights_of(live["model"]) == weights_of(model) and array.tolist() == [0, 1, 2]
+    assert weights_of(live["model"]) == weights_of(model)
+    assert array.tolist() == [0, 1, 2]
     assert live["values"][1:] == [0.5, "a", {1}, {1: 2}, type(tmp_path)("a/b"), {"a": 1}]
     assert live["log"]["losses"] is live["log"]["same"] is losses == [1]
 
@@ -336,8 +341,10 @@ def test_added_keys_are_undone_though_a_tensor_shares_the_memory_of_a_later_mode
     save({"run": {"best": torch.zeros(1, 2), "model": model}, "seen": {}}, tmp_path)
     state = State({"run": (run := {"best": model.weight.detach(), "model": model}), "seen": (seen := {})})
     seen["since"] = 1
-    assert state.put_back(state.read(tmp_path), undoing=True) == [] and seen == {}
-    assert not run["best"].any() and model.weight.all()
+    assert state.put_back(state.read(tmp_path), undoing=True) == []
+    assert seen == {}
+    assert not run["best"].any()
+    assert model.weight.all()
 
 
 @pytest.mark.parametrize("library", ["numpy", "torch"])
@@ -370,4 +377,5 @@ def test_going_back_leaves_the_data_alone_whose_row_the_run_now_holds(numpy, tmp
     state.snapshot().write(tmp_path)
     run["best"] = data[3]
     state.put_back(state.read(tmp_path))
-    assert run["best"].tolist() == [0, 0] and data[3].tolist() == [6, 7]
+    assert run["best"].tolist() == [0, 0]
+    assert data[3].tolist() == [6, 7]

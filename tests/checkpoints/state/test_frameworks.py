@@ -16,7 +16,8 @@ def run(machine, name):
     assert done.returncode == 0, done.stderr
     source = (Path(__file__).with_name("scripts") / f"{name}.py").read_text()
     expected = set(re.findall(r"^def ((?:run|check)_\w+)", source, re.MULTILINE))
-    assert expected and expected == set(re.findall(r"passed (\w+)", done.stdout))
+    assert expected
+    assert expected == set(re.findall(r"passed (\w+)", done.stdout))
 
 
 def with_jax(machine):
@@ -79,7 +80,8 @@ def test_jax_arrays_that_span_hosts_are_refused(machine):
         tell(error_of(lambda: nbenv.setup(show=False).checkpoints({"run": [array]})))
     """)
     )
-    assert error.startswith("TypeError: state['run'][0] is spread over several hosts") and "Orbax" in error
+    assert error.startswith("TypeError: state['run'][0] is spread over several hosts")
+    assert "Orbax" in error
 
 
 @pytest.mark.full
@@ -101,4 +103,5 @@ def test_a_keras_seed_generator_that_shuffles_each_epoch_is_wound_back(machine):
             train("broken", stop_at=11)
         tell([train("unbroken"), train("broken")])
     """)
-    assert resumed == unbroken and unbroken[:8] != unbroken[8:]
+    assert resumed == unbroken
+    assert unbroken[:8] != unbroken[8:]

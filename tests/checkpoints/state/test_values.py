@@ -101,14 +101,16 @@ def test_pythons_generators():
     saved, live = random.Random(1), random.Random(2)
     saved.gauss(0, 1)  # which keeps a second number for the next call
     carry({"a": saved, "more": [saved]}, {"a": live, "more": (more := [])})
-    assert more[0] is live and [live.gauss(0, 1), live.random()] == [saved.gauss(0, 1), saved.random()]
+    assert more[0] is live
+    assert [live.gauss(0, 1), live.random()] == [saved.gauss(0, 1), saved.random()]
 
 
 def test_a_key_added_since_is_kept_and_named():
     history, progress = {"loss": [], "accuracy": []}, SimpleNamespace(step=0, best=9)
     saved = {"history": {"loss": [1]}, "progress": SimpleNamespace(step=1)}
     kept = carry(saved, {"history": history, "progress": progress})
-    assert history == {"loss": [1], "accuracy": []} and vars(progress) == {"step": 1, "best": 9}
+    assert history == {"loss": [1], "accuracy": []}
+    assert vars(progress) == {"step": 1, "best": 9}
     assert sorted(kept) == ["state['history']['accuracy']", "state['progress'].best"]
 
 
@@ -141,7 +143,8 @@ def test_a_queue_of_work_does_not_overwrite_its_items():
     queue.popleft()
     items, fresh = build()
     carry_from(state, {"queue": fresh})
-    assert list(fresh) == [{"id": 1}] and items == build()[0]
+    assert list(fresh) == [{"id": 1}]
+    assert items == build()[0]
 
 
 def test_what_was_one_stays_one_and_what_was_two_becomes_two():
@@ -197,7 +200,8 @@ def test_a_class_may_be_local_and_may_gain_fields(tmp_path):
     save({"values": [kind(1) for kind in define(False)]}, tmp_path)
     newer = define(True)
     restore({"values": (values := [])}, tmp_path)
-    assert len(made) == 1 and values == [newer[0](1, 5), newer[1](1, [])]
+    assert len(made) == 1
+    assert values == [newer[0](1, 5), newer[1](1, [])]
 
 
 @pytest.mark.parametrize("name", [["os", "system"], ["subprocess", "Popen"], ["this", "Zen"]])
@@ -212,7 +216,8 @@ def test_a_file_cannot_name_any_other_class(tmp_path, name, capsys):
 def test_an_object_within_anothers_state_stays_an_object():
     outer = Counting(inner := Counting())
     carry({"outer": Counting(Counting(3))}, {"outer": outer})
-    assert outer.count is inner and inner.count == 3
+    assert outer.count is inner
+    assert inner.count == 3
 
 
 def test_an_object_is_handed_the_saved_values_of_a_list_that_it_shares():
@@ -291,7 +296,9 @@ def test_a_loader_is_not_asked_before_the_first_save():
             return {}
 
     state = State({"loader": (loader := Loader())})
-    assert loader.count == 0 and state.snapshot() and loader.count == 1
+    assert loader.count == 0
+    assert state.snapshot()
+    assert loader.count == 1
 
 
 def test_a_misfit_that_can_be_seen_changes_nothing():

@@ -25,14 +25,16 @@ def test_lightnings_files_go_by_their_step_and_run_no_code(env):
     for name, step in steps.items():
         write_ckpt(env.paths.model / name, epoch=1, global_step=step, **{"pytorch-lightning_version": "2"}, x=Payload())
     write_ckpt(env.paths.model / "not-lightnings.ckpt", weights=[])
-    assert [each.step for each in env.checkpoints().all()] == [9, 300, 70_000] and not os.path.exists("ran")
+    assert [each.step for each in env.checkpoints().all()] == [9, 300, 70_000]
+    assert not os.path.exists("ran")
     assert env.checkpoints({"state": []}).latest() is None
     os.truncate(env.paths.model / "last.ckpt", 50)
     os.utime(env.paths.model / "last.ckpt", (2e9, 2e9))
     with pytest.warns(UserWarning, match="last.ckpt: it is cut short"):
         assert env.checkpoints().latest().step == 300
     env.checkpoints().start_over()
-    assert env.checkpoints().latest() is None and env.checkpoints(folder="checkpoints.earlier-1").all()[0].step == 9
+    assert env.checkpoints().latest() is None
+    assert env.checkpoints(folder="checkpoints.earlier-1").all()[0].step == 9
 
 
 @pytest.mark.parametrize(
@@ -94,7 +96,7 @@ def test_the_best_of_a_trainer_that_gives_only_a_path(env, best):
 def test_real_lightning_resumes_and_real_keras_loads(machine):
     for library in ("lightning", "keras"):
         needs.module(library)
-    steps, loaded, torn = machine.with_variables(KERAS_BACKEND="torch").run("""
+    steps, loaded, damaged = machine.with_variables(KERAS_BACKEND="torch").run("""
         import keras, lightning, numpy, torch
         env, steps = nbenv.setup(show=False), []
         class Net(lightning.LightningModule):
@@ -110,7 +112,7 @@ def test_real_lightning_resumes_and_real_keras_loads(machine):
             trainer.fit(Net(), torch.utils.data.DataLoader(torch.ones(2, 1)), ckpt_path=env.checkpoints().latest())
         steps.append(env.checkpoints().latest().step)
 
-        loaded, torn, x = [], [], numpy.ones((2, 1))
+        loaded, damaged, x = [], [], numpy.ones((2, 1))
         for suffix in (".keras", ".weights.h5"):
             model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1)])
             model.compile("sgd", "mse")
@@ -120,7 +122,7 @@ def test_real_lightning_resumes_and_real_keras_loads(machine):
             other.load_weights(latest.path)
             loaded.append([latest.step, bool(other.get_weights()[0] == model.get_weights()[0])])
             os.truncate(latest, latest.path.stat().st_size - 1)
-            torn.append(env.checkpoints(folder=f"k{suffix}").latest().step)
-        tell([steps, loaded, torn])
+            damaged.append(env.checkpoints(folder=f"k{suffix}").latest().step)
+        tell([steps, loaded, damaged])
     """)
-    assert (steps, loaded, torn) == ([0, 1, 2, 3, 4], [[2, True]] * 2, [1, 1])
+    assert (steps, loaded, damaged) == ([0, 1, 2, 3, 4], [[2, True]] * 2, [1, 1])

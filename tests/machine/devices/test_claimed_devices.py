@@ -139,7 +139,9 @@ def test_jax_meets_only_its_own_backends_name(monkeypatch, platform, wanted):
 
 def test_the_choice_between_two_imported_frameworks_is_told_once(capsys):
     with torch_claims(), jax_claims("cpu", "cpu"):
-        assert setup("jax").device.platform == "cpu" and capsys.readouterr().err == ""
+        assert setup("jax").device.platform == "cpu"
+        assert capsys.readouterr().err == ""
         assert [str(setup(None).device) for _ in range(2)] == ["cpu", "cpu"]
     told = capsys.readouterr().err
-    assert told.count("env.device chose torch") == 1 and "framework='jax'" in told
+    assert told.count("env.device chose torch") == 1
+    assert "framework='jax'" in told

@@ -70,7 +70,9 @@ def test_a_jax_imported_under_cpu_is_let_go_until_it_has_started(machine):
         tell([platforms, error_of(lambda: nbenv.setup(accelerator="gpu")), os.environ["JAX_PLATFORMS"]])
     """)
     assert (platforms, variable) == (None, "cpu")
-    assert error.startswith("NbenvError") and "already started on the CPU" in error and "Start Python again" in error
+    assert error.startswith("NbenvError")
+    assert "already started on the CPU" in error
+    assert "Start Python again" in error
 
 
 def test_the_cpu_beside_a_gpu_says_why(machine):
@@ -78,9 +80,12 @@ def test_the_cpu_beside_a_gpu_says_why(machine):
     device, error = machine.with_gpus().run("""
         tell([nbenv.setup(show=False).device, error_of(lambda: nbenv.setup(accelerator="gpu", show=False).device)])
     """)
-    assert device == "cpu" and error.startswith("NbenvError")
+    assert device == "cpu"
+    assert error.startswith("NbenvError")
     for message in (machine.last.stderr, error):
-        assert "is built for" in message and "Tesla T4" in message and "pip install" in message
+        assert "is built for" in message
+        assert "Tesla T4" in message
+        assert "pip install" in message
 
 
 def test_the_panels_refresh_shows_what_the_framework_sees(machine):
@@ -109,7 +114,8 @@ def test_torchrun(machine):
     done = machine.with_files().with_variables(GLOO_SOCKET_IFNAME="lo").process(*launcher, script)
     assert done.returncode == 0, done.stderr
     first, second = ((machine.cwd / "mnist/model" / rank).read_text() for rank in "01")
-    assert first == second and first.startswith("2.0 ")
+    assert first == second
+    assert first.startswith("2.0 ")
     assert done.stdout.count("nbenv: mnist") == 1
 
 

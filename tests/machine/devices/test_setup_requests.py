@@ -79,7 +79,9 @@ def test_an_ambiguous_choice_on_a_tpu_is_an_error(tpu_vm):
         import jax, torch
         tell([neither, imported, error_of(lambda: env.device)])
     """)
-    assert neither == both and "framework='torch' or framework='jax'" in both and imported == []
+    assert neither == both
+    assert "framework='torch' or framework='jax'" in both
+    assert imported == []
 
 
 @pytest.mark.parametrize(
@@ -104,7 +106,8 @@ def test_an_ambiguous_choice_on_a_tpu_is_an_error(tpu_vm):
 )
 def test_an_unmet_request_raises_from_setup_and_makes_nothing(machine, prepare, arguments, words):
     error = prepare(machine.bare()).run(f"tell(error_of(lambda: nbenv.setup('mnist', {arguments})))")
-    assert error.startswith("NbenvError") and words in error
+    assert error.startswith("NbenvError")
+    assert words in error
     assert not (machine.cwd / "mnist").exists()
 
 
@@ -112,12 +115,16 @@ def test_a_missing_or_broken_framework_at_first_use(machine):
     ask = "tell(error_of(lambda: nbenv.setup().device))"
     assert "None of torch, JAX and MLX is installed" in machine.bare().run(ask)
     error = machine.install_torch("2.11.0", code="raise OSError('libcudart.so.12: no such file')").run(ask)
-    assert error.startswith("NbenvError") and "libcudart.so.12" in error and "The cause is unknown" in error
+    assert error.startswith("NbenvError")
+    assert "libcudart.so.12" in error
+    assert "The cause is unknown" in error
     (machine.site / "torch/version.py").unlink()
     error = machine.run(ask)
-    assert "torch/version.py, a file of torch, is missing" in error and "--force-reinstall torch==2.11.0" in error
+    assert "torch/version.py, a file of torch, is missing" in error
+    assert "--force-reinstall torch==2.11.0" in error
     error = machine.install("torch_npu", "2.9.0", requires=["torch==2.9.0"]).run(ask)
-    assert "libcudart.so.12" in error and "install torch==2.9.0" in error
+    assert "libcudart.so.12" in error
+    assert "install torch==2.9.0" in error
 
 
 @pytest.mark.parametrize(

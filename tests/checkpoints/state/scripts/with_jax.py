@@ -118,9 +118,11 @@ def check_arrays_come_back_with_their_types():
     dtypes = (jnp.bfloat16, jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.int4, bool, jnp.uint8, jnp.complex64)
     values = [jax.device_put(numpy.ones(shape, dtype)) for dtype in dtypes for shape in ((), (0, 2), (2, 3))]
     values += [jnp.asarray(0.1), jnp.asarray(3), jnp.full(3, 0.5)]
-    assert values[-1].weak_type and spelled_out(round_trip(values)) == spelled_out(values)
+    assert values[-1].weak_type
+    assert spelled_out(round_trip(values)) == spelled_out(values)
     for keys in (jax.random.key(1, impl="rbg"), jax.random.split(jax.random.key(1), 3)):
-        assert (back := round_trip(keys)).dtype == keys.dtype and (back == keys).all()
+        assert (back := round_trip(keys)).dtype == keys.dtype
+        assert (back == keys).all()
 
 
 def check_arrays_go_to_the_live_devices():
@@ -129,16 +131,19 @@ def check_arrays_go_to_the_live_devices():
     live = {"split": jax.device_put(jnp.zeros(8), across(4)), "third": jax.device_put(jnp.zeros(8), jax.devices()[2])}
     live |= {"free": jnp.zeros(8), "keys": jax.device_put(jax.random.split(jax.random.key(1), 4), across(4))}
     carry({"run": saved}, {"run": live})
-    assert leaves_of(live) == leaves_of(saved) and live["split"].sharding == across(4)
+    assert leaves_of(live) == leaves_of(saved)
+    assert live["split"].sharding == across(4)
     assert live["keys"].sharding.is_equivalent_to(across(4), 1)
-    assert live["third"].devices() == {jax.devices()[2]} and not live["free"].committed
+    assert live["third"].devices() == {jax.devices()[2]}
+    assert not live["free"].committed
 
 
 def check_a_detached_snapshot_outlives_a_donation():
     run = {"w": jnp.arange(1e6), "key": jax.random.key(0)}
     donate = jax.jit(lambda w: w + 1, donate_argnums=0)
     carry_from(State({"run": run}), {"run": (back := {})}, meanwhile=lambda: donate(run["w"]).block_until_ready())
-    assert run["w"].is_deleted() and (back["w"] == jnp.arange(1e6)).all()
+    assert run["w"].is_deleted()
+    assert (back["w"] == jnp.arange(1e6)).all()
     with pytest.raises(TypeError, match=r"state\['run'\]\['w'\] was donated"):
         State({"run": run})
 
@@ -157,7 +162,8 @@ def check_trees_of_mere_data_need_no_live_one():
 def check_nnx_variables_and_frozen_dicts():
     live = {"scale": nnx.Param(jnp.zeros(2)), "run": {"params": flax.core.freeze({"w": jnp.zeros(2)})}}
     carry({"scale": nnx.Param(jnp.ones(2)), "run": {"params": flax.core.freeze({"w": jnp.ones(2)})}}, live)
-    assert leaves_of(live) == [([1, 1], "float32")] * 2 and isinstance(live["run"]["params"], flax.core.FrozenDict)
+    assert leaves_of(live) == [([1, 1], "float32")] * 2
+    assert isinstance(live["run"]["params"], flax.core.FrozenDict)
 
 
 def check_what_does_not_fit_is_refused():

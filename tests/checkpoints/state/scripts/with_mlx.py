@@ -73,7 +73,9 @@ def check_in_place():
     total, optimizer = mx.zeros(2), optimizers.Adam(0.1)
     captured = optimizer.state
     carry({"total": mx.ones(2), "optimizer": optimizers.Adam(0.5)}, {"total": total, "optimizer": optimizer})
-    assert total.tolist() == [1, 1] and optimizer.state is captured and captured["learning_rate"].item() == 0.5
+    assert total.tolist() == [1, 1]
+    assert optimizer.state is captured
+    assert captured["learning_rate"].item() == 0.5
 
 
 def check_the_best_weights_do_not_overwrite_the_model():

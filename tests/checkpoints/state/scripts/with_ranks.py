@@ -108,7 +108,8 @@ def check_the_resumed_run():
 
 def restores_the_result(wrap=sharded, folder="fsdp"):
     run = Run(3, wrap)
-    assert run.checkpoints(folder).restore() == STEPS and run.result() == json.loads(Path("result-0").read_text())
+    assert run.checkpoints(folder).restore() == STEPS
+    assert run.result() == json.loads(Path("result-0").read_text())
     return run
 
 

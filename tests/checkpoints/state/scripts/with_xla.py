@@ -33,7 +33,8 @@ def run_dropout_on_the_device(seed):
 
 
 def check_looking_at_the_generators_starts_nothing():
-    assert "torch_xla" not in global_rng.capture(()) and not started_frameworks.xla_is_started()
+    assert "torch_xla" not in global_rng.capture(())
+    assert not started_frameworks.xla_is_started()
 
 
 def check_a_detached_snapshot_without_frozen_weights():

@@ -1,4 +1,4 @@
-"""What is in the way of new content is kept beside it, as `<name>.earlier-<n>`."""
+"""Backups: what is in the way of new content is kept beside it, as `<name>.earlier-<n>`."""
 
 import os
 from pathlib import Path
@@ -6,24 +6,24 @@ from pathlib import Path
 from nbenv._base.system import whole_number
 
 
-def set_aside(path: Path) -> Path | None:
+def rename_as_backup(path: Path) -> Path | None:
     """Renames what is at `path`, if anything, to `<name>.earlier-<n>`."""
-    return path.rename(free_name(path)) if os.path.lexists(path) else None
+    return path.rename(next_backup_name(path)) if os.path.lexists(path) else None
 
 
-def is_set_aside(path: Path) -> bool:
+def is_backup(path: Path) -> bool:
     return ".earlier-" in path.name
 
 
-def free_name(path: Path) -> Path:
+def next_backup_name(path: Path) -> Path:
     """Returns the next `<name>.earlier-<n>` beside `path`."""
-    taken = earlier_copies(path)
+    taken = backups_of(path)
     number = int(taken[-1].name.rpartition("-")[2]) + 1 if taken else 1
     return path.with_name(f"{path.name}.earlier-{number}")
 
 
-def earlier_copies(path: Path) -> list[Path]:
-    """What has been set aside under this name, the oldest first."""
+def backups_of(path: Path) -> list[Path]:
+    """Lists the backups of this path, the oldest first."""
     start = f"{path.name}.earlier-"
     try:
         names = [name for name in os.listdir(path.parent) if name.startswith(start)]
