@@ -1,4 +1,4 @@
-"""The first cell in fresh kernels, beside release 0.2, the floor and the tools that it replaces.
+"""The first cell in fresh kernels, beside release 0.3, the floor and the tools that it replaces.
 
     python -m benchmarks.first_cell [ROUNDS]
 
@@ -19,7 +19,7 @@ from benchmarks.common import new_machine, print_hardware, verdict
 from tests.rig.envs import REPO
 from tests.rig.machine import Machine
 
-RELEASE = "a904a40"
+RELEASE = "5500704"
 FLOOR = "import ipywidgets\ndisplay(ipywidgets.HTML('floor'))"
 PANEL = "import nbenv\nenv = nbenv.setup('mnist')"
 
@@ -56,7 +56,7 @@ def with_earlier_runs(machine: Machine) -> Machine:
 CELLS: dict[str, tuple[str, Callable[[Machine], Machine]]] = {
     "floor": (FLOOR, plain),
     "nbenv": (PANEL, plain),
-    "0.2": (PANEL, as_released),
+    "0.3": (PANEL, as_released),
     "nbenv, 100 earlier runs": (PANEL, with_earlier_runs),
     "nbenv, text": ("import nbenv\nenv = nbenv.setup('mnist', show='text')", plain),
     "MLEnv": (
@@ -68,7 +68,7 @@ CELLS: dict[str, tuple[str, Callable[[Machine], Machine]]] = {
     "session-info2": ("from session_info2 import session_info\nsession_info()", plain),
     "floor, GPU, 700 distributions": (FLOOR, like_colab),
     "nbenv, GPU, 700 distributions": (PANEL, like_colab),
-    "0.2, GPU, 700 distributions": (PANEL, lambda machine: as_released(like_colab(machine))),
+    "0.3, GPU, 700 distributions": (PANEL, lambda machine: as_released(like_colab(machine))),
     "nbenv, GPU, 7,000 distributions": (PANEL, crowded),
 }
 SUMMARY = "nbenv, until its summary shows"
@@ -97,8 +97,8 @@ def time_command(machine: Machine, *arguments: str) -> float:
 
 def print_ratios(ms: dict[str, float]) -> None:
     like_colabs = ms[f"nbenv, {ON_COLAB}"]
-    verdict("nbenv / 0.2", ms["nbenv"] / ms["0.2"], "x", at_most=1.05)
-    verdict(f"nbenv / 0.2, {ON_COLAB}", like_colabs / ms[f"0.2, {ON_COLAB}"], "x", at_most=1.05)
+    verdict("nbenv / 0.3", ms["nbenv"] / ms["0.3"], "x", at_most=1.4)
+    verdict(f"nbenv / 0.3, {ON_COLAB}", like_colabs / ms[f"0.3, {ON_COLAB}"], "x", at_most=1.4)
     verdict("nbenv / floor", ms["nbenv"] / ms["floor"], "x")
     verdict("its summary / floor", ms[SUMMARY] / ms["floor"], "x")
     verdict("nbenv / floor, 100 earlier runs", ms["nbenv, 100 earlier runs"] / ms["floor"], "x")

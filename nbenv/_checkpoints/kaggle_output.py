@@ -63,7 +63,7 @@ def was_brought_in(output: Output, paths: Paths) -> bool:
 def bring_in(output: Output, paths: Paths) -> Brought:
     """Copies each folder's newest and best checkpoint, the model folder's other files, the logs and the journals.
 
-    It overwrites nothing, and each file or checkpoint appears complete or not at all. Raises OSError.
+    It overwrites nothing, and each file or checkpoint appears completely or not at all. Raises OSError.
     """
     brought = Brought([], [], [])
     with _opened(output, paths) as source:

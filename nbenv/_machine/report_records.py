@@ -1,7 +1,7 @@
 """The public records that a report is made of. Sizes are bytes, and unknown is None."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from enum import Enum
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -192,6 +192,21 @@ class ReportFields:
     features: Mapping[str, bool]
     accelerate: AccelerateConfig
     problems: tuple[Problem, ...]
+
+
+def _completable_field(name: str, kind: object) -> property:
+    """Makes a field a property, since Tab after `env.paths.` looks only at the class, and follows only properties."""
+
+    def read(record: object) -> Any:
+        return vars(record)[name]
+
+    read.__annotations__["return"] = kind
+    return property(read, lambda record, value: vars(record).update({name: value}))
+
+
+for _record in (Paths, Host, Cpu, Memory, AccelerateConfig, ReportFields):
+    for _field in fields(_record):
+        setattr(_record, _field.name, _completable_field(_field.name, _field.type))
 
 
 E = TypeVar("E", bound="CaselessEnum")

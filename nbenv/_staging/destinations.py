@@ -1,4 +1,4 @@
-"""Puts a result in place complete or not at all, and only once: in the scratch folder, or where `to=` says.
+"""Puts a result in place completely or not at all, and only once: in the scratch folder, or where `to=` says.
 
 <scratch>/staged/<key>/data/<name>    the copy
 <scratch>/staged/<key>/fingerprint    what it was made from; written last, so a copy without it does not count
@@ -14,8 +14,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
-
-import filelock
 
 from nbenv._base.system import System
 from nbenv._base.threads import stop_if_abandoned
@@ -166,6 +164,8 @@ def locked(local_folder: Path, shared_lock: Path | None = None) -> Iterator[None
 
 @contextmanager
 def _holding(path: Path) -> Iterator[None]:
+    import filelock  # not at the top, where it would hang if the working directory is on a Drive that does
+
     lock = filelock.FileLock(path)
     while not lock.is_locked:
         stop_if_abandoned()

@@ -5,8 +5,6 @@ from __future__ import annotations
 import threading
 from typing import Any, TextIO
 
-from tqdm import tqdm
-
 _TICKS_BEFORE_A_BAR = 5
 
 
@@ -29,9 +27,11 @@ class Progress:
     """
 
     def __init__(self, name: str, stream: TextIO | None) -> None:
+        from tqdm import tqdm  # now, while the mount is known to answer: an import looks in the working directory
+
         self.name = name
         self.notes: list[str] = []  # to become warnings
-        self._stream = stream
+        self._make_bar, self._stream = tqdm, stream
         self._ticks = 0
         self._step: Step | None = None
         self._shown: tuple[Step, Any] | None = None
@@ -49,7 +49,7 @@ class Progress:
             self._close()
         if self._shown is None:
             units: dict[str, Any] = {"unit": "B", "unit_scale": True, "unit_divisor": 1024}
-            bar = tqdm(desc=step.label, total=step.total, initial=_done(step), file=self._stream, **units)
+            bar = self._make_bar(desc=step.label, total=step.total, initial=_done(step), file=self._stream, **units)
             self._shown = step, bar
         else:
             self._shown[1].n = _done(step)

@@ -16,8 +16,8 @@ from pathlib import Path
 import pytest
 
 import nbenv
-from nbenv._checkpoints.folder import manifest, model_survey
 from nbenv._checkpoints.folder import manifest as stored
+from nbenv._checkpoints.folder import model_survey
 from tests.rig import needs
 from tests.rig.tree import write_files
 
@@ -66,7 +66,7 @@ def incomplete():
 
 def rewrite_manifest(folder, step):
     """As someone who has tampered with a checkpoint would."""
-    stored.write_manifest(folder, step, stored.read_manifest(folder)._replace(checksums=manifest.own_checksums(folder)))
+    stored.write_manifest(folder, step, stored.read_manifest(folder)._replace(checksums=stored.own_checksums(folder)))
 
 
 def safetensors(size):

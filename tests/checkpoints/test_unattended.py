@@ -79,7 +79,8 @@ def test_a_typo_and_an_error_that_was_gone_on_from_are_not_news(machine):
     def next_panel(kernel, *cells):
         for cell in cells:
             kernel.attempt(cell)
-        kernel.manager.request_shutdown()
+        # Not a request to shut down, over which a busy ipykernel 7.4 can deadlock. Without history, this is no cell.
+        kernel.client.execute("exit()", store_history=False)
         kernel.manager.provisioner.process.wait(60)
         kernel = machine.kernel()
         return kernel, kernel.run(FIRST_CELL)

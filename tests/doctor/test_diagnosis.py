@@ -1,13 +1,16 @@
 """What holds for every check: it fails alone, and it passes only if it had something to go on."""
 
+import re
 from dataclasses import replace
 
 import pytest
 
 from nbenv._base.system import Failure
 from nbenv._doctor import diagnosis
+from nbenv._doctor.diagnosis import CODES
 from nbenv._doctor.finding import Check
 from nbenv._machine.facts import Duplicate, Trial
+from tests.rig.envs import REPO
 from tests.rig.facts import MadeFacts
 
 LAPTOP = MadeFacts()
@@ -65,3 +68,8 @@ def test_a_check_with_nothing_to_go_on_has_not_passed(code, can_tell, cannot_tel
     assert code in can_tell.passed()
     assert code not in cannot_tell.passed()
     assert code not in cannot_tell.severities()
+
+
+def test_the_checks_declare_every_code_that_they_give():
+    checks = "".join(path.read_text(encoding="utf-8") for path in REPO.glob("nbenv/_doctor/**/*.py"))
+    assert set(re.findall(r'Finding\(\s*"([a-z-]+)"', checks)) <= CODES

@@ -55,10 +55,10 @@ def test_the_other_builds_and_the_plugins(machine):
 
 
 BUILDS = """
-    from nbenv import _software
+    from nbenv._machine.software import inventory
     from nbenv._base.system import System
     from nbenv._base.threads import Deadline
-    builds = _software.probe(System(), Deadline(30), ()).builds
+    builds = inventory.probe(System(), Deadline(30), ()).builds
     tell({name: [sorted(build.backends), build.cuda, build.installed_at] for name, build in builds.items()})
 """
 

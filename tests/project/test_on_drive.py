@@ -347,6 +347,7 @@ def test_a_working_directory_on_a_sick_drive(colab, kernel):
     kernel.run("drive.signal_daemon(signal.SIGSTOP)")
     assert "drive-stale" in kernel.run("nbenv.setup('mnist', show=False)").stderr
     assert "did not answer" in kernel.attempt("env.stage('a.zip')").error
+    assert "did not answer" in kernel.attempt("for _ in env.checkpoints({'a': []}).loop('ab'): pass").error
     kernel.run("drive.signal_daemon(signal.SIGKILL); env = nbenv.setup('mnist')")
     assert kernel.value("[os.getcwd(), env.paths.persistent, sorted(glob.glob('*'))]") == [
         here,

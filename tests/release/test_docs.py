@@ -7,13 +7,13 @@ import pytest
 import nbenv
 from nbenv import compat
 from nbenv._checkpoints.checkpoints import Checkpoints
+from nbenv._doctor.diagnosis import CODES
 from nbenv._ui.dashboard import Dashboard
-from tests.release.test_guard_rails import problem_codes
 from tests.release.test_notebooks import on_a_new_runtime
 from tests.rig import needs
 from tests.rig.envs import REPO
 
-PAGES = {path.name: path for path in (REPO / "README.md", *sorted(REPO.glob("docs/*.md")))}
+PAGES = {path.name: path for path in (REPO / "README.md", REPO / "CHANGELOG.md", *sorted(REPO.glob("docs/*.md")))}
 
 
 def text_of(name):
@@ -107,7 +107,7 @@ results = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test)""")
 
 
 def test_each_problem_code_has_its_entry():
-    assert sorted(re.findall(r"^\| `([a-z-]+)` \|", text_of("problems.md"), re.MULTILINE)) == problem_codes()
+    assert sorted(re.findall(r"^\| `([a-z-]+)` \|", text_of("problems.md"), re.MULTILINE)) == sorted(CODES)
 
 
 def anchors(path):
@@ -121,7 +121,7 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
             target = path.parent / file if file else path
             assert target.exists(), f"{name}: {file}#{anchor}"
             assert not anchor or anchor in anchors(target), f"{name}: {file}#{anchor}"
-        assert name == "README.md" or f"(docs/{name})" in text_of("README.md")
+        assert name == "README.md" or f"({path.relative_to(REPO).as_posix()})" in text_of("README.md")
 
 
 @pytest.mark.full

@@ -1,5 +1,6 @@
 """What releases leave on users' disks, written out by hand. Every later release must still read it."""
 
+import dataclasses
 import json
 import math
 import random
@@ -63,9 +64,28 @@ def test_a_checkpoint_in_format_1(here):
     assert (checkpoints.restore(), losses, checkpoints.best().metric) == (4, [0.5, b"\xff"], -math.inf)
 
 
+REPORT_KEYS = {
+    "Report": "schema host cpu memory disks accelerators energy frameworks packages features accelerate problems",
+    "Host": "platform frontend os architecture python executable conda venv wsl container",
+    "Cpu": "model cores usable_cores",
+    "Memory": "total usable used shm",
+    "Disk": "path total used free",
+    "Accelerator": "name memory_total memory_used unified_memory visible uuid architecture compute_capability cores driver cuda partitions holder_pid hosts type vendor index",
+    "Partition": "name uuid memory_total visible",
+    "EnergyMeter": "metrics path note kind name readable",
+    "Framework": "build backend devices name version",
+    "AccelerateConfig": "executable config_file config",
+    "Problem": "code severity message fix",
+}
+
+
 def test_the_report_is_still_schema_1():
-    """Its keys and their types are in public_surface.json."""
-    assert nbenv.report().to_dict()["schema"] == 1
+    """A record's fields are its keys in the JSON. More may come, but none may go."""
+    report = nbenv.report().to_dict()
+    assert report["schema"] == 1
+    assert report.keys() >= set(REPORT_KEYS["Report"].split())
+    for record, keys in REPORT_KEYS.items():
+        assert {field.name for field in dataclasses.fields(getattr(nbenv, record))} >= set(keys.split())
 
 
 @pytest.mark.full

@@ -13,7 +13,7 @@ REPO = Path(__file__).resolve().parents[2]
 ENVS = REPO / ".envs"
 DEPENDENCIES = [
     *("filelock", "ipython", "ipywidgets", "nvidia-ml-py", "packaging", "psutil"),
-    *("python-dotenv", "PyYAML", "requests", "tqdm"),
+    *("python-dotenv", "PyYAML", "requests", "tqdm", "urllib3"),
 ]
 
 
@@ -77,7 +77,7 @@ def build(name, *, python, pip, conda=(), linux_only=False):
 TEST_TOOLS = ["hypothesis", "ipykernel", "nbclient", "nbconvert", "pytest", "pytest-timeout", "pytest-xdist"]
 FLOORS = [
     *("filelock==3.12.0", "nvidia-ml-py==12.535.108", "packaging==23.0"),
-    *("python-dotenv==1.0.0", "PyYAML==6.0", "requests==2.31.0", "tqdm==4.64.0"),
+    *("python-dotenv==1.0.0", "PyYAML==6.0", "requests==2.31.0", "tqdm==4.64.0", "urllib3==1.26.0"),
 ]
 OUTDATED = ["chex==0.1.5", "dm-tree", "flask==2.0.3", "toolz", "diffusers==0.27.2", "huggingface-hub==0.20.3"]
 RECIPES = {

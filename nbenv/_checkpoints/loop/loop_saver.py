@@ -230,7 +230,7 @@ class MidStep:
             return
         if missing := with_gradient - parameters.keys():
             raise Misfit(f"it has a gradient for {min(missing)}, which is not there")
-        # A sharded gradient is read into its position. Any other is taken as it was saved, which may be sparse.
+        # A sharded gradient is read in place. Any other is taken as it was saved, which may be sparse.
         torch = sys.modules["torch"]
         sharded = [name for name in with_gradient if hasattr(parameters[name], "to_local")]
         self._gradients.update({name: torch.zeros_like(parameters[name]) for name in sharded})

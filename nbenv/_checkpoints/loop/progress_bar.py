@@ -6,8 +6,6 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from tqdm import tqdm
-
 from nbenv._base import escape
 from nbenv._base.log import failing_alone
 from nbenv._base.output import DIM, TONES, frame, write
@@ -30,6 +28,7 @@ class ProgressBar:
         self._is_in_notebook = hasattr(current_shell(), "kernel")
         self._is_live = self._is_in_notebook or (sys.stderr is not None and sys.stderr.isatty())
         self._output: Any = None
+        self._width = 0
         self._start: tuple[float, float] | None = None  # the time, and the iterations that were done then
 
     def show(self, levels: Sequence[Level], saved_step: int | None, *, is_last: bool = False) -> None:
@@ -40,6 +39,8 @@ class ProgressBar:
         self.due_at = now + (_SECONDS if self._is_live or not shown else _SECONDS_IN_A_LOG)
         if not shown:
             return
+        from tqdm import tqdm  # not at the top, where it would hang if the working directory is on a Drive that does
+
         done, total = _iterations_done(shown), shown[0].total
         began, done_then = self._start = self._start or (now, done)
         counts = " › ".join(f"{level.name} {_count(level)}".strip() for level in shown)
@@ -65,9 +66,8 @@ class ProgressBar:
             else:
                 self._output.update(bundle, raw=True)
         elif self._is_live:
-            self._output = self._output or tqdm.status_printer(sys.stderr)
-            self._output(line)
-            print(end="\n" if is_last else "\r", file=sys.stderr, flush=True)
+            print(f"\r{line.ljust(self._width)}", end="\n" if is_last else "\r", file=sys.stderr, flush=True)
+            self._width = len(line)
         else:
             write(line, sys.stderr)
 

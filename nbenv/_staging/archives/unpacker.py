@@ -28,7 +28,8 @@ _BATCH = 256
 class Unpacker:
     """Writes an archive's members into a folder.
 
-    Symbolic links are made last, so that no member can be written through one.
+    Symbolic links are made last, so that no member can be written through one. `tarfile.data_filter` would not do
+    instead: it lets an absolute name through, and resolving each member's path takes longer than writing a small file.
     """
 
     def __init__(self, target: Path) -> None:

@@ -95,7 +95,7 @@ def test_a_list_goes_on_where_it_was_and_then_has_nothing_left(env, said):
 )
 def test_items_that_have_changed_are_an_error(env, before, after):
     collect(env, before)
-    with pytest.raises(nbenv.NbenvError, match=r"no place in this loop.*start_over"):
+    with pytest.raises(nbenv.NbenvError, match=r"cannot resume this loop.*start_over"):
         collect(env, after)
 
 
@@ -144,7 +144,7 @@ def test_enumerate_over_an_iterator_that_has_been_started(env):
     assert collect(env, enumerate(rows))[0] == [(0, "a"), (1, "b")]
 
 
-def test_a_dataset_is_indexed_and_a_generator_is_read_up_to_its_place(env, said):
+def test_a_dataset_is_indexed_and_a_generator_is_read_up_to_its_position(env, said):
     class Dataset:
         def __len__(self):
             return 5
@@ -168,7 +168,7 @@ def test_a_dataset_is_indexed_and_a_generator_is_read_up_to_its_place(env, said)
     ]
     assert "cannot be asked" not in said()
     assert sorted(after_kills(lambda fuse: collect(env, shuffled(), fuse, folder="g"), 3, 4)[0]) == list(range(50))
-    assert said().count("A generator cannot be asked for its place") == 3
+    assert said().count("A generator cannot be asked for its position") == 3
 
 
 def test_a_comprehension_is_told_of(env, said):
@@ -236,7 +236,7 @@ def test_a_list_that_is_shuffled_in_place(env, said, is_in_state):
         assert after_kills(run, 9, 5) == unbroken
 
 
-@pytest.mark.parametrize(("passes", "is_saved"), [(5, True), (500, False)])
+@pytest.mark.parametrize(("iterations", "is_saved"), [(5, True), (500, False)])
 def test_an_inner_loop_after_iterations_that_had_none(env, said, monkeypatch, iterations, is_saved):
     monkeypatch.setattr("nbenv._checkpoints.loop.nest._SLOW_ITERATION", 3600)
     checkpoints = env.checkpoints({"a": []})
@@ -390,7 +390,7 @@ def test_nothing_is_saved_from_an_iteration_that_is_left(env, said):
         if number == 2:
             break
     assert steps(checkpoints) == [(1, 0), (2, 1)]
-    assert "nor has its score of 2" in said()
+    assert "nor its score of 2" in said()
 
 
 def test_loops_that_follow_one_another(env):
