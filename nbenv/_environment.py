@@ -14,8 +14,6 @@ from typing import TYPE_CHECKING, Any
 
 from nbenv._base.errors import NbenvError
 from nbenv._base.output import write
-from nbenv._doctor.device_requests import why_refused
-from nbenv._machine.devices.backends import Started
 from nbenv._machine.devices.launchers import current_rank, is_first
 from nbenv._machine.hosts.frontends import current_execution, current_shell, is_called_from
 from nbenv._machine.report_records import Paths, Problem
@@ -33,6 +31,7 @@ from nbenv._ui.report import Report, build_page, build_report
 if TYPE_CHECKING:
     from nbenv._checkpoints.checkpoints import Checkpoints
     from nbenv._checkpoints.folder.experiments import Experiment
+    from nbenv._machine.devices.backends import Started
     from nbenv._record.cells_and_runs import Cell, Change
     from nbenv._ui.runs import Run
 
@@ -354,9 +353,11 @@ def setup(
         request = read_request(project, model, framework, accelerator, root, drive, show, chdir, cache, record)
     mode = request.show
     session.refresh(with_folders=False)
-    insists = request.framework or request.accelerator != "auto"
-    if insists and (reason := why_refused(session.facts_for(request))):  # before Drive asks for consent
-        raise NbenvError(reason)
+    if request.framework or request.accelerator != "auto":
+        from nbenv._doctor.device_requests import why_refused
+
+        if reason := why_refused(session.facts_for(request)):  # before anything is changed, or Drive asks for consent
+            raise NbenvError(reason)
 
     speaks = current_shell() is not None or is_first()
     made = session.set_up(request, _say if speaks else lambda message: None)

@@ -19,9 +19,7 @@ from nbenv._checkpoints.folder.model_survey import with_checkpoints
 from nbenv._checkpoints.messages import say
 from nbenv._checkpoints.registry import Registry
 from nbenv._doctor.checks.run_checks import died, last_run_news
-from nbenv._doctor.device_requests import start_framework
 from nbenv._machine.devices import device_variables, started_frameworks
-from nbenv._machine.devices.backends import Started
 from nbenv._machine.facts import (
     Facts,
     Frontend,
@@ -47,6 +45,7 @@ from nbenv._record.run_record import RunRecord
 
 if TYPE_CHECKING:
     from nbenv._checkpoints.kaggle_output import Output
+    from nbenv._machine.devices.backends import Started
     from nbenv._record.sampling.live_series import LiveSeries
     from nbenv._record.sampling.sampler import Sampler
 
@@ -253,6 +252,8 @@ class Session:
         series.pause()
 
     def start_framework(self, request: Request) -> Started:
+        from nbenv._doctor.device_requests import start_framework
+
         def read_again(request: Request) -> Facts:
             self.refresh(with_folders=False)
             return self.facts_for(request)

@@ -21,6 +21,7 @@ PROBE_SECONDS = 4.0
 # Healthy calls finish sooner in a row on one thread. After this long, each gets a thread of its own.
 _SHARED_THREAD_SECONDS = 0.03
 _THREAD_NAME = "nbenv-probe"
+_SPARE_SECONDS = 3.0  # longer than the run record's interval
 
 
 class Cancelled(Exception):
@@ -63,7 +64,40 @@ class Deadline:
         return Deadline(self.remaining - 0.15)
 
 
-def gather(calls: Mapping[K, Callable[[], T]], deadline: Deadline) -> tuple[dict[K, T], dict[K, BaseException]]:
+class SpareThread:
+    """A thread that waits a little for more work, since starting one costs a good part of a round of readings."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._is_waiting = False
+        self._next: Callable[[], None] | None = None
+
+    def start(self, work: Callable[[], None]) -> None:
+        """Runs work on the waiting thread, or else on a new one. It never queues behind work that may be stuck."""
+        with self._changed:
+            if self._is_waiting and self._next is None:
+                self._next = work
+                self._changed.notify()
+                return
+        try:
+            threading.Thread(target=self._serve, args=(work,), name=_THREAD_NAME, daemon=True).start()
+        except RuntimeError:  # no threads to be had
+            work()
+
+    def _serve(self, work: Callable[[], None] | None) -> None:
+        while work:
+            work()
+            with self._changed:
+                if self._is_waiting:  # one is enough
+                    return
+                self._is_waiting = True
+                self._changed.wait(_SPARE_SECONDS)
+                work, self._next, self._is_waiting = self._next, None, False
+
+
+def gather(
+    calls: Mapping[K, Callable[[], T]], deadline: Deadline, spare: SpareThread | None = None
+) -> tuple[dict[K, T], dict[K, BaseException]]:
     """Runs calls side by side. Returns their results and their errors, with TimeoutError for those still running."""
     waiting = deque(calls.items())
     outcomes: dict[K, tuple[bool, Any]] = {}
@@ -83,7 +117,8 @@ def gather(calls: Mapping[K, Callable[[], T]], deadline: Deadline) -> tuple[dict
                 finished.set()
 
     if calls:
-        _start(work)
+        start = spare.start if spare else _start
+        start(work)
         if not finished.wait(min(_SHARED_THREAD_SECONDS, deadline.remaining)):
             for _ in range(len(waiting)):
                 _start(work)

@@ -21,7 +21,6 @@ from nbenv._doctor.checks import (
     tpu_checks,
 )
 from nbenv._doctor.finding import WORST_FIRST, Check, Finding, chosen_frameworks, family
-from nbenv._doctor.trial_outcomes import add_outcomes
 from nbenv._machine.facts import Facts
 from nbenv._machine.frameworks import TENSORFLOW, to_be_tried
 from nbenv._machine.report_records import Problem, Severity
@@ -145,6 +144,8 @@ def _severity(finding: Finding, chosen: Sequence[str]) -> Severity:
 def _with_trials(facts: Facts, findings: list[Finding]) -> list[Finding]:
     if not facts.trials:
         return findings
+    from nbenv._doctor.trial_outcomes import add_outcomes
+
     return add_outcomes(facts, findings, lambda earlier: _run_checks(earlier)[0])
 
 

@@ -1,18 +1,23 @@
 """Measures each cell. The hooks read only what is quick, and a thread samples the cells that last."""
 
+from __future__ import annotations
+
 import re
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from nbenv._base.log import failing_alone
-from nbenv._record.cell_samples import CellSamples
 from nbenv._record.harmless_text import harmless_code
 from nbenv._record.process_usage import Meter, Usage
-from nbenv._record.sampling.sampler import Sampler
 from nbenv._record.sampling.timeline import Point, Timeline
+
+if TYPE_CHECKING:
+    from nbenv._record.cell_samples import CellSamples
+    from nbenv._record.sampling.sampler import Sampler
+
 
 KEPT_CELLS = 1000
 KEPT_SAVES = 200
@@ -140,6 +145,8 @@ class CellWatcher:
                 self._catch_up(0.0)
 
     def _sample(self, cell: _RunningCell) -> None:
+        from nbenv._record.cell_samples import CellSamples
+
         sampler = self._sampler()
         taken = sampler.read_essentials()
         with self._lock:

@@ -1,11 +1,13 @@
 """The Session's run record: it connects the cell watcher to IPython, and a journal to each project."""
 
+from __future__ import annotations
+
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nbenv._base.errors import explain
 from nbenv._base.log import failing_alone, log_failure
@@ -22,7 +24,10 @@ from nbenv._record.cell_watcher import FIRST_SAMPLE, CellWatcher
 from nbenv._record.earlier_runs import EarlierRuns, close_journals, drop_old_runs, read_earlier_runs, read_past_runs
 from nbenv._record.owners import current_owner
 from nbenv._record.run_writer import RunWriter
-from nbenv._record.sampling.sampler import Sampler
+
+if TYPE_CHECKING:
+    from nbenv._record.sampling.sampler import Sampler
+
 
 _READ_SECONDS = 5.0
 

@@ -63,6 +63,7 @@ class Dashboard(ipywidgets.Box):  # type: ignore[misc]
         super().__init__(children, **parts.root_options("nbenv-dashboard"))
         self._state, self._shows_whole_run = "Live", True
         self._snapshot: Snapshot | None = None
+        self._sparklines = live_tiles.Sparklines()
         self._lock = threading.RLock()
         self._opened, self._timeline_due, self._picture_due = time.time(), 0.0, math.inf
         session.record.watch_cells()
@@ -155,7 +156,7 @@ class Dashboard(ipywidgets.Box):  # type: ignore[misc]
     def _draw(self, snapshot: Snapshot) -> None:
         with self._lock:
             self._snapshot = snapshot
-            self._tiles.value = live_tiles.snapshot_html(snapshot, self._state, self._interval)
+            self._tiles.value = live_tiles.snapshot_html(snapshot, self._state, self._interval, self._sparklines)
             if snapshot.time >= self._timeline_due:
                 self._draw_timeline()
             if snapshot.time >= self._picture_due:

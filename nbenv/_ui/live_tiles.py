@@ -1,7 +1,10 @@
 """Live readings as tiles and charts. This appears only inside widgets, so it can have a style sheet."""
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from nbenv._base import escape
@@ -72,7 +75,7 @@ class Gauge(NamedTuple):
     below: str = ""
 
 
-def snapshot_html(snapshot: Snapshot, state: str, interval: float) -> str:
+def snapshot_html(snapshot: Snapshot, state: str, interval: float, charts: Sparklines) -> str:
     """Draws one round of live readings.
 
     A live one fades, and says so, unless the next drawing replaces it in time and so starts that wait anew.
@@ -80,11 +83,11 @@ def snapshot_html(snapshot: Snapshot, state: str, interval: float) -> str:
     chips = snapshot.limits.chips
     blocks = []
     if len(chips) > _ROOMY_UP_TO:
-        blocks.append(_table(snapshot))
+        blocks.append(_table(snapshot, charts))
     else:
         for chip in chips:
-            blocks += [_heading(snapshot, chip), _tiles(snapshot, _chip_gauges(chip), "nbd-chip")]
-    blocks.append(_tiles(snapshot, list(_machine_gauges(snapshot))))
+            blocks += [_heading(snapshot, chip), _tiles(snapshot, _chip_gauges(chip), charts, "nbd-chip")]
+    blocks.append(_tiles(snapshot, list(_machine_gauges(snapshot)), charts))
     # Last, so that the tiles stay where they are when one comes or goes.
     blocks += [f'<div class="nbd-hint"><b>! Hint</b> {message_html(hint)}</div>' for hint in snapshot.hints]
     read_at = clock(snapshot.time)
@@ -129,13 +132,13 @@ def _chip_gauges(chip: Chip) -> list[Gauge]:
     ]
 
 
-def _tiles(snapshot: Snapshot, gauges: Sequence[Gauge], css_class: str = "") -> str:
+def _tiles(snapshot: Snapshot, gauges: Sequence[Gauge], charts: Sparklines, css_class: str = "") -> str:
     tiles = (
         f'<div class="nbd-tile" data-column="{gauge.column}">'
         f"<div>{escape.html(gauge.label)}</div>"
         f"<div><b>{_now(snapshot, gauge)}</b><small>{escape.html(gauge.beside)}</small></div>"
         f"<div><small>{_extreme(snapshot, gauge)}</small><small>{escape.html(gauge.below)}</small></div>"
-        f"{_chart(snapshot, gauge)}</div>"
+        f"{_chart(snapshot, gauge, charts)}</div>"
         for gauge in gauges
     )
     return f'<div class="nbd-tiles {css_class}">{"".join(tiles)}</div>'
@@ -149,7 +152,7 @@ def _heading(snapshot: Snapshot, chip: Chip) -> str:
     )
 
 
-def _table(snapshot: Snapshot) -> str:
+def _table(snapshot: Snapshot, charts: Sparklines) -> str:
     chips = snapshot.limits.chips
     cells = ["<small></small>", *(f"<small>{gauge.label}</small>" for gauge in _chip_gauges(chips[0]))]
     for chip in chips:
@@ -160,7 +163,7 @@ def _table(snapshot: Snapshot) -> str:
         cells += [
             f'<div data-column="{gauge.column}"><span><b>{_now(snapshot, gauge)}</b>'
             f"<small>{_extreme(snapshot, gauge)}</small></span>"
-            f"{_chart(snapshot, gauge) if index < 2 else ''}</div>"
+            f"{_chart(snapshot, gauge, charts) if index < 2 else ''}</div>"
             for index, gauge in enumerate(_chip_gauges(chip))  # temperature and power change slowly, and get no chart
         ]
     models = [(chip.name, chip.memory_total) for chip in chips]
@@ -175,9 +178,8 @@ def _table(snapshot: Snapshot) -> str:
     )
 
 
-def _chart(snapshot: Snapshot, gauge: Gauge) -> str:
-    values = [sample.get(gauge.column) for sample in snapshot.recent]
-    return sparkline(values, gauge.top or 1.15 * snapshot.peaks.get(gauge.column, 0) or 1)
+def _chart(snapshot: Snapshot, gauge: Gauge, charts: Sparklines) -> str:
+    return charts.svg(snapshot.recent, gauge.column, gauge.top or 1.15 * snapshot.peaks.get(gauge.column, 0) or 1)
 
 
 def _now(snapshot: Snapshot, gauge: Gauge) -> str:
@@ -221,14 +223,46 @@ def _watts(value: float) -> str:
     return f"{value:.1f} W" if value < 10 else f"{value:,.0f} W"
 
 
-def sparkline(values: Sequence[Reading], top: float) -> str:
-    """Draws a small chart. Now is at the right edge, and a missing reading leaves a gap."""
-    path, last = f"M{CHARTED - len(values) - 1} 0", 0
-    for before, value in pairwise([None, *values]):
+class Sparklines:
+    """One viewer's charts. Only new readings are drawn, since drawing all of them costs more than taking them."""
+
+    def __init__(self) -> None:
+        self._lines: dict[str, _Line] = {}
+        self._newest: dict[str, Mapping[str, Reading]] = {}  # the last sample in each line
+
+    def svg(self, recent: Sequence[Mapping[str, Reading]], column: str, top: float) -> str:
+        line, newest = self._lines.get(column), self._newest.get(column)
+        new = list(takewhile(lambda sample: sample is not newest, reversed(recent)))[::-1]
+        if line is None or line.top != top or len(new) == len(recent):
+            line, new = _Line(top), list(recent)
+        for sample in new:
+            line.add(sample.get(column))
+        self._lines[column], self._newest[column] = line, recent[-1]
+        return f'<svg viewBox="0 0 {CHARTED - 1} {_HEIGHT}" preserveAspectRatio="none"><path d="{line.path()}"/></svg>'
+
+
+class _Line:
+    """The path of one small chart.
+
+    Each step is relative to the one before, so that it still holds when the chart has moved on.
+    """
+
+    def __init__(self, top: float) -> None:
+        self.top = top
+        self._steps: deque[str] = deque(maxlen=CHARTED)
+        self._heights: deque[tuple[int, bool]] = deque(maxlen=CHARTED)  # a height, and whether it was read
+
+    def add(self, value: Reading) -> None:
+        last, was_read = self._heights[-1] if self._heights else (0, False)
         if value is None:
-            path += "m1 0"
-            continue
-        y = max(_MARGIN, _HEIGHT - _MARGIN - int(value / top * (_HEIGHT - 2 * _MARGIN)))
-        path += f"m1 {y - last}{_DOT}" if before is None else f" 1 {y - last}"
-        last = y
-    return f'<svg viewBox="0 0 {CHARTED - 1} {_HEIGHT}" preserveAspectRatio="none"><path d="{path}"/></svg>'
+            y, step = last, "m1 0"
+        else:
+            y = max(_MARGIN, _HEIGHT - _MARGIN - int(value / self.top * (_HEIGHT - 2 * _MARGIN)))
+            step = f" 1 {y - last}" if was_read else f"m1 {y - last}{_DOT}"
+        self._steps.append(step)
+        self._heights.append((y, value is not None))
+
+    def path(self) -> str:
+        y, was_read = self._heights[0]
+        start = f"M{CHARTED - len(self._steps)} {y}{_DOT if was_read else ''}"
+        return start + "".join(islice(self._steps, 1, None))

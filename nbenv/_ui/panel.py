@@ -1,10 +1,14 @@
 """Puts a page in front of the user, in the way that their front end can show it, and keeps it true."""
 
+from __future__ import annotations
+
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
 
 from nbenv._base.errors import explain
 from nbenv._base.log import failing_alone, log_failure
@@ -16,12 +20,16 @@ from nbenv._machine.facts import Facts
 from nbenv._machine.frameworks import framework_label
 from nbenv._machine.hardware.sensor import Snapshot
 from nbenv._machine.hosts.frontends import MARIMO, current_cell_id, current_execution, current_shell
-from nbenv._record.sampling.live_series import LiveSeries
 from nbenv._session import Project, Session
-from nbenv._ui import html_page, live_tiles, text_page
+from nbenv._ui import html_page, text_page
 from nbenv._ui.markdown_page import page_markdown
 from nbenv._ui.report import build_page, trying
 from nbenv._ui.sections import Page
+
+if TYPE_CHECKING:
+    from nbenv._record.sampling.live_series import LiveSeries
+    from nbenv._ui.live_tiles import Sparklines
+
 
 _LIVE_INTERVAL = 1.0
 _REFRESH_SECONDS = 3.0  # the least time between the refreshes that live readings bring about
@@ -152,19 +160,26 @@ class Panel:
         self._say("Click the text to select it, and copy it into your bug report.")
 
     def _toggle_live(self) -> None:
+        from nbenv._record.sampling.live_series import LiveSeries
+        from nbenv._ui.live_tiles import Sparklines
+
         if self._live:
             self.stop_live()
             self._refresh()
         else:
             self._message = ""
-            self._live = LiveSeries(self._session.sampler(), self._draw_live)
+            self._live = LiveSeries(self._session.sampler(), partial(self._draw_live, Sparklines()))
             self._session.start_live(self._live, _LIVE_INTERVAL)
             self.redraw()
 
-    def _draw_live(self, snapshot: Snapshot) -> None:
+    def _draw_live(self, charts: Sparklines, snapshot: Snapshot) -> None:
+        from nbenv._ui import live_tiles
+
         with self._lock:
             if self._live:
-                self._widgets.show_live(live_tiles.STYLE + live_tiles.snapshot_html(snapshot, "Live", _LIVE_INTERVAL))
+                self._widgets.show_live(
+                    live_tiles.STYLE + live_tiles.snapshot_html(snapshot, "Live", _LIVE_INTERVAL, charts)
+                )
         self._follow(snapshot)
 
     def _follow(self, snapshot: Snapshot) -> None:

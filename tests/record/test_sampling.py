@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from nbenv._base import threads
 from nbenv._machine.devices.started_frameworks import Notes
 from nbenv._machine.hardware.sensor import Chip, Limits, single
 from nbenv._record.sampling import live_series
@@ -13,7 +14,7 @@ from nbenv._record.sampling.energy import EnergyTotals
 from nbenv._record.sampling.instruments import discover
 from nbenv._record.sampling.live_series import LiveSeries, live_warnings
 from nbenv._record.sampling.sampler import Reader, Sampler
-from nbenv._ui.live_tiles import snapshot_html
+from nbenv._ui.live_tiles import Sparklines, snapshot_html
 from tests.machine.gallery import GALLERY
 from tests.rig import needs, parts
 from tests.rig.parts import GIB
@@ -40,7 +41,7 @@ def test_the_gallery(tmp_path, name, expected, counted):
     example = GALLERY[name]
     snapshot = sampler_over(tmp_path, example.files, example.variables, **example.system).sample()
     assert {key: snapshot.recent[-1][key] for key in expected} == pytest.approx(expected)
-    html = snapshot_html(snapshot, "Live", 1)
+    html = snapshot_html(snapshot, "Live", 1, Sparklines())
     assert f"counts {counted}<" in html if counted else "so far" not in html
 
 
@@ -68,7 +69,7 @@ def test_rapl_wraps_around(tmp_path):
     snapshot = sampler.sample()
     sampler.pause()
     assert snapshot.recent[-1]["energy"] == pytest.approx(6)
-    assert "counts CPU and DRAM" in snapshot_html(snapshot, "Live", 1)
+    assert "counts CPU and DRAM" in snapshot_html(snapshot, "Live", 1, Sparklines())
 
 
 def test_energy():
@@ -126,6 +127,22 @@ def test_hints(change, seconds, words):
 
 def reader_of(*reads):
     return Reader([single(f"sensor{number}", read) for number, read in enumerate(reads)])
+
+
+def test_rounds_share_a_thread_which_ends_when_they_do(monkeypatch):
+    monkeypatch.setattr(threads, "_SPARE_SECONDS", 1.0)
+    used = []
+    reader = reader_of(lambda: used.append(threading.current_thread()))
+    for _ in range(20):
+        reader.read()
+        time.sleep(0.02)
+    assert len(used) > 10 > len(set(used))
+    assert threading.current_thread() not in used
+    for thread in used:
+        thread.join(30)
+        assert not thread.is_alive()
+    assert reader.read()
+    assert used[-1] not in used[:-1]
 
 
 def test_a_sensor_that_is_stuck_delays_no_later_round():

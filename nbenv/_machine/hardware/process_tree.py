@@ -5,6 +5,7 @@ psutil takes a tenth of the first cell to import, so this file is imported only 
 
 import math
 import os
+import sys
 import time
 from contextlib import suppress
 from functools import cached_property
@@ -95,6 +96,8 @@ class ProcessTree:
         return self._listed
 
     def _list_members(self) -> list[psutil.Process]:
+        if not _may_have_children():
+            return [self._root]
         if not self._kernel_lists_children:  # psutil reads every process on the machine to find them
             return [self._root, *self._root.children(recursive=True)]
         members = [self._root]
@@ -104,3 +107,16 @@ class ProcessTree:
                     with suppress(psutil.Error):
                         members.append(psutil.Process(int(pid)))
         return members
+
+
+def _may_have_children() -> bool:
+    """Whether this process may have a child.
+
+    One system call, where listing them takes a file for each thread. A child's exit status is left alone.
+    """
+    if sys.platform == "linux":
+        try:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return False
+    return True

@@ -43,14 +43,16 @@ def may_provide(package: str, module: str) -> bool:
 
 
 class _Metadata(PathDistribution):
-    """Reads a package's metadata without its description, which is most of the text and of the time to parse it."""
+    """Reads only the fields that nbenv uses. A description or a licence takes far longer to parse than they do."""
 
     def read_text(self, filename: str | os.PathLike[str]) -> str:
         try:
             text = Path(str(self._path), filename).read_text(encoding="utf-8", errors="replace")
         except OSError:
             return ""
-        return text.partition("\n\n")[0] if text.startswith("Metadata-Version") else text
+        if not text.startswith("Metadata-Version"):
+            return text
+        return "".join(re.findall(r"(?m)^(?:Name|Version|Requires-Dist):.*\n?", text.partition("\n\n")[0]))
 
     @cached_property
     def metadata(self) -> PackageMetadata:

@@ -13,6 +13,7 @@ from nbenv._base.system import System
 from nbenv._base.threads import PROBE_SECONDS, Deadline, gather
 from nbenv._machine.hardware import cpu, ram, rapl, vendors
 from nbenv._machine.hardware import disk as disks
+from nbenv._machine.hardware.process_tree import ProcessTree
 from nbenv._machine.hardware.sensor import Chip, Limits, Sensor, SensorContext
 from nbenv._machine.mounts import read_mounts
 from nbenv._machine.report_records import Accelerator
@@ -50,8 +51,6 @@ def discover(system: System, disk: Path | None = None) -> Instruments:
 
     `disk` is the project's folder. Without it, the variables that a `setup()` has exported name the project.
     """
-    from nbenv._machine.hardware.process_tree import ProcessTree
-
     deadline = Deadline(PROBE_SECONDS)
     extras: dict[str, Callable[[], Any]] = {
         "cores": partial(cpu.usable_cores, system),

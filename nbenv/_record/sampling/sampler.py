@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from nbenv._base.log import failing_alone
-from nbenv._base.threads import Deadline, gather
+from nbenv._base.threads import Deadline, SpareThread, gather
 from nbenv._machine.devices import started_frameworks
 from nbenv._machine.hardware.sensor import Holder, Reading, Sensor
 from nbenv._record.sampling.instruments import Instruments
@@ -134,7 +134,7 @@ class Round(NamedTuple):
 class Reader:
     def __init__(self, sensors: Sequence[Sensor]) -> None:
         self._sensors = sensors
-        self._lock = threading.Lock()
+        self._lock, self._spare = threading.Lock(), SpareThread()
         self._columns = [column for sensor in sensors for column in sensor.columns]
         self._in_flight: set[int] = set()
         self._arrived: dict[int, Mapping[str, Any]] = {}
@@ -158,7 +158,7 @@ class Reader:
         resting = {n: reading for n, (until, reading) in list(self._held.items()) if now < until}
         due = [n for n in numbers if n not in resting and n not in self._in_flight]
         self._in_flight.update(due)
-        gather({n: partial(self._read, n) for n in due}, Deadline(_WAIT_SECONDS))
+        gather({n: partial(self._read, n) for n in due}, Deadline(_WAIT_SECONDS), self._spare)
         # One that came too late for the last round is in this one.
         readings = resting | {n: self._arrived.pop(n) for n in list(self._arrived)}
         held = {key for reading in resting.values() for key in reading}

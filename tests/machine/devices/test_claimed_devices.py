@@ -129,7 +129,7 @@ def test_a_backends_name_insists_on_that_backend(monkeypatch, wanted, state, dev
 
 @pytest.mark.parametrize(("platform", "wanted"), [("gpu", "cuda"), ("METAL", "mps"), ("tpu", "xla")])
 def test_jax_meets_only_its_own_backends_name(monkeypatch, platform, wanted):
-    monkeypatch.setattr("nbenv._environment.why_refused", lambda facts: None)
+    monkeypatch.setattr("nbenv._doctor.device_requests.why_refused", lambda facts: None)
     with jax_claims(platform, "chip") as claimed:
         assert setup("jax", accelerator=wanted).devices == claimed
         for other in {"cuda", "mps", "xla"} - {wanted}:
