@@ -17,10 +17,7 @@ from nbenv._base.output import write
 from nbenv._machine.devices.launchers import current_rank, is_first
 from nbenv._machine.hosts.frontends import current_execution, current_shell, is_called_from
 from nbenv._machine.report_records import Paths, Problem
-from nbenv._project.request import (
-    Folder,
-    read_request,
-)
+from nbenv._project.request import Folder, read_request
 from nbenv._record.free_memory import free_memory
 from nbenv._session import Project, current_registry, current_session
 from nbenv._ui import text_page

@@ -12,17 +12,12 @@ from nbenv._base.errors import NbenvError, explain
 from nbenv._base.output import warn
 from nbenv._base.threads import stop_if_abandoned, within
 from nbenv._checkpoints.folder import manifest as stored
-from nbenv._checkpoints.folder.manifest import (
-    OWN,
-)
+from nbenv._checkpoints.folder.manifest import OWN
 from nbenv._checkpoints.folder.rotation import best_of
 from nbenv._checkpoints.registry import Registry
 from nbenv._checkpoints.trainers import trainer_files
 from nbenv._checkpoints.trainers.trainer_files import is_cut_short
-from nbenv._machine.facts import (
-    WEIGHTS_SUFFIXES,
-    Saved,
-)
+from nbenv._machine.facts import WEIGHTS_SUFFIXES, Saved
 from nbenv._project.caches import weigh
 
 _DEPTH = 4  # a `model=`, a `folder=`, a `config=`, and a backup from `start_over()`

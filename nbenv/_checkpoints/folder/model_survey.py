@@ -6,10 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from nbenv._base.threads import Deadline, within
-from nbenv._machine.facts import (
-    ProjectStorage,
-    Saved,
-)
+from nbenv._machine.facts import ProjectStorage, Saved
 from nbenv._project.backups import is_backup
 
 # For the first cell to look at checkpoints. What it has found by then, the newest first, is reported.

@@ -85,7 +85,7 @@ class Distribution:
         return isinstance(version, str) and version.partition("+")[0] == (self.version or "").partition("+")[0]
 
     def files(self) -> Iterator[str]:
-        """The files in its RECORD. importlib.metadata's own list takes a second for torch alone."""
+        """The files in its RECORD. importlib.metadata's own list takes over 0.1 s for torch alone."""
         return (line.partition(",")[0] for line in self.lines("RECORD"))
 
     def has_file(self, file: str) -> bool:
