@@ -169,7 +169,7 @@ def test_going_live_saving_clearing_waiting_and_restarting(machine):
             json.loads(notebook.read_text())["cells"][0]["outputs"][0]["data"]["text/html"]
         )
 
-        assert "threads: 1" in lab.run(1).inner_text()
+        visible(lab.run(1), "threads: 1").wait_for()
         lab.select(0)
         lab.command("notebook:clear-cell-output")
         wait_for(lab, lambda: "threads: 0" in lab.run(1).inner_text())
