@@ -1,8 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 # Many tests wait for a kernel or a deadline, so three workers keep two cores busy.
-# A worker that has finished takes over from the others, or one would be left with the last slow tests.
-PYTEST_ARGS ?= -n 3 --dist worksteal
+PYTEST_ARGS ?= -n 3
 # The shell's own spelling of this folder: make's has a colon on Windows, which would split PATH.
 ACTIVATED := PATH="$$PWD/$(BIN):$$PATH"
 
