@@ -99,7 +99,6 @@ class _Iterator:
         try:
             if counter:
                 for _ in range(self._level.index):
-                    assert counter
                     next(counter)
         finally:
             self._is_catching_up = False

@@ -65,15 +65,16 @@ def changed_by_the_run(objects: Mapping[str, Any], as_new: Settings) -> dict[str
 
 def change_again(objects: Mapping[str, Any], changed: Mapping[str, Mapping[str, Any]]) -> None:
     """Gives the layers what `changed_by_the_run` found."""
-    if changed:
-        for part, layer in _all_torch_layers(objects):
-            for key, value in changed.get(part, {}).items():
-                if key != "requires_grad":
-                    setattr(layer, key, value)
-                    continue
-                flags = value if isinstance(value, list) else repeat(value)
-                for parameter, flag in zip(layer.parameters(recurse=False), flags, strict=False):
-                    parameter.requires_grad = flag
+    if not changed:
+        return
+    for part, layer in _all_torch_layers(objects):
+        for key, value in changed.get(part, {}).items():
+            if key != "requires_grad":
+                setattr(layer, key, value)
+                continue
+            flags = value if isinstance(value, list) else repeat(value)
+            for parameter, flag in zip(layer.parameters(recurse=False), flags, strict=False):
+                parameter.requires_grad = flag
 
 
 def _all_torch_layers(objects: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

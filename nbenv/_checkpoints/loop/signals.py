@@ -42,21 +42,23 @@ class Signals:
 
         Only the main thread can have signals. A handler that C code has set could not be put back, so it stays.
         """
-        if threading.current_thread() is threading.main_thread():
-            for number in _NUMBERS:
-                earlier = signal.getsignal(number)
-                if earlier not in (None, self._handle) and not (number == signal.SIGINT and earlier == signal.SIG_IGN):
-                    self._earlier[number] = signal.signal(number, self._handle)
+        if threading.current_thread() is not threading.main_thread():
+            return
+        for number in _NUMBERS:
+            earlier = signal.getsignal(number)
+            if earlier not in (None, self._handle) and not (number == signal.SIGINT and earlier == signal.SIG_IGN):
+                self._earlier[number] = signal.signal(number, self._handle)
 
     def remove(self) -> None:
         """Puts the earlier handlers back, but for those that the user has replaced meanwhile."""
         self.stop_waiting()
-        if threading.current_thread() is threading.main_thread():
-            for number, earlier in self._earlier.items():
-                if signal.getsignal(number) == self._handle:
-                    signal.signal(number, earlier)
-                    if number == signal.SIGTERM:  # our handler had displaced the run record's
-                        self._current_registry().record.listen_for_sigterm()
+        if threading.current_thread() is not threading.main_thread():
+            return
+        for number, earlier in self._earlier.items():
+            if signal.getsignal(number) == self._handle:
+                signal.signal(number, earlier)
+                if number == signal.SIGTERM:  # our handler had displaced the run record's
+                    self._current_registry().record.listen_for_sigterm()
 
     def stop_waiting(self) -> None:
         """Calls off the time limit on Stop, since the save that it waited for has begun."""

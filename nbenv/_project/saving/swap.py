@@ -194,11 +194,12 @@ def _leave_notes(work: Path, model_folders: Iterable[Path]) -> list[Path]:
 
 def recover_one(work: Path) -> None:
     """Undoes the first of the two steps, if the second was never taken."""
-    if (work / "old").is_dir():
-        for old in list((work / "old").iterdir()):
-            target = work.parent / old.name
-            if (work / "new" / old.name).exists() and not os.path.lexists(target):
-                os.rename(old, target)
+    if not (work / "old").is_dir():
+        return
+    for old in list((work / "old").iterdir()):
+        target = work.parent / old.name
+        if (work / "new" / old.name).exists() and not os.path.lexists(target):
+            os.rename(old, target)
 
 
 def _replace_in_two_steps(new: Path, target: Path, old: Path) -> None:
