@@ -7,10 +7,11 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, Literal, SupportsFloat, SupportsIndex, TypeVar
 
-from nbenv._base.errors import explain
+from nbenv._base.errors import NbenvError, explain
+from nbenv._base.threads import within
 from nbenv._checkpoints.folder import manifest as stored
 from nbenv._checkpoints.folder.checkpoint_folder import CheckpointFolder
-from nbenv._checkpoints.folder.config import read_config
+from nbenv._checkpoints.folder.config import Config, read_config
 from nbenv._checkpoints.folder.manifest import Checkpoint
 from nbenv._checkpoints.loop.edits import recognise
 from nbenv._checkpoints.loop.loop import Loop
@@ -24,6 +25,8 @@ from nbenv._project.request import absolute_path
 from nbenv._project.saving.safe_save import NeedsWith
 
 T = TypeVar("T")
+
+_LISTING_SECONDS = 30.0
 
 
 class Checkpoints:
@@ -53,7 +56,7 @@ class Checkpoints:
         keep = None if keep is None else _complete_number(keep, "keep", at_least=1)
         settings = None if config is None else read_config(config, storage.paths.project)
         path = storage.paths.model if folder is None else _folder_under(storage.paths.model, folder)
-        path = path / settings.folder_name if settings else path
+        path = _folder_of(settings, path) if settings else path
         objects = State(state, trainable_only=trainable_only)
         registry = current_registry()
         known = {
@@ -218,3 +221,13 @@ def _folder_under(model: Path, folder: str | os.PathLike[str]) -> Path:
                     f"folder={os.fspath(folder)!r} means {path}, but {other} has checkpoints. Give a full path."
                 )
     return path
+
+
+def _folder_of(config: Config, parent: Path) -> Path:
+    try:
+        names = within(_LISTING_SECONDS, lambda: os.listdir(parent))
+    except (FileNotFoundError, NotADirectoryError):
+        names = []
+    except OSError as error:
+        raise NbenvError(f"Cannot look for this config's folder in {parent}: {explain(error)}.") from error
+    return parent / config.folder_among(names)

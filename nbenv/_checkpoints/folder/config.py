@@ -7,7 +7,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path, PurePath
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -19,11 +19,20 @@ _LONGEST_NAME = 54  # before the hash. Windows allows a whole path only 260 char
 _LONGEST_VALUE = 24
 _DEEPEST = 20
 _MOST_DIFFERENCES = 4
+_WORD = r"[A-Za-z][A-Za-z0-9_.+-]{0,23}"
+# A key has long stretches of letters and digits, or is a UUID. A model's name, such as `resnet50`, has neither.
+_RANDOM = r"(?=[A-Za-z+/]{0,64}\d)[A-Za-z0-9+]{16}|[A-Za-z]{32}|[0-9a-f]{8}-[0-9a-f]{4}-"
 
 
 class Config(NamedTuple):
     settings: dict[str, Any]  # as JSON can hold them, with secrets masked
     folder_name: str
+
+    def folder_among(self, names: Iterable[str]) -> str:
+        """Returns its folder's name. One that is there counts by its hash, whatever settings its name shows."""
+        ending = self.folder_name[self.folder_name.rindex("-") :]
+        found = [name for name in sorted(names) if name.endswith(ending)]
+        return found[0] if found and self.folder_name not in found else self.folder_name
 
 
 def read_config(config: object, project: Path) -> Config:
@@ -32,12 +41,12 @@ def read_config(config: object, project: Path) -> Config:
         raise TypeError(f"config must be a dict, a dataclass or an argparse.Namespace, not {type(config).__name__}.")
     settings = _plain(config, "config", project, _DEEPEST)
     digest = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:8]
-    masked = _masked(settings, "")
+    masked = _masked(settings)
     name = ""
     for key, value in flat(masked).items():
         # No dot in the key: Windows reserves `aux.` and the like, whatever follows.
         part = f"{_safe(key).replace('.', '_')}={_safe(spell(value))[:_LONGEST_VALUE]}"
-        if value != MASK and len(f"{name}{part}") <= _LONGEST_NAME:
+        if _may_be_named(key, value) and len(f"{name}{part}") <= _LONGEST_NAME:
             name += f"{part},"
     return Config(masked, f"{name.rstrip(',') or 'config'}-{digest}")
 
@@ -118,13 +127,31 @@ def _plain(value: Any, where: str, project: Path, depth: int) -> Any:
     )
 
 
-def _masked(value: Any, key: str) -> Any:
+def _masked(value: Any, *, is_secret: bool = False) -> Any:
+    """Hides each text that looks like a secret, lies anywhere below a secret's name, or follows one in a list."""
     if isinstance(value, dict):
-        return {name: _masked(item, name) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_masked(item, key) for item in value]
-    is_secret = isinstance(value, str) and (is_secret_name(key) or mask_secrets(value) != value)
-    return MASK if is_secret else value
+        return {
+            MASK if _looks_secret(key) else key: _masked(item, is_secret=is_secret or is_secret_name(key))
+            for key, item in value.items()
+        }
+    if isinstance(value, list):  # such as ["--token", key], or ("Authorization", key)
+        return [
+            _masked(item, is_secret=is_secret or (isinstance(before, str) and is_secret_name(before)))
+            for before, item in zip([None, *value], value, strict=False)
+        ]
+    return MASK if isinstance(value, str) and (is_secret or _looks_secret(value)) else value
+
+
+def _looks_secret(text: str) -> bool:
+    return mask_secrets(text) != text or re.search(_RANDOM, text) is not None
+
+
+def _may_be_named(key: str, value: Any) -> bool:
+    """Whether a setting is a number, a switch, a short plain word or a list of those."""
+    if MASK in key:
+        return False
+    items = value if isinstance(value, list) else [value]
+    return all(isinstance(item, (int, float)) or re.fullmatch(_WORD, spell(item)) for item in items)
 
 
 def _safe(text: str) -> str:

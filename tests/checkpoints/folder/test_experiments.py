@@ -87,6 +87,37 @@ def test_a_secret_is_in_no_name_and_no_file(env, said):
     assert "plain-words" not in seen
 
 
+@pytest.mark.parametrize("key", ["9f3c1b7a5d2e8f406a1c3e5b7d9f0a2c4e6b8d01", "opensesame"])
+@pytest.mark.parametrize(
+    "holding",
+    [
+        lambda key: {"api_keys": {"wandb": key}},
+        lambda key: {"secrets": [{"service": {"value": key}}]},
+        lambda key: {"argv": ["--verbose", "--token", key]},
+        lambda key: {"argv": [f"--token={key}"]},
+        lambda key: {"headers": [("Authorization", key)]},
+    ],
+)
+def test_a_secret_is_found_at_any_depth(env, holding, key):
+    path = folder_of(env, {"lr": 0.1, **holding(key)})
+    assert Path(path).name.startswith("lr=0.1-")
+    assert [file for file in env.paths.model.rglob("*.json") if key in file.read_text()] == []
+
+
+def test_only_numbers_and_short_plain_words_go_into_a_name(env):
+    key = "9f3c1b7a5d2e8f406a1c"
+    config = {"a": "bert-base-uncased", "b": True, "c": [2, 3], "d": "two words", "e": key, key: 1}
+    assert Path(folder_of(env, config)).name[:-9] == "a=bert-base-uncased,b=True,c=2_3"
+    assert key not in repr(env.experiments())
+
+
+def test_a_folder_that_was_named_for_other_settings_of_the_same_config_is_found(env):
+    config = {"lr": 0.1, "data": "my/own data"}
+    saved = env.checkpoints({"a": []}, config=config).save(7).path.parent
+    saved.rename(saved.with_name(f"data=my_own_data,{saved.name}"))  # as release 0.3 named it
+    assert env.checkpoints({"a": []}, config=config).restore() == 7
+
+
 def test_a_changed_config_is_a_new_experiment_and_changing_it_back_resumes(env, said):
     save_steps(env, [None] * 2, config={"lr": 0.1, "net": {"depth": 2}})
     save_steps(env, [None], config={"lr": 0.01, "net": {"depth": 2}})
