@@ -10,7 +10,6 @@ import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from itertools import islice
-from pathlib import Path
 from types import FrameType, TracebackType
 from typing import Any
 
@@ -46,7 +45,7 @@ class Unattended(AbstractContextManager[None]):
         registry.unattended_blocks += 1
         if registry.unattended_blocks > 1:
             return
-        self._entered, self._stop = time.time(), _StopWatcher()
+        self._stop = _StopWatcher()
         self._reason_to_stay = self._why_the_runtime_stays()
         if self._platform.is_colab and self._reason_to_stay:
             say(f"The runtime will not be given back when this block ends, since {self._reason_to_stay}.")
@@ -91,7 +90,7 @@ class Unattended(AbstractContextManager[None]):
     def _finish(self, failure: BaseException | None) -> None:
         registry, storage = self._registry, self._storage
         registry.wait_for_saves()
-        if reason := self._reason_to_stay or self._why_the_runtime_stays():
+        if reason := self._reason_to_stay or self._why_the_runtime_stays() or self._what_is_not_on_drive():
             if not self._reason_to_stay:
                 say(f"The runtime stays, since {reason}.")
             if storage.drive and not _can_flush(self._platform):
@@ -109,7 +108,7 @@ class Unattended(AbstractContextManager[None]):
             registry.store.flush(storage, self._platform, leave=_release)
 
     def _why_the_runtime_stays(self) -> str | None:
-        """Gives a clause, unless it is known that giving the runtime back would lose none of the project's files."""
+        """Gives a clause, unless the project is on Drive, and Drive can be flushed and the runtime given back."""
         registry = self._registry
         storage = registry.store.current(self._storage)
         if not self._platform.is_colab:
@@ -120,9 +119,17 @@ class Unattended(AbstractContextManager[None]):
             return "Google Drive cannot be flushed from here"
         if not System().env("TBE_RUNTIME_ADDR"):
             return "Colab does not manage it"
-        for save in list(registry.record.cell_watcher.saves):
-            if save["time"] >= self._entered - 0.001 and not registry.store.drive.locate(Path(save["folder"])):
-                return f"the checkpoints in {save['folder']} are not on Google Drive"
+        return None
+
+    def _what_is_not_on_drive(self) -> str | None:
+        """Gives a clause, unless the last save of each file and each run, in this block or before, lies on Drive."""
+        store, paths = self._registry.store, self._storage.paths
+        for place, has_arrived in list(store.last_saves.items()):
+            if not has_arrived:
+                return f"the last save to {place} failed"
+            is_wanted = not (place.is_relative_to(paths.scratch) or place.is_relative_to(paths.logs))
+            if is_wanted and not store.drive.locate(place) and place.exists():
+                return f"what was saved to {place} is not on Google Drive"
         return None
 
 

@@ -36,6 +36,7 @@ class Store:
         self._on_change = self.drive.on_change = on_change
         self.logs = LogSchedule(self.drive, on_change)
         self._last_placed: tuple[Request, Path] | None = None
+        self.last_saves: dict[Path, bool] = {}  # whether the last save of each file or run has reached its place
 
     def set_up(self, request: Request, platform: Platform, say: Say, inherit: Parent | None = None) -> ProjectStorage:
         """Makes a project's folders, exports them to child processes, and starts copying its logs."""

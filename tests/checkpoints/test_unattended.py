@@ -56,8 +56,20 @@ def test_the_runtime_is_kept_unless_that_loses_nothing(colab):
     kernel.run("def failed(): raise nbenv.NbenvError('Could not save.')\nregistry.wait_for_saves = failed")
     assert "Could not save. The runtime was not given back." in kernel.attempt(block("pass")).error
     kernel.run("del registry.wait_for_saves")
-    local = kernel.run(block("env.checkpoints({'a': []}, folder='/content/local').save(1)"))
-    assert "the checkpoints in /content/local are not on Google Drive" in local.stdout
+    local = kernel.run(block("env.checkpoints({'a': []}, folder='/content/elsewhere').save(1)"))
+    assert "what was saved to /content/elsewhere is not on Google Drive" in local.stdout
+    assert "/content/elsewhere is not on Google Drive" in kernel.run(block("pass")).stdout
+    kernel.run("import shutil; shutil.rmtree('/content/elsewhere')")
+
+    kernel.run("""
+def save(has_room):
+    with nbenv.saving(env.paths.model / "last.pt") as file:
+        file.write_text("weights")
+        if not has_room: raise OSError(28, "No space left on device")
+""")
+    full = kernel.attempt(block("save(has_room=False)"))
+    assert "The runtime stays, since the last save to /content/drive" in full.stdout
+    kernel.run("save(has_room=True)")
 
     for change, reason in (
         ("env = nbenv.setup('local', drive=False, show=False)", "the project is not on Google Drive"),

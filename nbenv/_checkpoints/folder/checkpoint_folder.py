@@ -209,7 +209,9 @@ class CheckpointFolder:
             return stored.own_paths(folder)
 
         make_way = partial(self._make_way, checkpoint, notes)
-        with safe_save(checkpoint.path, registry.store, finish=add_manifest, make_way=make_way) as folder:
+        with safe_save(
+            checkpoint.path, registry.store, finish=add_manifest, make_way=make_way, series=self.path
+        ) as folder:
             folder.mkdir()
             yield folder
         try:

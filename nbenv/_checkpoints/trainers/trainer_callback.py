@@ -58,6 +58,8 @@ class _Callback:
         if self._is_urgent or any(due for _, due in answers) or state.global_step >= state.max_steps:
             self._signals.stop_waiting()
             control.should_save = True
+        if control.should_save:  # until on_save() shows that it has worked
+            self._resumer.registry.store.last_saves[Path(args.output_dir).absolute()] = False
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         self._save_began = time.monotonic()  # Trainer evaluates before it saves
@@ -66,6 +68,7 @@ class _Callback:
         step, registry = state.global_step, self._resumer.registry
         self._timer.note_save(self._save_began, self._every, self._pause or 0.0)
         registry.record.cell_watcher.note_save(step, str(Path(args.output_dir)))
+        registry.store.last_saves[Path(args.output_dir).absolute()] = True
         registry.store.logs.copy_soon()
         if self._is_urgent:
             self._is_urgent = False

@@ -32,13 +32,16 @@ def safe_save(
     *,
     finish: Callable[[Path], list[Path]] | None = None,
     make_way: Callable[[Path], None] | None = None,
+    series: Path | None = None,
 ) -> Iterator[Path]:
     """Yields a temporary path, and then has what the block wrote there replace `path`.
 
     A checkpoint adds two steps. `finish` is given what the block wrote, and returns the files that it has added.
-    `make_way` is given the target, just before the swap.
+    `make_way` is given the target, just before the swap. A save makes up for a failed one of its `series`.
     """
     given = absolute_path(path, "path")
+    series = series or given
+    store.last_saves[series] = False
     store.drive.refuse_if_stranded(path)
     mount_point, target = store.drive.resolve(given) or (None, Path(os.path.realpath(given)))
     if reason := _why_not_replaceable_soon(target, mount_point, store.drive, store.exports):
@@ -82,6 +85,7 @@ def safe_save(
     finally:
         if not is_in_use:  # or the writer would fail too. It is removed once this process has ended
             swap.discard(work)
+    store.last_saves[series] = True
     if mount_point:
         store.copy_logs_after_a_save(mount_point)
 
