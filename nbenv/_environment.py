@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from nbenv._base.errors import NbenvError
 from nbenv._base.output import write
@@ -28,10 +28,13 @@ from nbenv._ui.report import Report, build_page, build_report
 if TYPE_CHECKING:
     from nbenv._checkpoints.checkpoints import Checkpoints
     from nbenv._checkpoints.folder.experiments import Experiment
+    from nbenv._checkpoints.loop.loop import Loop
     from nbenv._machine.devices.backends import Started
     from nbenv._record.cells_and_runs import Cell, Change
     from nbenv._ui.runs import Run
 
+
+T = TypeVar("T")
 
 # What people type, and what they mean by it.
 _MEANT = {
@@ -155,6 +158,29 @@ class Environment:
         """
         free_memory(current_session().framework_notes)
 
+    def loop(
+        self,
+        iterable: Iterable[T],
+        *,
+        desc: str | None = None,
+        every: float | str | None = None,
+        progress: bool = True,
+        ignore: Iterable[str] | str = (),
+    ) -> Loop[T]:
+        """Wraps a loop, as tqdm does. It saves the variables that the loop changes, and a rerun goes on where it was.
+
+        `desc` labels the bar. `every` is the time between saves: seconds, or "90s", "10min" or "1h", and 0 saves after
+        each iteration. `ignore` names variables to leave alone. A loop inside another one joins that.
+
+        >>> squares = []
+        >>> for number in env.loop(range(4), progress=False):
+        ...     squares.append(number**2)
+        """
+        from nbenv._checkpoints.checkpoints import joining_loop
+        from nbenv._checkpoints.loop.loop import read_options
+
+        return joining_loop(self.checkpoints(), iterable, read_options(every, None, desc, progress, ignore))
+
     def checkpoints(
         self,
         state: Mapping[str, Any] | None = None,
@@ -164,11 +190,13 @@ class Environment:
         best: str | None = None,
         config: Any = None,
         trainable_only: bool = False,
+        ignore: Iterable[str] | str = (),
     ) -> Checkpoints:
         """Saves and restores a run, in `paths.model` or in `folder`. It keeps the newest `keep`, and the best.
 
         `state` names what to save: models, optimizers, arrays, and lists and dicts. `best` is "min" or "max".
         `config` gives each set of settings a folder of its own. `trainable_only` leaves frozen weights out.
+        `ignore` names variables that its loops leave alone.
 
         >>> model = torch.nn.Linear(4, 1)
         >>> checkpoints = env.checkpoints({"model": model})
@@ -186,7 +214,9 @@ class Environment:
             best,
             config=config,
             trainable_only=trainable_only,
+            ignore=ignore,
             is_quiet=self._show is None,
+            platform=current_session().platform,
             current_registry=current_registry,
         )
 

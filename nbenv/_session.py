@@ -263,6 +263,7 @@ class Session:
     def flush(self, project: Project) -> None:
         with self.record.flushing() if project.storage.drive else nullcontext():
             self.registry.wait_for_saves()
+            self.registry.save_what_failed()
             self.store.flush(project.storage, self.platform)
 
     def restore_output(self, project: Project) -> None:

@@ -78,6 +78,13 @@ def _exported_values() -> list[str]:
     return sorted({value for value in (*values, *lines) if len(value) >= _SHORTEST_VALUE}, key=len, reverse=True)
 
 
+def exported_secrets() -> dict[str, str]:
+    """Returns what `env.secret()` has fetched, by name. The longest is first, since one may hold another."""
+    values = {name: os.environ.get(name, "").strip() for name in os.environ.get(_EXPORTED, "").split()}
+    long_enough = [pair for pair in values.items() if len(pair[1]) >= _SHORTEST_VALUE]
+    return dict(sorted(long_enough, key=lambda pair: len(pair[1]), reverse=True))
+
+
 def without_exported_secrets(text: str) -> str:
     """Masks only what `env.secret()` has fetched."""
     for value in _exported_values():

@@ -4,6 +4,7 @@ import operator
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, SupportsFloat, SupportsIndex, TypeVar
 
@@ -13,14 +14,17 @@ from nbenv._checkpoints.folder import manifest as stored
 from nbenv._checkpoints.folder.checkpoint_folder import CheckpointFolder
 from nbenv._checkpoints.folder.config import Config, read_config
 from nbenv._checkpoints.folder.manifest import Checkpoint
+from nbenv._checkpoints.loop.by_hand import variables_restorer
 from nbenv._checkpoints.loop.edits import recognise
-from nbenv._checkpoints.loop.loop import Loop
-from nbenv._checkpoints.loop.outermost import Loops
+from nbenv._checkpoints.loop.level import Options
+from nbenv._checkpoints.loop.loop import Loop, read_ignore, read_options
+from nbenv._checkpoints.loop.starter import Starter
 from nbenv._checkpoints.registry import CurrentRegistry
 from nbenv._checkpoints.resumer import Resumer
 from nbenv._checkpoints.state.state import State
 from nbenv._checkpoints.trainers.trainer_callback import make_callback
-from nbenv._machine.facts import ProjectStorage
+from nbenv._checkpoints.variables.frames import users_frame, visible_variables
+from nbenv._machine.facts import Platform, ProjectStorage
 from nbenv._project.request import absolute_path
 from nbenv._project.saving.safe_save import NeedsWith
 
@@ -46,7 +50,9 @@ class Checkpoints:
         *,
         config: object,
         trainable_only: bool,
+        ignore: Iterable[str] | str,
         is_quiet: bool,
+        platform: Platform,
         current_registry: CurrentRegistry,
     ) -> None:
         if best not in ("min", "max", None):
@@ -65,8 +71,9 @@ class Checkpoints:
         }
         self._folder = CheckpointFolder(path, set(known.values()), keep, best, settings, current_registry)
         lacks_drive = bool(storage.drive_fault and not storage.drive) and path.is_relative_to(storage.paths.project)
-        self._resumer = Resumer(objects, known, self._folder, is_quiet=is_quiet, lacks_drive=lacks_drive)
-        self._loops = Loops(self._resumer)
+        variables = _variables_holding(objects.objects)
+        self._resumer = Resumer(objects, known, variables, self._folder, is_quiet=is_quiet, lacks_drive=lacks_drive)
+        self._starter, self._ignore = Starter(self._resumer, storage.paths, platform), read_ignore(ignore)
 
     def restore(self, step: SupportsIndex | Literal["best"] | None = None) -> int:
         """Loads a checkpoint into the state's objects, and returns its step. It returns 0 if there is none.
@@ -81,7 +88,18 @@ class Checkpoints:
         if isinstance(step, str) and step != "best":
             raise ValueError(f"step must be a whole number, 'best' or None, not {step!r}.")
         which = step if step is None or isinstance(step, str) else _complete_number(step, "step", at_least=0)
-        return self._loops.restore(which)
+        resumer = self._with_a_best() if which == "best" else self._starter.used_last()
+        found, went_back_to = resumer.find(which), resumer.folder.went_back_to
+        if found is None:
+            self._starter.go_on_from(resumer.folder.path, None)
+            resumer.start_afresh()
+            return 0
+        saved, loaded = found
+        resumer.resume(saved, loaded, variables_restorer(resumer, saved, loaded, only_models=which == "best"))
+        if self._starter.open_run():  # a loop keeps its own count of steps
+            resumer.folder.went_back_to = went_back_to
+        self._starter.go_on_from(resumer.folder.path, None if which is None else saved.step)
+        return saved.step or 0
 
     def start_over(self) -> None:
         """Moves the checkpoints to a backup folder, so that the run starts afresh. It deletes nothing.
@@ -89,26 +107,29 @@ class Checkpoints:
         >>> checkpoints = env.checkpoints({"model": torch.nn.Linear(4, 1)})
         >>> checkpoints.start_over()
         """
-        self._loops.start_over()
+        self._refuse_inside_a_loop("start_over()")
+        self._starter.start_over()
 
     def loop(
-        self, iterable: Iterable[T], *, every: float | str | None = None, name: str | None = None, progress: bool = True
+        self,
+        iterable: Iterable[T],
+        *,
+        desc: str | None = None,
+        every: float | str | None = None,
+        name: str | None = None,
+        progress: bool = True,
+        ignore: Iterable[str] | str = (),
     ) -> Loop[T]:
-        """Wraps a loop, as tqdm does. It saves between iterations and at its end, and a rerun goes on where it was.
+        """Is `env.loop()` with these checkpoints' folder and rules. It also saves the state, changed or not.
 
-        `every` is the time between saves: seconds, or "90s", "10min" or "1h". 0 saves after each iteration, and None
-        about every five minutes. Loops may be nested. Those that follow one another each need a `name`.
+        `name` gives the loop a folder of that name, if it is not the first to save.
 
         >>> squares = []
-        >>> for number in env.checkpoints({"squares": squares}).loop(range(4), progress=False):
+        >>> for number in env.checkpoints(folder="squares").loop(range(4), progress=False):
         ...     squares.append(number**2)
         """
-        if not self._resumer.state.objects:
-            raise ValueError(
-                "A loop needs a state to save. Give what its iterations change, as in "
-                '`env.checkpoints({"results": results})`. If they only write files, give `{"done": []}`.'
-            )
-        return Loop(self._loops, iterable, every, name, progress)
+        options = read_options(every, name, desc, progress, (*self._ignore, *read_ignore(ignore)))
+        return Loop(iterable, options, self._starter.open_run, self._starter.start)
 
     def score(self, metric: SupportsFloat | str) -> None:
         """Inside a loop, has the run saved as this iteration ends, with a metric for `best=`.
@@ -122,7 +143,12 @@ class Checkpoints:
         number = _checked_metric(metric)
         if number is None:
             raise TypeError("metric must be one number, not None.")
-        self._loops.score(number)
+        run = self._starter.open_run() or self._starter.open_run(of_any_folder=True)
+        if run is None:
+            raise NbenvError("score() works only inside a loop(). Elsewhere, call `save(step, metric=...)`.")
+        if run.base == self._starter.base and self._folder.best:  # `env.loop()` has not been told what is better
+            run.resumer.folder.best = self._folder.best
+        run.score(number)
 
     def callback(self, every: float | str | None = None) -> Any:
         """For `Trainer(callbacks=[...])`: has it save as `loop()` does, by time and on a signal, and copies the logs.
@@ -143,8 +169,8 @@ class Checkpoints:
                 'There is no state to save. Give one, as in `env.checkpoints({"model": model})`, or write your own '
                 "files inside `with checkpoints.saving(step) as folder:`."
             )
-        checkpoint = self._checkpoint(step, metric)
-        self._resumer.save(checkpoint, self._loops.before_own_save(checkpoint.step))
+        resumer, checkpoint = self._own_save(step, metric)
+        resumer.save(checkpoint)
         return checkpoint
 
     def saving(self, step: SupportsIndex, *, metric: SupportsFloat | str | None = None) -> AbstractContextManager[Path]:
@@ -153,8 +179,8 @@ class Checkpoints:
         >>> with env.checkpoints().saving(1) as folder:
         ...     torch.save(torch.zeros(4), folder / "weights.pt")
         """
-        checkpoint = self._checkpoint(step, metric)
-        steps = self._resumer.saving(checkpoint, self._loops.before_own_save(checkpoint.step))
+        resumer, checkpoint = self._own_save(step, metric)
+        steps = resumer.saving(checkpoint)
         return NeedsWith(
             steps, "checkpoints.saving()", "`with checkpoints.saving(step) as folder:`, and write into `folder`"
         )
@@ -165,7 +191,7 @@ class Checkpoints:
         >>> if latest := env.checkpoints().latest():
         ...     weights = torch.load(latest.path / "weights.pt")
         """
-        return self._resumer.latest()
+        return self._starter.used_last().latest()
 
     def best(self) -> Checkpoint | None:
         """The complete checkpoint with the best metric. Without `best=`, it goes by what the run that saved was given.
@@ -175,22 +201,50 @@ class Checkpoints:
         >>> checkpoints.best().step
         1
         """
-        return self._resumer.best()
+        return self._with_a_best().best()
 
     def all(self) -> list[Checkpoint]:
         """The complete checkpoints, the oldest first.
 
         >>> steps = [checkpoint.step for checkpoint in env.checkpoints().all()]
         """
-        return self._resumer.all()
+        return self._starter.used_last().all()
 
     def __repr__(self) -> str:
         folder = self._folder
         return f"<nbenv checkpoints in {str(folder.path)!r}, keep={folder.keep}, best={folder.best!r}>"
 
-    def _checkpoint(self, step: SupportsIndex, metric: Any) -> Checkpoint:
-        number = _complete_number(step, "step", at_least=0)
-        return Checkpoint(path=self._folder.path / stored.name_of(number), step=number, metric=_checked_metric(metric))
+    def _own_save(self, step: SupportsIndex, metric: Any) -> tuple[Resumer, Checkpoint]:
+        number, score = _complete_number(step, "step", at_least=0), _checked_metric(metric)
+        self._refuse_inside_a_loop("A save of your own")
+        resumer = self._starter.used[-1] if self._starter.used else self._resumer
+        self._starter.go_on_from(resumer.folder.path, None)
+        return resumer, Checkpoint(path=resumer.folder.path / stored.name_of(number), step=number, metric=score)
+
+    def _with_a_best(self) -> Resumer:
+        """Returns the last of these checkpoints' loops that was given a score, or else the run that was used last."""
+        self._resumer.registry.wait_for_saves()
+        rated = (each for each in reversed(self._starter.used) if each.folder.watched(each.folder.by_metric))
+        return next(rated, None) or self._starter.used_last()
+
+    def _refuse_inside_a_loop(self, call: str) -> None:
+        if self._starter.open_run():
+            raise NbenvError(
+                f"{call} cannot be used inside a loop(), which saves by itself. `score(metric)` has it save as this "
+                "iteration ends, and `every=0` after each."
+            )
+
+
+def joining_loop(checkpoints: Checkpoints, iterable: Iterable[T], options: Options) -> Loop[T]:
+    """Returns a loop that joins any open one, and that otherwise saves with these checkpoints."""
+    starter = checkpoints._starter
+    return Loop(iterable, options, partial(starter.open_run, of_any_folder=True), starter.start)
+
+
+def _variables_holding(objects: Mapping[str, Any]) -> dict[str, str]:
+    """Finds the caller's variable for each object of a state, so that a loop notices when that is bound anew."""
+    visible = visible_variables(users_frame()) if objects else {}
+    return {name: name for name, value in objects.items() if visible.get(name) is value}
 
 
 def _checked_metric(metric: Any) -> float | None:

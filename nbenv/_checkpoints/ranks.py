@@ -13,6 +13,7 @@ from nbenv._machine.devices.launchers import current_rank, is_first
 _WAIT_SECONDS = 1800.0  # as long as torch's own collective calls wait
 _OFFER_SECONDS, _SHORT_OFFER_SECONDS = 10.0, 0.2  # the second, once a rank has failed to offer
 _LONGEST_NAP = 0.005
+_PIECE = 4_000_000  # characters. The store takes at most 8 MiB at a time
 
 
 def own_rank() -> int:
@@ -61,6 +62,20 @@ class Ranks:
             if other != positions[0]:
                 raise _out_of_step(f"rank 0 is {positions[0]}, and rank {rank} is {other}")
         return list(values)
+
+    def send_to_first(self, text: str) -> dict[int, str]:
+        """Brings a text of any length from each other rank to rank 0, which gets them by rank."""
+        pieces = [text[start : start + _PIECE] for start in range(0, len(text), _PIECE)]
+        prefix = f"{self._prefix}/{self._round}/text"
+        for number, piece in enumerate(pieces):
+            self._store.set(f"{prefix}/{self.rank}/{number}", piece)
+        counts, texts = self.gather("sending its variables", len(pieces)), {}
+        for rank in () if self.rank else range(1, self.count):
+            keys = [f"{prefix}/{rank}/{number}" for number in range(counts[rank])]
+            texts[rank] = "".join(self._store.get(key).decode() for key in keys)
+            for key in keys:
+                self._store.delete_key(key)
+        return texts
 
 
 def current_ranks() -> Ranks | None:

@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 CurrentRegistry = Callable[[], "Registry"]
 
 
-class OpenLoop(Protocol):
-    """A wrapped loop, or a Trainer with our callback, while it runs."""
+class Training(Protocol):
+    """A Trainer with our callback, while it runs."""
 
     def leave_to_parent(self) -> None: ...
 
@@ -34,8 +34,12 @@ class Registry:
 
     def __init__(self, store: Store, record: RunRecord, hooks: Hooks, framework_notes: Notes) -> None:
         self.store, self.record, self.hooks, self.framework_notes = store, record, hooks, framework_notes
-        # By folder of checkpoints: the running loop, and the last run's lineage with a weak reference to its owner.
-        self.open_loops: dict[Path, OpenLoop] = {}
+        self.runs: list[Any] = []  # the outermost loops that are open, the innermost last
+        self.turns: dict[tuple[Path, str], list[Any]] = {}  # of the loops so far, by their folder and their label
+        self.used_last: dict[Path, Path] = {}  # by that folder: where the last of them has saved
+        self.failed_saves: dict[Path, Callable[[], None]] = {}  # for each loop whose last save failed, another try
+        # By folder of checkpoints: the Trainer, and the last run's lineage with a weak reference to its owner.
+        self.trainings: dict[Path, Training] = {}
         self.last_lineages: dict[Path, tuple[Lineage, Callable[[], Any]]] = {}
         # By id: the objects that have been given to `env.checkpoints()`, and the lists and dicts among them.
         self.known_objects: WeakValueDictionary[int, KnownObject] = WeakValueDictionary()
@@ -65,6 +69,12 @@ class Registry:
             atexit.unregister(self.finish_save)
             save.result()()
 
+    def save_what_failed(self, folder: Path | None = None) -> None:
+        """Tries again to write the last save of a loop, or of each, if that has failed. Raises NbenvError."""
+        for each in [each for each in self.failed_saves if folder in (None, each)]:
+            self.failed_saves[each]()
+            del self.failed_saves[each]
+
     def finish_save(self) -> None:
         """Waits for a save where no error can be raised. One that failed is printed, and raised by the next wait."""
         if save := self._pending_save:
@@ -79,6 +89,6 @@ class Registry:
 
     def leave_to_parent(self) -> None:
         """Has a forked process neither end its parent's loops nor wait for its parent's save."""
-        for loop in self.open_loops.values():
+        for loop in (*self.runs, *self.trainings.values()):
             loop.leave_to_parent()
         atexit.unregister(self.finish_save)

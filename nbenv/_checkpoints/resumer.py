@@ -2,9 +2,11 @@
 
 import json
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from types import FrameType
 from typing import Any, NamedTuple
 
 from nbenv._base.errors import NbenvError, explain
@@ -12,6 +14,7 @@ from nbenv._base.log import failing_alone
 from nbenv._base.output import warn
 from nbenv._base.words import listing
 from nbenv._checkpoints import start_notice
+from nbenv._checkpoints.folder import divergence
 from nbenv._checkpoints.folder import manifest as stored
 from nbenv._checkpoints.folder.checkpoint_folder import CheckpointFolder
 from nbenv._checkpoints.folder.manifest import Checkpoint
@@ -24,11 +27,16 @@ from nbenv._checkpoints.state import global_rng
 from nbenv._checkpoints.state.snapshot import Snapshot
 from nbenv._checkpoints.state.state import State
 from nbenv._checkpoints.state.state_errors import Damaged, Misfit
+from nbenv._checkpoints.state.walk import is_stateful
 from nbenv._checkpoints.trainers import trainer_files
+from nbenv._checkpoints.variables.frames import visible_variables
 from nbenv._machine.facts import Saved
 
 _RUN_FILE = "nbenv-run.json"
-Snapshots = Mapping[str, Snapshot]  # by subfolder of the checkpoint. The state's own is ""
+LOOP = "nbenv loop"  # the name under which a state's file holds a loop's variables and its position
+NEW_RUN = (
+    "For a new run, call `env.checkpoints().start_over()` once, with the same `config=` and `folder=` if you gave any."
+)
 
 
 class TooLittleRam(NbenvError, MemoryError):
@@ -44,7 +52,21 @@ class Loaded(NamedTuple):
 
     state: Mapping[str, Any] | None
     random: dict[str, Any]
-    run: dict[str, Any]  # "settings", as the run began with them, and "loop", where it was
+    run: dict[str, Any]  # "settings", as the run began with them, and "finite", the variables that have been so
+
+
+class Contents(NamedTuple):
+    """What goes into a checkpoint besides the state's snapshot, and what is known of it."""
+
+    random: Mapping[str, Any] = {}  # the generators, by rank
+    diverged: str | None = None
+    # Of a loop's:
+    loop: str | None = None
+    changed: Mapping[str, Any] = {}  # the variables
+    files: Sequence[Path] = ()
+    place: str = ""
+    is_last: bool = False
+    add: Callable[[Path], None] | None = None  # writes more into its folder
 
 
 class Resumer:
@@ -54,12 +76,18 @@ class Resumer:
         self,
         state: State,
         known: Mapping[str, KnownObject],
+        variables: Mapping[str, str],
         folder: CheckpointFolder,
         *,
         is_quiet: bool,
         lacks_drive: bool,
     ) -> None:
-        self.state, self.folder, self._known = state, folder, known
+        """`variables` has, for each name in the state, the variable that held its object."""
+        self.state, self.folder, self._named, self._variables = state, folder, known, variables
+        self._known, self._watched = dict(known), dict[str, Any]()  # while a loop runs, also its models
+        self._finite: set[str] = set()
+        self._last_finite, self._has_diverged = "", False
+        self._passed_over_later_ones = False
         self._is_quiet, self._lacks_drive = is_quiet, lacks_drive
         self._exchange = Exchange(folder.path)
         self._has_started_over = False
@@ -70,6 +98,44 @@ class Resumer:
     @property
     def registry(self) -> Registry:
         return self.folder.current_registry()
+
+    @property
+    def device_types(self) -> set[str]:
+        return {trial.backend or "" for trial in self.registry.framework_notes.started.values()}
+
+    @property
+    def _objects(self) -> dict[str, Any]:
+        return {name: each for name, each in {**self._watched, **self.state.objects}.items() if name in self._known}
+
+    def in_folder(self, path: Path) -> "Resumer":
+        """Returns a resumer of the same state in another folder."""
+        folder = self.folder.beside(path)
+        return Resumer(
+            self.state, self._named, self._variables, folder, is_quiet=self._is_quiet, lacks_drive=self._lacks_drive
+        )
+
+    def follow_variables(self, frame: FrameType) -> None:
+        """Has each name in the state stand for what its variable holds now, if that is of the same kind."""
+        if self._variables:
+            values, given = visible_variables(frame), self.state.objects
+            now = {name: values.get(variable) for name, variable in self._variables.items() if name in given}
+            self.state.rebind({name: each for name, each in now.items() if is_alike(each, given[name])})
+
+    def watch(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        """Has a loop's models and optimizers checked for edits as the state's are. Returns them all, by name."""
+        registry, named = self.registry, self.state.objects
+        self._watched = {name: each for name, each in variables.items() if not any(each is it for it in named.values())}
+        self._known = {
+            name: edits.recognise(name, each, registry.known_objects, registry.container_ids)
+            for name, each in {**self._watched, **named}.items()
+            if object_settings.has_settings(each)
+        }
+        self._known |= {name: each for name, each in self._named.items() if name not in self._known}
+        return self._objects
+
+    def stop_watching(self) -> None:
+        self.note_rates(is_final=True)
+        self._known, self._watched = dict(self._named), {}
 
     # Listing
 
@@ -102,23 +168,52 @@ class Resumer:
 
     # Restoring
 
-    def find(self, which: int | str | None = None) -> tuple[Saved, Loaded] | None:
+    def find(self, which: int | str | None = None, *, of_a_loop: bool = False) -> tuple[Saved, Loaded] | None:
         """Reads the newest checkpoint, the best or that of a step. It changes no object."""
         self.registry.wait_for_saves()
         if self._has_started_over and which is None:  # rank 0 may still be moving the checkpoints
             return None
-        found = self.folder.first_complete(lambda: self._candidates(which), self.load)
+        notes: list[Note] = []
+        self._passed_over_later_ones = which is not None
+        candidates = (
+            partial(self._newest_first, notes, of_a_loop) if which is None else partial(self._candidates, which)
+        )
+        found = self.folder.first_complete(candidates, self.load)
         if found is None:
             self._warn_if_out_of_reach()
             return None
+        tell([] if own_rank() else notes)
         assert found[1]
         return found[0], found[1]
+
+    def _newest_first(self, notes: list[Note], of_a_loop: bool) -> list[Saved]:
+        """Lists the checkpoints to go on from. Those that have diverged count only if there is no other."""
+        everything = list(self.folder.examine())
+        manifests = {saved: None if saved.flaw else stored.read_manifest(saved.path) for saved in everything}
+        usable = everything
+        if of_a_loop and any(each and each.loop for each in manifests.values()):
+            usable = [saved for saved, each in manifests.items() if saved.flaw or (each and each.loop)]
+        diverged = {saved: each.diverged for saved in usable if (each := manifests[saved]) and each.diverged}
+        complete = [saved for saved in usable if not saved.flaw]
+        if complete and complete[0] in diverged:
+            finite = [saved for saved in complete if saved not in diverged]
+            usable = [saved for saved in usable if saved not in diverged] if finite else usable
+            way = (
+                f"The run goes back to {finite[0].path.name}, the last with finite weights"
+                if finite
+                else "No checkpoint is from before that"
+            )
+            words = f"`{diverged[complete[0]]}` holds NaN or infinity in {complete[0].path}. {way}."
+            notes.append(
+                Note(f"{words} Mend the cause, such as too high a learning rate or a bad batch.", is_warning=True)
+            )
+        self._passed_over_later_ones = usable[:1] != everything[:1]
+        return usable
 
     def load(self, checkpoint: Path) -> Loaded:
         """Reads a checkpoint, and changes no object. Raises Damaged, DoesNotFit or TooLittleRam."""
         try:
-            run_file = checkpoint / _RUN_FILE
-            run = dict(json.loads(run_file.read_bytes())) if run_file.exists() else {}
+            run = read_run(checkpoint) if (checkpoint / _RUN_FILE).exists() else {}
             random = global_rng.read(checkpoint)
         except (AttributeError, TypeError, ValueError) as error:
             raise Damaged("the record of its run or of its random generators is damaged") from error
@@ -132,59 +227,73 @@ class Resumer:
                 "Free some memory, or restart the kernel, and restore before you load your data."
             ) from error
 
-    def put_back(self, checkpoint: Path, loaded: Loaded, position: Mapping[str, Any] | None) -> list[str]:
-        """Restores the objects and the generators. Returns the key paths in the state that the checkpoint lacks.
-
-        `position` is that of a loop, which has this rank's own values, and undoes all that later iterations have done.
-        """
-        leaving = position["own_values"] if position else ()
+    def put_back(
+        self, checkpoint: Path, loaded: Loaded, *, leaving: Collection[str] = (), undoing: bool = False
+    ) -> list[str]:
+        """Restores the state and the generators. Returns the key paths in the state that the checkpoint lacks."""
         try:
             if self.state.objects and loaded.state is None:
                 raise Misfit("it was not saved with a state, so load its files yourself, from latest()")
-            kept = self.state.put_back(loaded.state or {}, leaving=leaving, undoing=position is not None)
+            kept = self.state.put_back(loaded.state or {}, leaving=leaving, undoing=undoing)
         except Misfit as misfit:
             raise does_not_fit(checkpoint, misfit) from misfit.__cause__
         global_rng.put_back(loaded.random)
         return kept
 
-    def resume(
-        self, saved: Saved, loaded: Loaded, position: Mapping[str, Any] | None = None, *, looks_for_edits: bool = True
-    ) -> None:
-        """Restores a checkpoint, makes it this run's own, and tells the user."""
-        set_by_hand = edits.rates_set_by_hand(self._known, self.state.objects)
-        kept = self.put_back(saved.path, loaded, position)
-        self.folder.go_on_from(saved)
-        self.mark_used()
-        moment = self.folder.watched(lambda: stored.saved_at(saved.path))
-        say(start_notice.resumed(saved, moment, kept))
-        if unused := [repr(name) for name in loaded.state or () if name not in self.state.objects]:
+    def resume(self, saved: Saved, loaded: Loaded, restore_variables: Callable[[], None] | None = None) -> None:
+        """Restores a checkpoint that the user has asked for, into the state or else into a loop's variables."""
+        with self.resuming(saved, loaded, None):
+            kept = [] if restore_variables else self.put_back(saved.path, loaded)
+            if restore_variables:
+                restore_variables()
+            say(start_notice.resumed(saved, self.folder.watched(lambda: stored.saved_at(saved.path)), kept))
+        names = loaded.state or ()
+        if LOOP not in names and (unused := [repr(name) for name in names if name not in self.state.objects]):
             warn(f"{saved.path} also holds {listing(unused)}, which the state has no place for.")
+        if LOOP not in names:
+            self._warn_of_a_missing_scheduler()
+
+    @contextmanager
+    def resuming(self, saved: Saved, loaded: Loaded, notice: str | None, *, has_ended: bool = False) -> Iterator[None]:
+        """Makes the checkpoint that the block restores this run's own, and then tells the user of any edit."""
+        set_by_hand = edits.rates_set_by_hand(self._known, self._objects)
+        yield
+        # The cells after a loop that has ended may save again what they saved before.
+        newest = self.folder.first_complete(self.folder.examine) if has_ended and self._passed_over_later_ones else None
+        if saved.path.parent == self.folder.path:
+            self.folder.go_on_from(newest[0] if newest else saved)
+        self.folder.went_back_to = saved.step if self._passed_over_later_ones and not has_ended else None
+        self._finite = set(loaded.run.get("finite", ()))
+        self.mark_used()
+        if notice:
+            say(notice)
         self.note_rates(is_final=False)
-        if not looks_for_edits:
-            return
         began = loaded.run.get("settings", {})
-        found = edits.find_edits(began, self._known, self.state.objects)
+        found = edits.find_edits(began, self._known, self._objects)
         self.settings = edits.settings_in_use(began, self._as_new(), found)
         found += edits.overridden_rates(set_by_hand, self._known)
         if found and not own_rank():
             warn(edits.edits_warning(found, saved.path, has_config=self.folder.config is not None))
-        self._warn_of_a_missing_scheduler()
 
-    def start_afresh(self) -> None:
+    def start_afresh(self, *, is_loop: bool = False, expects_new_objects: bool = True) -> None:
         """Tells the user that there is no checkpoint."""
         self.folder.claim_lineage()
-        self.settings = self._as_new()
-        used = [name for name, known in self._known.items() if known.is_used]
+        self.settings, self.folder.went_back_to = self._as_new(), None
+        used = [name for name, known in self._named.items() if known.is_used and expects_new_objects]
         news = [] if own_rank() else start_notice.fresh_start_news(self.folder.path, self.folder.config, used)
         if news or not self._is_quiet:
             say(" ".join([f"Starting afresh: there is no checkpoint in {self.folder.path}.", *news]))
-        self._warn_of_a_missing_scheduler()
+        if is_loop:
+            self.mark_used()
+        else:
+            self._warn_of_a_missing_scheduler()
 
-    def start_over(self) -> None:
+    def start_over(self, subfolders: Callable[[], list[Path]]) -> None:
         self.registry.wait_for_saves()
+        self.registry.failed_saves.pop(self.folder.path, None)
         if own_rank():
             self._has_started_over = True
-        elif kept := self.folder.start_over():
+        elif kept := self.folder.start_over(subfolders):
             say(f"The checkpoints are now in {kept}. Take start_over() out again, or the next Run all starts over too.")
 
     def _warn_if_out_of_reach(self) -> None:
@@ -194,16 +303,14 @@ class Resumer:
 
     def note_rates(self, *, is_final: bool) -> None:
         """Remembers the learning rates. `is_final` if no training can follow before nbenv sees them again."""
-        for name, known in self._known.items():
-            known.note_rates(self.state.objects[name], is_final=is_final)
+        for name, value in self._objects.items():
+            self._known[name].note_rates(value, is_final=is_final)
 
     def mark_used(self) -> None:
         for known in self._known.values():
             known.is_used = True
 
-    def _candidates(self, which: int | str | None) -> Iterable[Saved]:
-        if which is None:
-            return self.folder.examine()
+    def _candidates(self, which: int | str) -> Iterable[Saved]:
         everything = list(self.folder.examine())
         if which == "best":
             if rated := self.folder.by_metric():
@@ -239,17 +346,17 @@ class Resumer:
 
     # Saving
 
-    def save(self, checkpoint: Checkpoint, position: object) -> None:
-        """Saves the state. `position` is that of a loop which has finished, if one has."""
+    def save(self, checkpoint: Checkpoint) -> None:
         self.registry.wait_for_saves()
         if own_rank():
             self._save_on_another_rank(checkpoint.step)
         else:
-            snapshots, random = self._collect(checkpoint.step)
-            tell(self.write(checkpoint, snapshots, random, position))
+            diverged = self.find_divergence(self.state.objects, f"step {checkpoint.step}")
+            snapshot, contents = self._collect(checkpoint.step)
+            tell(self.write(checkpoint, snapshot, contents._replace(diverged=diverged)))
 
     @contextmanager
-    def saving(self, checkpoint: Checkpoint, position: object) -> Iterator[Path]:
+    def saving(self, checkpoint: Checkpoint) -> Iterator[Path]:
         """Yields a folder for the user's own files, and then saves the state with them."""
         self.registry.wait_for_saves()
         if own_rank():
@@ -259,36 +366,52 @@ class Resumer:
             return
 
         def add_state(folder: Path) -> None:
-            self._write_files(folder, checkpoint.step, *self._collect(checkpoint.step), position)
+            self._write_files(folder, checkpoint.step, *self._collect(checkpoint.step))
 
         notes: list[Note] = []
-        with self.folder.saving(checkpoint, notes, add_state if self.state.objects else None) as folder:
+        diverged = self.find_divergence(self.state.objects, f"step {checkpoint.step}")
+        with self.folder.saving(
+            checkpoint, notes, add_state if self.state.objects else None, diverged=diverged
+        ) as folder:
             yield folder
             if self.state.objects:
                 with self._explaining(checkpoint.step):
                     stored.remove_state(folder)
         tell(notes)
 
-    def announce_save(self, snapshot: Snapshot) -> None:
+    def find_divergence(self, variables: Mapping[str, Any], place: str) -> str | None:
+        """Names a variable whose weights are not finite, and warns as that is first seen."""
+        diverged = None
+        with failing_alone("Looking for NaN"):
+            diverged, self._finite = divergence.check(variables, self._finite)
+        if diverged and not self._has_diverged:
+            kept = (
+                f" They were finite after {self._last_finite}, and that checkpoint is kept."
+                if self._last_finite
+                else ""
+            )
+            warn(f"The weights in `{diverged}` hold NaN or infinity after {place}.{kept}")
+        self._has_diverged, self._last_finite = bool(diverged), self._last_finite if diverged else place
+        return diverged
+
+    def announce_save(self, snapshot: Snapshot, *, is_loop: bool = False) -> None:
         """Notes that the objects are being saved, and says what the user should know of that."""
         self._has_started_over = False
         self.mark_used()
         self.note_rates(is_final=False)
-        self._warn_of_a_missing_scheduler()
-        if snapshot.note and self.is_new_topic(snapshot.note):
+        if not is_loop:
+            self._warn_of_a_missing_scheduler()
+        if snapshot.note and not (is_loop and snapshot.has_latecomers) and self.is_new_topic(snapshot.note):
             say(snapshot.note)
 
-    def write(
-        self, checkpoint: Checkpoint, snapshots: Snapshots, random: dict[str, Any], position: object
-    ) -> list[Note]:
+    def write(self, checkpoint: Checkpoint, snapshot: Snapshot, contents: Contents) -> list[Note]:
         """Writes a checkpoint, on rank 0 and on any thread. Returns what to tell the user."""
         notes: list[Note] = []
         try:
-            with self.folder.saving(checkpoint, notes) as folder:
-                self._write_files(folder, checkpoint.step, snapshots, random, position)
+            with self.folder.saving(checkpoint, notes, loop=contents.loop, diverged=contents.diverged) as folder:
+                self._write_files(folder, checkpoint.step, snapshot, contents)
         finally:
-            for snapshot in snapshots.values():
-                snapshot.cancel()
+            snapshot.cancel()
         return notes
 
     def write_own_part(self, snapshot: Snapshot, step: int) -> None:
@@ -296,12 +419,12 @@ class Resumer:
         with self._explaining(step):
             snapshot.write_own_part()
 
-    def _collect(self, step: int) -> tuple[Snapshots, dict[str, Any]]:
+    def _collect(self, step: int) -> tuple[Snapshot, Contents]:
         """Takes the state, and every rank's random generators."""
         snapshot = self.state.snapshot()
         random = self._exchange.collect(step, snapshot.capture_generators())
         self.announce_save(snapshot)
-        return {"": snapshot}, random
+        return snapshot, Contents(random)
 
     def _save_on_another_rank(self, step: int) -> None:
         self._has_started_over = False
@@ -310,15 +433,13 @@ class Resumer:
             self._exchange.offer(step, snapshot.capture_generators())
             self.write_own_part(snapshot, step)
 
-    def _write_files(
-        self, folder: Path, step: int, snapshots: Snapshots, random: dict[str, Any], position: object
-    ) -> None:
+    def _write_files(self, folder: Path, step: int, snapshot: Snapshot, contents: Contents) -> None:
         with self._explaining(step):
-            for name, snapshot in snapshots.items():
-                (folder / name).mkdir(exist_ok=True)
-                snapshot.write(folder / name)
-            global_rng.write(folder, random)
-            (folder / _RUN_FILE).write_text(json.dumps({"settings": self.settings, "loop": position}))
+            snapshot.write(folder)
+            if contents.add:
+                contents.add(folder)
+            global_rng.write(folder, dict(contents.random))
+            (folder / _RUN_FILE).write_text(json.dumps({"settings": self.settings, "finite": sorted(self._finite)}))
 
     @contextmanager
     def _explaining(self, step: int) -> Iterator[None]:
@@ -331,11 +452,25 @@ class Resumer:
             ) from error
 
 
-def does_not_fit(checkpoint: Path, misfit: Exception) -> DoesNotFit:
+def read_run(checkpoint: Path) -> dict[str, Any]:
+    return dict(json.loads((checkpoint / _RUN_FILE).read_bytes()))
+
+
+def does_not_fit(checkpoint: Path, misfit: Exception, *, is_loop: bool = False) -> DoesNotFit:
+    if is_loop:
+        return DoesNotFit(
+            f"The checkpoint does not fit this loop's variables: {misfit}. Undo the edit to go on from it. {NEW_RUN} "
+            f"The checkpoint is {checkpoint}."
+        )
     return DoesNotFit(
         f"{checkpoint} does not fit the state: {misfit}. Build the objects as they were then. For a new experiment, "
         "give env.checkpoints() another `config=` or `folder=`, or call `checkpoints.start_over()`."
     )
+
+
+def is_alike(value: object, other: object) -> bool:
+    """Whether one object can stand for another in a state."""
+    return type(value) is type(other) or (is_stateful(value) and is_stateful(other))
 
 
 def _public(saved: Saved) -> Checkpoint:

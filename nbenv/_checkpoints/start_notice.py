@@ -15,7 +15,7 @@ from nbenv._machine.facts import Saved
 from nbenv._project.backups import is_backup
 
 _SECONDS = 3.0
-_MOST_NAMED = 3
+_MOST_NAMED, _MOST_VARIABLES = 3, 10
 _UNITS = (("day", 86400), ("hour", 3600), ("minute", 60))
 
 
@@ -36,6 +36,17 @@ def resumed(saved: Saved, moment: float, kept: Sequence[str]) -> str:
     metric = "" if saved.metric is None else f", metric {saved.metric:.4g}"
     lacks = f". It has nothing for {_few(kept)}, where your values stay." if kept else ""
     return f"Resumed from step {saved.step}{metric}, saved {age(moment)}: {saved.path}{lacks}"
+
+
+def loop_resumed(place: str, names: Sequence[str], *, has_ended: bool) -> str:
+    """Words the line that says where a loop goes on, and which of its variables are back."""
+    more = [f"{len(names) - _MOST_VARIABLES} more"] if len(names) > _MOST_VARIABLES + 1 else []
+    restored = f" Restored {listing([*names[: _MOST_VARIABLES + (not more)], *more])}." if names else ""
+    return (
+        f"Nothing is left to do: the loop has ended with {place}.{restored}"
+        if has_ended
+        else f"Resumed at {place}.{restored}"
+    )
 
 
 def fresh_start_news(folder: Path, config: Config | None, used: Sequence[str]) -> list[str]:

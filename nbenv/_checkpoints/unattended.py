@@ -8,7 +8,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from itertools import islice
 from types import FrameType, TracebackType
 from typing import Any
@@ -90,6 +90,8 @@ class Unattended(AbstractContextManager[None]):
     def _finish(self, failure: BaseException | None) -> None:
         registry, storage = self._registry, self._storage
         registry.wait_for_saves()
+        with suppress(NbenvError):  # the loop has raised it already, and the runtime then stays
+            registry.save_what_failed()
         if reason := self._reason_to_stay or self._why_the_runtime_stays() or self._what_is_not_on_drive():
             if not self._reason_to_stay:
                 say(f"The runtime stays, since {reason}.")

@@ -51,6 +51,14 @@ class CheckpointFolder:
         self.went_back_to: int | None = None  # the next save moves the checkpoints after this step to a backup
         self._damage_cache = stored.DamageCache()
 
+    def beside(self, path: Path) -> "CheckpointFolder":
+        """Returns another folder with the same rules."""
+        return CheckpointFolder(path, self._known, self.keep, self.best, self.config, self.current_registry)
+
+    @property
+    def is_on_drive(self) -> bool:
+        return self.current_registry().store.drive.resolve(self.path) is not None
+
     # Reading
 
     def watched(self, work: Callable[[], T]) -> T:
@@ -179,11 +187,18 @@ class CheckpointFolder:
 
     @contextmanager
     def saving(
-        self, checkpoint: Checkpoint, notes: list[Note], finish: Callable[[Path], None] | None = None
+        self,
+        checkpoint: Checkpoint,
+        notes: list[Note],
+        finish: Callable[[Path], None] | None = None,
+        *,
+        loop: str | None = None,
+        diverged: str | None = None,
     ) -> Iterator[Path]:
         """Yields an empty folder, which becomes the checkpoint once the block and then `finish` have written in it."""
         registry = self.current_registry()
-        is_on_drive = registry.store.drive.resolve(self.path) is not None
+        registry.store.last_saves[self.path] = False
+        is_on_drive = self.is_on_drive
         if (earlier := self._lineage_left_by_another()) and earlier.last_step < checkpoint.step:
             self.lineage = earlier
         self.claim_lineage()
@@ -204,6 +219,8 @@ class CheckpointFolder:
                 run=lineage.run,
                 earlier_runs=lineage.earlier_runs,
                 config=settings,
+                loop=loop,
+                diverged=diverged,
             )
             stored.write_manifest(folder, checkpoint.step, manifest)
             return stored.own_paths(folder)
@@ -223,15 +240,15 @@ class CheckpointFolder:
             notes += _notes_on_drive(registry, deleted)
         registry.record.cell_watcher.note_save(checkpoint.step, str(self.path))
 
-    def start_over(self) -> Path | None:
-        """Moves every checkpoint into a new subfolder, which it returns."""
+    def start_over(self, subfolders: Callable[[], list[Path]]) -> Path | None:
+        """Moves every checkpoint, and these subfolders, into a new subfolder, which it returns."""
         self.lineage = Lineage()
         self.claim_lineage()
         self.went_back_to = None
 
         def move() -> Path | None:
             others = [saved.path for saved in trainer_files.single_files(self.path)]
-            return self._move_to_a_backup([saved.path for saved in self.examine()] or others)
+            return self._move_to_a_backup([*subfolders(), *([saved.path for saved in self.examine()] or others)])
 
         return self.watched(move)
 

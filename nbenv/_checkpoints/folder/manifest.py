@@ -28,7 +28,9 @@ OWN = "nbenv-"  # how the names of our own files in a checkpoint begin
 MANIFEST = "nbenv-manifest.json"
 FORMAT = 1
 _NAME = re.compile(r"checkpoint-([0-9]+)")
-_STATE_FILE = re.compile(rf"{OWN}(state\.pt|state\.pkl|array-[0-9]+\.npy|shards|gradients|random\.json|run\.json)")
+_STATE_FILE = re.compile(
+    rf"{OWN}(state\.pt|state\.pkl|array-[0-9]+\.npy|shards|gradients|files|rank-[0-9]+|random\.json|run\.json)"
+)
 _UNKNOWN = f"it has neither {MANIFEST} nor Trainer's {trainer_files.TRAINER_STATE}"
 _CHUNK = 1 << 20
 # File times are coarse, so a checkpoint that is quick to read is read again rather than trusted.
@@ -68,6 +70,8 @@ class Manifest(NamedTuple):
     run: str = ""
     earlier_runs: Mapping[str, int] = MappingProxyType({})  # those that `run` went on from, each with the step
     config: Mapping[str, Any] | None = None
+    loop: str | None = None  # the key of the loop that saved it
+    diverged: str | None = None  # a variable whose weights are not finite
 
 
 def name_of(step: int) -> str:
@@ -120,6 +124,8 @@ def write_manifest(folder: Path, step: int, manifest: Manifest) -> None:
         "run": manifest.run,
         "earlier_runs": dict(manifest.earlier_runs),
         "config": manifest.config,
+        "loop": manifest.loop,
+        "diverged": manifest.diverged,
         "files": sizes,
         "checksums": dict(manifest.checksums),
     }
@@ -172,6 +178,8 @@ def _read_manifest(folder: Path) -> Manifest:
             run=str(fields.get("run", "")),
             earlier_runs={run: int(step) for run, step in fields.get("earlier_runs", {}).items()},
             config=None if fields.get("config") is None else dict(fields["config"]),
+            loop=None if fields.get("loop") is None else str(fields["loop"]),
+            diverged=None if fields.get("diverged") is None else str(fields["diverged"]),
         )
     except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
         raise Flaw(f"{MANIFEST} is damaged") from None

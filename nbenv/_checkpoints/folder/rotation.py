@@ -58,7 +58,8 @@ def unwanted(
     """Chooses which of a lineage's checkpoints, given with the newest first, to delete.
 
     It keeps the newest `keep` that are complete, and the best that is complete. A better one that is not may still be
-    arriving, so that stays too. So does the best of those that were saved under another `best=`.
+    arriving, so that stays too. So does the best of those that were saved under another `best=`, the newest whose
+    weights are finite, and the newest that a loop can go on from.
     """
     if len(own) <= keep:
         return []
@@ -77,6 +78,10 @@ def unwanted(
             wanted.add(saved)
             if is_complete(saved):
                 break
+    finite = [saved for saved, manifest in own.items() if not manifest.diverged]
+    of_a_loop = [saved for saved, manifest in own.items() if manifest.loop]
+    for needed in (finite, of_a_loop):
+        wanted.update(islice(filter(is_complete, needed), 1))
     linked = _link_targets({saved: own[saved] for saved in wanted})
     return [
         saved

@@ -1,209 +1,266 @@
-"""Reads a torch DataLoader from any batch on, and gives the batches of an unbroken run.
+"""Reads a torch DataLoader from any batch on. It gives the batches that the loader itself would, and loads no other.
 
-The order is drawn from one seed, and each batch is loaded under a seed of its own. So a batch does not depend on
-those before it, nor on which worker loads it, and none has to be loaded in order to be skipped.
+A resume draws the epoch's order again, and leaves out the indices that are done. With workers, each batch also brings
+back its worker's random generators, from which that worker goes on after a resume.
 """
 
 import gc
-import hashlib
 import os
 import random
 import signal
 import sys
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections import deque
+from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import count, islice
+from itertools import chain, islice
 from typing import Any
 
+from nbenv._base.errors import NbenvError
 from nbenv._base.modules import is_a
-from nbenv._checkpoints.loop import random_sources
-from nbenv._checkpoints.ranks import own_rank
+from nbenv._checkpoints.loop.feeds import Feed, FinishedItems, NoPosition, checksum
+from nbenv._checkpoints.loop.seeded_order import seeded_order
+from nbenv._checkpoints.state import global_rng, state
+from nbenv._checkpoints.state.walk import Pending
+from nbenv._checkpoints.variables.frames import Scope
+from nbenv._checkpoints.variables.kinds import Kind
+from nbenv._checkpoints.variables.reach import Reach
 
-_DRAWN_AT_ONCE = 256  # batches of indices
-_SAME_OPTIONS = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "persistent_workers")
-_OTHER_OPTIONS = ("collate_fn", "worker_init_fn", "prefetch_factor")
+_OPTIONS = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "persistent_workers", "prefetch_factor")
+# Persistent workers outlast a loop, so the user's loader holds ours, and their generators, which are saved with it.
+_OWN_LOADER, _GENERATORS = "_nbenv_loader", "_nbenv_generators"
 
 
-def can_be_read_exactly(loader: Any) -> bool:
-    """Whether it is a map-style DataLoader, or accelerate's or torchdata's, that keeps no state of the user's."""
-    base = _base_of(loader)
+def loader_feed(iterable: Any, *, is_outermost: bool) -> Feed | None:
+    """Returns a feed for a map-style DataLoader, also accelerate's or torchdata's, or for a fresh iterator of one."""
+    if is_a(iterable, "torch.utils.data.dataloader", "_BaseDataLoaderIter"):  # as from `loop(enumerate(loader))`
+        return _feed_of_iterator(iterable, is_outermost=is_outermost)
+    base = base_of(iterable)
     if not is_a(base, "torch.utils.data", "DataLoader") or is_a(base.dataset, "torch.utils.data", "IterableDataset"):
-        return False
+        return None
     is_usual = type(base).__iter__.__module__.startswith(("torch.", "torchdata."))
-    return is_usual and type(loader).__name__ != "DataLoaderDispatcher" and not _asks_for_state(base)
+    return Batches(iterable) if is_usual and type(iterable).__name__ != "DataLoaderDispatcher" else None
 
 
-def loader_behind(iterator: Any) -> Any:
-    """Finds the DataLoader that a fresh iterator reads, as in `enumerate(loader)`. Returns None if there is none."""
-    if not is_a(iterator, "torch.utils.data.dataloader", "_BaseDataLoaderIter") or iterator._num_yielded:
+def _feed_of_iterator(iterator: Any, *, is_outermost: bool) -> Feed | None:
+    if iterator._num_yielded or is_a(iterator._dataset, "torch.utils.data", "IterableDataset"):
         return None
-    kind = sys.modules["torch.utils.data"].DataLoader
-    loaders = (each for each in gc.get_objects() if issubclass(type(each), kind))
-    return next((each for each in loaders if each._index_sampler is iterator._index_sampler), None)
+    if iterator._persistent_workers:
+        raise NbenvError(
+            "enumerate() has started this loader's persistent workers, whose random generators cannot be saved then. "
+            "Put it outside, as in `for number, batch in enumerate(env.loop(loader)):`."
+        )
+    # Its workers have drawn the order already. Without a seed, no resume could draw it again, and any other will do.
+    is_unseeded = sys.modules["torch"].initial_seed() >= 2**32
+    loader = _loader_behind(iterator) if iterator._num_workers and is_outermost and is_unseeded else None
+    if loader is not None and loader.generator is None:
+        return Batches(loader)
+    return StartedBatches(iterator)
 
 
-class Reader:
-    """Reads one DataLoader, any number of times. Persistent workers last as long as it does."""
+def _loader_behind(iterator: Any) -> Any:
+    holders = gc.get_referrers(iterator._index_sampler)
+    holders += gc.get_referrers(*(each for each in holders if type(each) is dict))
+    return next((each for each in holders if is_a(each, "torch.utils.data", "DataLoader")), None)
 
-    def __init__(self, loader: Any) -> None:
-        self.loader, self._base = loader, _base_of(loader)
-        self._samplers = _chain_of(self._base._index_sampler)
-        self._tickets = _Tickets()
-        self._options: list[Any] | None = None
 
-    def inexactness(self) -> str | None:
-        """Names a generator that no seed of ours reaches, if there is one."""
-        if name := random_sources.private_generator(self._base.dataset):
-            return f"dataset{name}"
-        for sampler in self._samplers:
-            attributes = getattr(sampler, "__dict__", {})
-            for key, value in attributes.items():
-                if not is_a(value, "torch", "Generator") and random_sources.private_generator([value], depth=0):
-                    return f"sampler.{key}"
-        return None
+class StartedBatches(Feed):
+    """A loader's own iterator. With workers, the batches that a resume leaves out have to be loaded all the same."""
 
-    def draw_seeds(self, step: int) -> list[int]:
-        """Returns the seeds of a new epoch for torch, Python and NumPy. Each follows what the user seeded it with."""
-        torch = sys.modules["torch"]
-        if given := self._generators():  # which is in no checkpoint, so its seed counts, and not its state
-            seed = given[0].initial_seed()
-        else:
-            seed = int(torch.randint(2**62, (), device="cpu"))
-        with _generators_kept():
-            numpy = sys.modules.get("numpy")
-            others = random.getrandbits(32), int(numpy.random.randint(2**31)) if numpy else 0
-        return [_mix(each, step) for each in (seed, *others)]
+    kind = "DataLoader"
 
-    def items_in_order(self, batches: int) -> tuple[Any, int | None]:
-        """Returns the dataset and, if it is read from its start to its end, how many items so many batches hold."""
-        base = self._base
-        is_in_order = is_a(self._samplers[-1], "torch.utils.data", "SequentialSampler") and self.loader is base
-        return base.dataset, min(len(base.dataset), batches * (base.batch_size or 1)) if is_in_order else None
+    def open(self) -> Iterator[Any]:
+        return self.iterable  # type: ignore[no-any-return]
 
-    def counters(self) -> dict[str, int]:
-        """Returns what accelerate's wrapper counts from one epoch to the next. A plain DataLoader counts nothing."""
-        if self.loader is self._base:
-            return {}
-        counters = {"iteration": self.loader.iteration}
-        for sampler in self._samplers:
-            if hasattr(sampler, "initial_seed"):
-                counters["initial_seed"] = sampler.initial_seed
-        return counters
+    def position(self, done: int) -> Any:
+        return {"seed": self.iterable._base_seed, "total": self.total}
 
-    def set_counters(self, counters: dict[str, int]) -> None:
-        for name, value in counters.items():
-            for each in [self.loader] if name == "iteration" else self._samplers:
-                if hasattr(each, name):
-                    setattr(each, name, value)
+    def reopen(self, done: int, position: Any) -> Iterator[Any]:
+        iterator = self.iterable
+        if iterator._num_workers and position["seed"] != iterator._base_seed:
+            raise NoPosition("enumerate() has drawn another order this time. Write `enumerate(env.loop(loader))`")
+        if position["total"] != self.total:
+            raise NoPosition(f"the loader had {position['total']} batches, and has {self.total}")
+        deque(islice(iterator if iterator._num_workers else iterator._sampler_iter, done), maxlen=0)
+        return self.open()
 
-    def read(self, start: Callable[[], Generator[tuple[int, Any], None, None]]) -> Iterator[Any]:
-        """Yields the batches. `start` returns each one's seed and indices, and is called as the loading begins."""
 
-        options = [getattr(self._base, name) for name in (*_SAME_OPTIONS, *_OTHER_OPTIONS)]
-        if options != self._options:  # a run may change them between two epochs
-            self._options, self._own_loader = options, self._make_loader()
+class Batches(Feed):
+    """A map-style DataLoader."""
 
-        def load() -> Iterator[Any]:
-            with closing(start()) as self._tickets.current:  # which would keep persistent workers from ending
-                yield from self._own_loader
+    kind = "DataLoader"
 
-        if self.loader is self._base:
-            yield from load()
-            return
-        # accelerate's wrapper still moves the batches and marks the last, but takes them from us.
-        self.loader.base_dataloader = _Substitute(self._base, load)
+    def __init__(self, iterable: Any) -> None:
+        super().__init__(iterable)
+        self._base = base_of(iterable)
+        self._lanes = max(1, self._base.num_workers)  # batch n is loaded in lane n % lanes
+        self._seeds: list[int] | None = None  # of an order that release 0.3 has drawn
+        self._finished: FinishedItems | None = None
+        self._first: int | None = None  # a checksum of the first batch's indices
+        self._ahead: deque[tuple[int, Any]] = deque(maxlen=(self._base.prefetch_factor or 0) * self._lanes + 2)
+        self._is_drawn_out = False
+        self._generators: dict[int, Any] = {}  # as the loading of a batch begins, by its number
+
+    def remember_items(self) -> None:
+        if hasattr(self._base.dataset, "__len__"):
+            self._finished = FinishedItems(self._base.dataset)
+
+    def checksum(self, done: int) -> int | None:
+        is_in_order = is_a(self._base.sampler, "torch.utils.data", "SequentialSampler") and self.iterable is self._base
+        count = done * (self._base.batch_size or 1) if is_in_order else sys.maxsize
+        return self._finished.up_to(count) if self._finished else None
+
+    def open(self) -> Iterator[Any]:
+        return self.reopen(0, None)
+
+    def position(self, done: int) -> Any:
+        return {
+            "first": self._first,
+            "seeds": self._seeds,
+            "ahead": [indices for number, indices in self._ahead if number >= done],
+            "is_drawn_out": self._is_drawn_out,
+            "generators": [self._generators.get(done + lane) for lane in range(self._lanes)],
+        }
+
+    def reopen(self, done: int, position: Any) -> Iterator[Any]:
+        position = position if done else None
+        self._seeds = position and position["seeds"]
+        if position and len(position["generators"]) == self._lanes:
+            self._generators = dict(enumerate(position["generators"], done))
+        elif kept := vars(self._base).get(_GENERATORS):
+            self._generators = {done + lane: kept[(done + lane) % len(kept)] for lane in range(self._lanes)}
+        if self.iterable is self._base:
+            return self._load(done, position)
+        # accelerate's wrapper still moves the batches and marks the last, but takes them from us. It reads one ahead,
+        # so a resume has it pass on a placeholder first.
+        batches = self._through_the_wrapper(lambda: chain([None] if done else [], self._load(done, position)))
+        if done:
+            next(batches)
+        return batches
+
+    def _order(self) -> Iterator[Any]:
+        return seeded_order(self._base, self._seeds) if self._seeds else iter(self._base._index_sampler)
+
+    def _through_the_wrapper(self, load: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+        self.iterable.base_dataloader = _Substitute(self._base, load)
         try:
-            batches = iter(self.loader)
+            batches = iter(self.iterable)
             first = list(islice(batches, 1))
         finally:
-            self.loader.base_dataloader = self._base
+            self.iterable.base_dataloader = self._base
         while first:
             yield first.pop()
         yield from batches
 
-    def order(self, seeds: Sequence[int], epoch: int) -> Iterator[tuple[int, Any]]:
-        """Yields the seed and the indices of each batch of an epoch. `epoch` is the index of the loop around it."""
-        indices, first_seed = None, _mix(seeds[0], own_rank())
-        for number in count(0, _DRAWN_AT_ONCE):
-            with _generators_kept(self._generators()), self._in_epoch(epoch):
-                _seed(*(_mix(seed, number) for seed in seeds))
-                for generator in self._generators():
-                    generator.manual_seed(_mix(seeds[0], number))
-                indices = iter(self._base._index_sampler) if indices is None else indices
-                # A sampler may yield one list again and again, with new content.
-                drawn = [list(each) if type(each) is list else each for each in islice(indices, _DRAWN_AT_ONCE)]
-            yield from enumerate(drawn, first_seed + number)
-            if len(drawn) < _DRAWN_AT_ONCE:
-                return
+    def _load(self, done: int, position: Any) -> Iterator[Any]:
+        base = self._base
+        if base.num_workers or self.iterable is not base:
+            return self._load_through_our_loader(done, position)
+        batches = iter(base)
+        indices = self._order() if self._seeds else batches._sampler_iter
+        batches._sampler_iter = self._indices(indices, done, position)
+        return batches  # type: ignore[no-any-return]
 
-    @contextmanager
-    def _in_epoch(self, epoch: int) -> Iterator[None]:
-        """Gives a DistributedSampler a new order for each epoch, if nobody has called its set_epoch()."""
-        unset = [each for each in self._samplers if is_a(each, "torch.utils.data", "DistributedSampler")]
-        unset = [each for each in unset if each.epoch == 0]
-        for sampler in unset:
-            sampler.epoch = epoch
-        try:
-            yield
-        finally:
-            for sampler in unset:
-                sampler.epoch = 0
+    def _indices(self, indices: Iterator[Any], done: int, position: Any) -> Iterator[Any]:
+        """Returns the indices of the batches from `done` on, and leaves out the earlier ones at once."""
+        ahead = position["ahead"] if position else []
+        if position:
+            self._first = checksum(next(indices, None))
+            if position["first"] not in (None, self._first) or sum(1 for _ in islice(indices, done - 1)) < done - 1:
+                raise NoPosition(
+                    f"the {done:,} batches that it had done are no longer the first ones. The dataset, the batch "
+                    "size, the sampler or the number of ranks has changed"
+                )
+            deque(islice(indices, None if position["is_drawn_out"] else len(ahead)), maxlen=0)
+        return self._noting(chain(ahead, indices), done)
 
-    def _generators(self) -> list[Any]:
-        """Lists the generators that the user gave. One of accelerate's samplers seeds its own, from the epoch."""
-        owners = [each for each in (*reversed(self._samplers), self._base) if not hasattr(each, "initial_seed")]
-        given = [getattr(each, "generator", None) for each in owners]
-        is_seeded_anew = {id(each.generator) for each in self._samplers if hasattr(each, "initial_seed")}
-        return [each for each in given if is_a(each, "torch", "Generator") and id(each) not in is_seeded_anew]
+    def _noting(self, indices: Iterator[Any], done: int) -> Iterator[Any]:
+        for number, each in enumerate(indices, done):
+            self._first = self._first if number else checksum(each)
+            self._ahead.append((number, each.copy() if type(each) is list else each))  # a sampler may use a list again
+            yield each
+        self._is_drawn_out = True
 
-    def _make_loader(self) -> Any:
-        torch, base = sys.modules["torch"], self._base
-        return torch.utils.data.DataLoader(
-            _SeededBatches(base),
+    def _load_through_our_loader(self, done: int, position: Any) -> Iterator[Any]:
+        base, padding = self._base, done % self._lanes  # with which each worker gets the batches that it would have
+        given = dict(self._generators)
+
+        def tickets(indices: Iterator[Any] | None) -> Iterator[tuple[Any, Any] | None]:
+            rest = self._indices(self._order() if indices is None else indices, done, position)
+            yield from [None] * padding
+            for number, each in enumerate(rest, done):
+                yield each, given.get(number)
+
+        is_kept = base.persistent_workers and _GENERATORS in vars(base)
+        own = vars(base).get(_OWN_LOADER) if is_kept else None
+        own = own or _OwnLoader(base, draws_a_seed=not is_kept)
+        # The loader's own iterator asks its sampler for one at once. Workers that are kept are asked only once.
+        own.sampler.tickets = lambda: tickets(None if is_kept else self._order())
+        if base.persistent_workers:
+            vars(base).setdefault(_GENERATORS, [None] * self._lanes)
+            vars(base)[_OWN_LOADER] = own
+        batches = iter(own.loader)
+        own.sampler.tickets = partial(iter, ())  # or the user's loader would hold this feed, and the feed the loader
+        return self._unpacking(islice(batches, padding, None), done)
+
+    def _unpacking(self, batches: Iterator[Any], done: int) -> Iterator[Any]:
+        for number, (batch, generators) in enumerate(batches, done):
+            self._generators[number + self._base.num_workers] = generators.states
+            self._generators.pop(number - 2, None)
+            if self._base.persistent_workers:
+                vars(self._base)[_GENERATORS][number % self._lanes] = generators.states
+            yield batch
+
+
+class _OwnLoader:
+    """A DataLoader like the user's, whose sampler gives tickets, and whose dataset loads a batch for each."""
+
+    def __init__(self, base: Any, *, draws_a_seed: bool) -> None:
+        torch = sys.modules["torch"]
+        self.sampler = _Sampler()
+        self.loader = torch.utils.data.DataLoader(
+            _BatchLoader(base),
             batch_size=None,
-            sampler=self._tickets,
+            sampler=self.sampler,
             collate_fn=_as_it_is,
             worker_init_fn=partial(_start_worker, base.worker_init_fn),
-            generator=torch.Generator(),  # or it would draw from the user's
-            prefetch_factor=base.prefetch_factor if base.num_workers else None,
-            **{name: getattr(base, name) for name in _SAME_OPTIONS},
+            generator=base.generator if draws_a_seed else torch.Generator(),
+            **{name: getattr(base, name) for name in _OPTIONS},
         )
 
 
-class _Tickets:
-    """The sampler of our own loader: the seed and the indices of each batch that is still to come."""
-
+class _Sampler:
     def __init__(self) -> None:
-        self.current: Iterator[tuple[int, Any]] = iter(())
+        self.tickets: Callable[[], Iterator[Any]] = partial(iter, ())
 
-    def __iter__(self) -> Iterator[tuple[int, Any]]:
-        return self.current
+    def __iter__(self) -> Iterator[Any]:
+        return self.tickets()
 
 
-class _SeededBatches:
-    """The dataset of our own loader: each item is one of the user's batches, loaded under its own seed."""
+class _Generators:
+    """A lane's random generators, in a class that a DataLoader does not look into."""
+
+    def __init__(self, states: list[Any]) -> None:
+        self.states = states
+
+
+class _BatchLoader:
+    """Loads one of the user's batches. A worker reports its generators after that, and this process before."""
 
     def __init__(self, loader: Any) -> None:
         self.dataset, self._collate = loader.dataset, loader.collate_fn
-        self._is_batched = loader.batch_sampler is not None
-        self.is_in_worker = False
-        numpys = getattr(sys.modules.get("numpy"), "random", None)
-        self._spare = numpys.MT19937() if numpys and hasattr(numpys, "set_bit_generator") else None  # from 1.24
-        is_plain = type(self.dataset) in (list, tuple, range) or type(self.dataset).__name__ == "TensorDataset"
-        self._needs_a_seed = not (is_plain and str(getattr(self._collate, "__module__", "")).startswith("torch."))
+        self._is_batched, self._has_workers = loader.batch_sampler is not None, loader.num_workers > 0
+        self._own_generators: list[Any] | None = None
 
-    def __getitem__(self, ticket: tuple[int, Any]) -> Any:
-        seed, indices = ticket
-        if not self._needs_a_seed:
-            return self._load(indices)
-        if self.is_in_worker:
-            _seed(seed, seed, seed)
-            return self._load(indices)
-        with _generators_kept(spare=self._spare):  # the model's dropout goes on where it was
-            _seed(seed, seed, seed)
-            return self._load(indices)
+    def __getitem__(self, ticket: tuple[Any, Any] | None) -> tuple[Any, _Generators] | None:
+        if ticket is None:
+            return None
+        indices, states = ticket
+        if states:
+            self._put_back(states)
+        before = None if self._has_workers else self._capture()
+        batch = self._load(indices)
+        return batch, _Generators(before or self._capture())
 
     def _load(self, indices: Any) -> Any:
         if not self._is_batched:
@@ -211,6 +268,33 @@ class _SeededBatches:
         if load_all := getattr(self.dataset, "__getitems__", None):
             return self._collate(load_all(indices))
         return self._collate([self.dataset[index] for index in indices])
+
+    def _own(self) -> list[Any]:
+        """Lists the generators that the dataset has made for itself, as some libraries' augmentations do."""
+        if self._own_generators is None:
+            reach = Reach(follows_code=True)
+            parts = {"dataset": self.dataset, "collate_fn": self._collate}
+            reach.add_variables(reach.add_scope(Scope("loader", parts)), parts)
+            reach.walk()
+            found = (node.value for node in reach.nodes.values() if node.kind is Kind.GENERATOR)
+            self._own_generators = list(filter(state.can_hold, found))
+        return self._own_generators
+
+    def _capture(self) -> list[Any]:
+        numpy, torchs = sys.modules.get("numpy"), sys.modules["torch"].get_rng_state()
+        own = [state.generator_as_data(each) for each in self._own()]
+        numpys = numpy and numpy.random.get_state(legacy=False)
+        return [random.getstate(), numpys, torchs.numpy() if numpy else torchs.tolist(), own]
+
+    def _put_back(self, states: list[Any]) -> None:
+        pythons, numpys, torchs, own = states
+        torch = sys.modules["torch"]
+        global_rng.set_python_state(random, pythons)
+        if numpys:
+            sys.modules["numpy"].random.set_state(numpys)
+        torch.set_rng_state(torch.tensor(torchs, dtype=torch.uint8, device="cpu"))
+        for generator, saved in zip(self._own(), own, strict=False):
+            state.revive(Pending(*saved), generator)
 
 
 class _Substitute:
@@ -226,65 +310,16 @@ class _Substitute:
         return self._load()
 
 
-def _base_of(loader: Any) -> Any:
+def base_of(loader: Any) -> Any:
     return loader.base_dataloader if is_a(loader, "accelerate.data_loader", "DataLoaderAdapter") else loader
-
-
-def _chain_of(sampler: Any) -> list[Any]:
-    """Lists a sampler and those that it wraps."""
-    inner = getattr(sampler, "__dict__", {}).get("batch_sampler", getattr(sampler, "__dict__", {}).get("sampler"))
-    return [sampler] if inner is None else [sampler, *_chain_of(inner)]
-
-
-def _asks_for_state(loader: Any) -> bool:
-    """Whether it is one of torchdata's, with a dataset or a sampler whose own state it would save."""
-    parts = (loader.dataset, *_chain_of(loader._index_sampler))
-    return hasattr(loader, "state_dict") and any(hasattr(type(part), "state_dict") for part in parts)
 
 
 def _as_it_is(batch: Any) -> Any:
     return batch
 
 
-def _mix(seed: int, number: int) -> int:
-    return int.from_bytes(hashlib.sha256(f"{seed} {number}".encode()).digest()[:7], "big")
-
-
-def _seed(for_torch: int, for_python: int, for_numpy: int) -> None:
-    sys.modules["torch"].default_generator.manual_seed(for_torch)
-    random.seed(for_python)
-    if numpy := sys.modules.get("numpy"):
-        # Python's and torch's generators are the same algorithm, and would give the same numbers from one seed.
-        numpy.random.seed((for_numpy ^ 0x9E3779B9) % 2**32)
-
-
-@contextmanager
-def _generators_kept(others: Sequence[Any] = (), spare: Any = None) -> Iterator[None]:
-    """Puts the CPU's global generators, and these others of torch's, back as they were before the block.
-
-    NumPy's takes longer to copy than a small batch takes to load, so a `spare` one can stand in for it meanwhile.
-    """
-    numpy = sys.modules.get("numpy")
-    torchs = [(each, each.get_state()) for each in (sys.modules["torch"].default_generator, *others)]
-    pythons, put_back_numpys = random.getstate(), None
-    if numpy and spare:
-        put_back_numpys = partial(numpy.random.set_bit_generator, numpy.random.get_bit_generator())
-        numpy.random.set_bit_generator(spare)
-    elif numpy:
-        put_back_numpys = partial(numpy.random.set_state, numpy.random.get_state(legacy=False))
-    try:
-        yield
-    finally:
-        random.setstate(pythons)
-        if put_back_numpys:
-            put_back_numpys()
-        for generator, state in torchs:
-            generator.set_state(state)
-
-
 def _start_worker(users_start: Callable[[int], None] | None, number: int) -> None:
     info = sys.modules["torch"].utils.data.get_worker_info()
-    info.dataset.is_in_worker = True
     object.__setattr__(info, "dataset", info.dataset.dataset)  # the user's code expects its own there
     _leave_signals_to(os.getppid())
     if users_start:

@@ -1,66 +1,108 @@
-"""One run through one wrapped loop."""
+"""One run through one wrapped loop, and its position as a checkpoint has it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from types import FrameType
-from typing import TYPE_CHECKING, Any
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-if TYPE_CHECKING:
-    from nbenv._checkpoints.loop.feeds import Feed
+from nbenv._checkpoints.loop.feeds import Feed
+from nbenv._checkpoints.loop.readers import Reading
+from nbenv._checkpoints.variables.loop_variables import Homes
 
 
-END: Any = object()  # in place of an item, when there are no more
+@dataclass
+class Options:
+    """What a call of `loop()` was given, and what the user has set for its bar since."""
+
+    every: float | None
+    name: str | None
+    description: str | None
+    shows_progress: bool
+    ignore: tuple[str, ...]
+    postfix: str = ""
+
+
+class Mark(NamedTuple):
+    """The small variables and the random generators at one point of an iteration, for a resume to pass through."""
+
+    text: str
+    leaves: list[Any]
+    generators: str  # JSON
+
+
+class Position(NamedTuple):
+    """Where one loop was at a checkpoint."""
+
+    name: str | None
+    noun: str  # for one iteration, such as "epoch"
+    kind: str  # of its feed
+    number: int  # among the loops of the iteration around it
+    done: int  # iterations
+    total: int | None
+    metric: float | None
+    feed: Any
+    items: int | None  # a checksum of those that are done
+    opening: Mark | None  # as it began
+    marks: list[Mark]  # as its present iteration began, and as each inner loop of that ended
+
+    def as_data(self) -> dict[str, Any]:
+        return self._asdict() | {"opening": self.opening and [*self.opening], "marks": [*map(list, self.marks)]}
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> Position:
+        marks = [Mark(*each) for each in data["marks"]]
+        return cls(**data)._replace(opening=data["opening"] and Mark(*data["opening"]), marks=marks)
 
 
 class Level:
-    """Where a loop is. The loops that are open at one moment form a nest, from the outermost to the innermost."""
+    """A loop while it runs. The loops that are open at one moment lie one inside the other."""
 
-    feed: Feed
-    items: Iterator[Any]
-
-    def __init__(self, iterable: Any, name: str, every: float | None, *, shows_progress: bool) -> None:
-        self.iterable, self.name, self.every, self.shows_progress = iterable, name, every, shows_progress
-        self.has_begun = self.has_items = self.is_open = self.is_exhausted = False
-        self.frame: FrameType | None = None  # the user's, in which its iterations run
-        self.number = 0  # among the loops of the iteration around it
-        self.key = ""  # the position of the loop that first read its iterable
-        self.index = 0  # of the present pass
-        self.may_have_inner_loops = False
-        self.total: int | None = None
-        self.pause: float | None = None  # how long its last iteration went on after the last chance to save
+    def __init__(self, feed: Feed, reading: Reading, options: Options) -> None:
+        self.feed, self.reading, self.options = feed, reading, options
+        self.statements, self.every = reading.statements, options.every
+        self.is_open = True
+        self.number = self.done = self.done_at_start = 0
         self.check_at = 0.0  # the time until which nothing can be due
+        self.has_inner_loops = False
+        self.opening: Mark | None = None
+        self.homes: Homes | None = None
+        self.pause: float | None = None  # how long its last iteration went on after the last chance to save
         # Of the present iteration:
-        self.step_at_start = 0
-        self.mark: dict[str, Any] | None = None  # the feed and the generators, before its item was fetched
+        self.began, self.step_at_start = time.monotonic(), 0
         self.metric: float | None = None
         self.inner_loops = 0
-        self.second_began = 0.0
-        self.after_inner: dict[str, Any] | None = None  # the generators, as the last inner loop ended
+        self.marks: list[Mark] | None = None  # None if a resume could not come back into it
+        self.feed_at_start: Any = None
+        self.size_of_marks = 0
 
     @property
-    def site(self) -> object:
-        """Identifies the line of the `for`."""
-        return self.frame and (self.frame.f_code, self.frame.f_lineno)
+    def noun(self) -> str:
+        """What the user calls one iteration."""
+        targets = self.statements[-1].targets[self.reading.is_counted :]
+        if self.feed.kind == "DataLoader":
+            return "batch"
+        if len(targets) == 1 and len(targets[0].strip("_")) > 1:
+            return targets[0]
+        return "iteration" if isinstance(self.feed.iterable, range) else "item"
 
-    @property
-    def label(self) -> str:
-        return f"the loop {self.name!r}" if self.name else "the loop"
+    def position(self, *, is_innermost: bool) -> Position:
+        return Position(
+            name=self.options.name,
+            noun=self.noun,
+            kind=self.feed.kind,
+            number=self.number,
+            done=self.done,
+            total=self.feed.total,
+            metric=self.metric,
+            feed=self.feed.position(self.done) if is_innermost else self.feed_at_start,
+            items=self.feed.checksum(self.done),
+            opening=self.opening,
+            marks=[] if is_innermost else list(self.marks or ()),
+        )
 
-    def let_go(self) -> None:
-        """Closes the loop, and drops its iterator, which may have workers."""
-        self.is_open, self.frame, self.items = False, None, iter(())
-        if self.has_items:
-            self.feed.stop()
 
-    def position(self) -> dict[str, Any]:
-        """Returns what a checkpoint needs to come back to this iteration."""
-        return {
-            "name": self.name,
-            "number": self.number,
-            "index": self.index,
-            "kind": self.feed.kind,
-            "mark": self.mark,
-            "metric": self.metric,
-            "after_inner": self.after_inner,
-        }
+def where(positions: Sequence[tuple[str, int, int | None]]) -> str:
+    """Words a position from each loop's noun, count and total, as in `epoch 7 of 30, batch 112 of 400`."""
+    return ", ".join(f"{noun} {count:,}" + (f" of {total:,}" if total else "") for noun, count, total in positions)

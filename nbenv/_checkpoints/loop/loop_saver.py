@@ -1,292 +1,201 @@
-"""Saves and restores a run in the middle of its loops: in the background, on every rank, and with its gradients."""
+"""Writes the checkpoints of one outermost loop: in the background, from every rank, and again after a failure."""
 
-import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import json
+import shutil
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from nbenv._base.errors import NbenvError
 from nbenv._base.modules import is_a
-from nbenv._base.output import warn
 from nbenv._base.system import System
-from nbenv._base.words import GIB, MIB, size
-from nbenv._checkpoints.folder import manifest as stored
+from nbenv._base.words import GIB, MIB
 from nbenv._checkpoints.folder.manifest import Checkpoint
-from nbenv._checkpoints.loop import object_settings, random_sources
-from nbenv._checkpoints.loop.object_settings import contents, is_model, unwrapped
-from nbenv._checkpoints.messages import say, tell
+from nbenv._checkpoints.loop import loop_files
+from nbenv._checkpoints.loop.save_timer import Timer
+from nbenv._checkpoints.messages import Note, say, tell
 from nbenv._checkpoints.ranks import current_ranks, own_rank
-from nbenv._checkpoints.resumer import Loaded, Resumer, does_not_fit
+from nbenv._checkpoints.resumer import LOOP, Contents, Resumer
 from nbenv._checkpoints.state.snapshot import Snapshot
-from nbenv._checkpoints.state.state import Packed, State, pack_snapshot, unpack_into
-from nbenv._checkpoints.state.state_errors import Damaged, Misfit
-from nbenv._checkpoints.state.walk import is_stateful
+from nbenv._checkpoints.state.state import State, pack_snapshot, write_packed
+from nbenv._checkpoints.variables import arrays, kinds
+from nbenv._checkpoints.variables.recording import Record
 from nbenv._machine.hardware import ram
 
+RANK_FOLDER = "nbenv-rank-{}"
+SHARED = "the same as rank 0's leaf"
 _RAM_KEPT_FREE = GIB
-_LARGEST_OWN_VALUE = MIB  # it passes through the ranks' key-value store
-_LONGEST_WAIT_FOR_A_STEP = 256  # passes
-_GRADIENTS_FOLDER = "nbenv-gradients"
+_WORTH_SHARING = 16384  # bytes
 
 
-class Keeper:
-    """Saves and restores for one outermost loop. `on_written` is called on the thread of a background save."""
+class LoopSaver:
+    """Saves for one outermost loop. `on_written` is called on the thread of a background save, as that ends."""
 
-    def __init__(self, resumer: Resumer, on_written: Callable[[], None]) -> None:
-        self._resumer, self._on_written = resumer, on_written
-        self._objects = resumer.state.objects
-        self._mid_step = MidStep(self._objects)
+    def __init__(self, resumer: Resumer, timer: Timer, on_written: Callable[[], None]) -> None:
+        self._resumer, self._timer, self._on_written = resumer, timer, on_written
         self.ranks = current_ranks()
         self.saved_step: int | None = None  # of the last checkpoint that is on disk
-        self._last_positions: dict[str, Any] | None = None
-        self._buffered = self._iterations_waited = 0
-
-    # Generators
-
-    def capture_generators(self) -> dict[str, Any]:
-        started = self._resumer.registry.framework_notes.started.values()
-        return random_sources.capture(self._objects, {trial.backend or "" for trial in started})
-
-    def put_back_generators(self, captured: dict[str, Any]) -> None:
-        random_sources.put_back(self._objects, captured)
-
-    # Restoring
-
-    def position_in(self, loaded: Loaded) -> dict[str, Any] | None:
-        """Returns this rank's position in a checkpoint, or None if no loop saved it."""
-        positions: dict[str, Any] | None = loaded.run.get("loop")
-        if not positions:
-            return None
-        self._last_positions, count = positions, self.ranks.count if self.ranks else 1
-        if len(positions) != count and not own_rank() and self._resumer.is_new_topic("ranks"):
-            warn(
-                f"The checkpoint is from {len(positions)} ranks, and this run has {count}, "
-                "so it will not be the same run."
-            )
-        position: dict[str, Any] = positions.get(str(own_rank()), positions["0"])
-        return position
-
-    def put_back_the_rest(self, checkpoint: Path, position: dict[str, Any]) -> None:
-        """Restores what only a loop saves."""
-        try:
-            object_settings.change_again(self._objects, position["changed"])
-            self._mid_step.put_back(checkpoint, position["mid_step"])
-            for name, packed in position["own_values"].items():
-                if name in self._objects:
-                    unpack_into({name: self._objects[name]}, packed)
-        except (Misfit, Damaged) as misfit:
-            raise does_not_fit(checkpoint, misfit) from misfit.__cause__
-
-    def put_back_all(self, checkpoint: Path, position: dict[str, Any]) -> None:
-        """Reads a checkpoint once more, and restores it. Keeping it from the first time would double the RAM."""
-
-        def load() -> Loaded:
-            try:
-                return self._resumer.load(checkpoint)
-            except Damaged as damage:
-                raise NbenvError(f"{checkpoint} has changed while the loop was resuming: {damage}.") from damage
-
-        self._resumer.put_back(checkpoint, self._resumer.folder.watched(load), position)
-        self.put_back_the_rest(checkpoint, position)
-
-    # Saving
+        self._buffered = 0
+        self._failure: NbenvError | None = None  # of the last save
 
     def gather(self, position: str, value: object = None) -> list[Any]:
         return self.ranks.gather(position, value) if self.ranks else [value]
 
-    def is_good_moment(self, step: int, *, can_wait: bool) -> bool:
-        """Whether to save now. It is better to wait while gradients are being accumulated out of our sight."""
-        prints = self.gather(f"about to save step {step}", repr(self._mid_step.fingerprint()) if self.ranks else "")
-        is_exact = len(set(prints)) == 1 and not accelerate_is_accumulating()
-        self._iterations_waited += 1
-        if not is_exact and can_wait and self._iterations_waited < _LONGEST_WAIT_FOR_A_STEP:
-            return False
-        if not is_exact and not own_rank() and self._resumer.is_new_topic("accumulating"):
-            warn(
-                f"Step {step} is saved while accelerate or DDP's no_sync() is accumulating gradients, so the first "
-                "update after a resume from it will differ from an unbroken run's."
-            )
-        self._iterations_waited = 0
-        return True
+    def save(
+        self, checkpoint: Checkpoint, record: Record, own: dict[str, Any], contents: Contents, *, wait: bool
+    ) -> None:
+        """Saves the run. Unless it must `wait`, it returns once the variables have been copied, if there is room.
 
-    def save(self, step: int, metric: float | None, position: dict[str, Any], *, wait: bool) -> None:
-        """Saves the run. Unless it must `wait`, it returns once the state has been copied, if there is room.
-
-        The last save must have ended, since its buffers are used again.
+        `own` is what this rank has besides its variables. The last save must have ended, since its buffers are used.
         """
-        resumer = self._resumer
-        snapshots = {"": resumer.state.snapshot()}
-        if gradients := self._mid_step.snapshot():
-            snapshots[_GRADIENTS_FOLDER] = gradients
-        position = {**position, "mid_step": self._mid_step.describe(), "own_values": self._own_values()}
-        position["changed"] = object_settings.changed_by_the_run(self._objects, resumer.settings)
-        gathered = self.gather(f"saving step {step}", [position, snapshots[""].capture_generators()])
-        positions, random = ({str(rank): each[part] for rank, each in enumerate(gathered)} for part in (0, 1))
-        self._last_positions = positions
-        resumer.announce_save(snapshots[""])
-        checkpoint = Checkpoint(path=resumer.folder.path / stored.name_of(step), step=step, metric=metric)
-
-        def write() -> Callable[[], None]:
-            notes = resumer.write(checkpoint, snapshots, random, positions)
-            self.saved_step = step
-            return partial(tell, notes)
-
+        resumer, step = self._resumer, checkpoint.step
+        own = {**own, "variables": [record.text, self._without_rank_0s(record.leaves, step)]}
         if own_rank():
-            for snapshot in snapshots.values():
-                resumer.write_own_part(snapshot, step)
-        elif not wait and self._detach(snapshots.values()):
-            resumer.registry.save_in_background(partial(self._write_in_background, write))
+            snapshot = resumer.state.snapshot(record.handled)
         else:
-            write()()
+            snapshot = self._snapshot({**readable_models(contents.changed, record), **record.handled, LOOP: own})
+        generators = self.gather(f"saving step {step}", snapshot.capture_generators(resumer.device_types))
+        packed = own_rank() and json.dumps(pack_snapshot(State({}).snapshot({LOOP: own})))
+        others = self.ranks.send_to_first(packed or "") if self.ranks else {}
+        resumer.announce_save(snapshot, is_loop=True)
+        contents = contents._replace(
+            random={str(rank): each for rank, each in enumerate(generators)},
+            diverged=None if own_rank() else resumer.find_divergence(contents.changed, contents.place),
+            changed={},
+            add=partial(_add_files, contents.files, others),
+        )
+        if own_rank():
+            resumer.write_own_part(snapshot, step)
+        elif not wait and self._detach(snapshot):
+            resumer.registry.save_in_background(partial(self._write_in_background, checkpoint, snapshot, contents))
+        else:
+            self._write(checkpoint, snapshot, contents)()
         if wait:  # so that no rank exits, or looks for this checkpoint, before it is there
             self.gather(f"waiting for step {step} to be saved")
+        if contents.is_last and self._failure:
+            self._keep_for_later(checkpoint, snapshot, contents)
+            raise NbenvError(f"{self._failure} {_STILL_IN_MEMORY}") from self._failure.__cause__
 
-    def positions_for_a_later_save(self) -> dict[str, Any] | None:
-        """Returns the last positions without what only a loop writes, so that `save()` can keep them."""
-        return self._last_positions and {
-            rank: {**position, "mid_step": {**position["mid_step"], "gradients": []}, "own_values": {}}
-            for rank, position in self._last_positions.items()
-        }
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None
 
     def release_buffers(self) -> None:
         self._resumer.state.release_buffers()
-        self._mid_step.state.release_buffers()
         self._buffered = 0
 
-    def _write_in_background(self, write: Callable[[], Callable[[], None]]) -> Callable[[], None]:
+    def _snapshot(self, others: Mapping[str, Any]) -> Snapshot:
         try:
-            return write()
+            return self._resumer.state.snapshot(others)
+        except TypeError as error:
+            words = str(error).replace(f"state[{LOOP!r}]", "A part of the loop's variables, ")
+            raise NbenvError(f"{words} If the result does not depend on it, name it in `ignore=`.") from None
+
+    def _write(self, checkpoint: Checkpoint, snapshot: Snapshot, contents: Contents) -> Callable[[], None]:
+        """Writes a checkpoint, on any thread. Returns what tells the user how it went."""
+        began, earlier = time.monotonic(), self._failure
+        try:
+            notes = self._resumer.write(checkpoint, snapshot, contents)
+        except NbenvError as error:
+            self._failure, notes = error, []
+            self._timer.note_failure()
+            if not earlier and not contents.is_last:
+                notes.append(Note(f"{error} The loop goes on, and will try again.", is_warning=True))
+        else:
+            self._failure, self.saved_step = None, checkpoint.step
+            self._timer.note_written(time.monotonic() - began, snapshot.size)
+            notes += [Note(f"Saving works again: {checkpoint.path} is written.")] if earlier else []
+        has_a_later_copy = self._failure is None or getattr(self._failure, "kept", None)
+        if has_a_later_copy and (kept := getattr(earlier, "kept", None)):
+            shutil.rmtree(kept, ignore_errors=True)
+        return partial(tell, notes)
+
+    def _write_in_background(
+        self, checkpoint: Checkpoint, snapshot: Snapshot, contents: Contents
+    ) -> Callable[[], None]:
+        try:
+            return self._write(checkpoint, snapshot, contents)
         finally:
             if self._buffered > ram.free_ram(System()) / 4:  # the run may need it before the next save does
                 self.release_buffers()
             self._on_written()
 
-    def _detach(self, snapshots: Iterable[Snapshot]) -> bool:
-        """Copies the snapshots to RAM, if that leaves plenty. Workers that were forked may keep the old copy too."""
-        snapshots = list(snapshots)
-        if any(snapshot.is_sharded for snapshot in snapshots):
+    def _keep_for_later(self, checkpoint: Checkpoint, snapshot: Snapshot, contents: Contents) -> None:
+        """Has the next run of the cell, or `env.flush()`, write a last save that has failed."""
+
+        def write_again() -> None:
+            self._write(checkpoint, snapshot, contents)()
+            if self._failure:
+                raise NbenvError(f"{self._failure} {_STILL_IN_MEMORY}") from self._failure.__cause__
+
+        if not snapshot.is_sharded:
+            self._detach(snapshot)
+            self._resumer.registry.failed_saves[checkpoint.path.parent] = write_again
+
+    def _detach(self, snapshot: Snapshot) -> bool:
+        """Copies a snapshot to RAM, if that leaves plenty. Workers that were forked may keep the old copy too."""
+        if snapshot.is_sharded:
             return False
-        needed = sum(snapshot.nbytes for snapshot in snapshots)
+        needed = snapshot.nbytes
         if needed + self._buffered > MIB and 2 * needed + self._buffered + _RAM_KEPT_FREE > ram.free_ram(System()):
             self.release_buffers()
             if self._resumer.is_new_topic("room"):
-                say("There is too little free RAM for a copy of the state, so the loop waits while it is saved.")
+                say("There is too little free RAM for a copy of the variables, so the loop waits while they are saved.")
             return False
-        for snapshot in snapshots:
-            snapshot.detach()
+        snapshot.detach()
         self._buffered += needed
         return True
 
-    def _own_values(self) -> dict[str, Packed]:
-        """Packs the lists, dicts and arrays of the state, in which one rank may have other values than the next."""
-        values = {}
-        if self.ranks:
-            for name, value in self._objects.items():
-                if is_stateful(value) or (snapshot := State({name: value}).snapshot()).is_sharded:
-                    continue
-                packed = pack_snapshot(snapshot) if snapshot.nbytes <= _LARGEST_OWN_VALUE else None
-                if packed and sum(map(len, packed.values())) <= 2 * _LARGEST_OWN_VALUE:
-                    values[name] = packed
-                elif self._resumer.is_new_topic(f"rank 0's {name}"):
-                    say(
-                        f"{name!r} is over {size(_LARGEST_OWN_VALUE)}, so a resume will give every rank that of rank 0."
-                    )
-        return values if own_rank() else {}
-
-
-class MidStep:
-    """Saves and restores the gradients, and the layers' modes, of a state's models."""
-
-    def __init__(self, objects: Mapping[str, Any]) -> None:
-        self._objects = objects
-        self._gradients: dict[str, Any] = {}
-        self.state = State({"gradients": self._gradients})  # one for all saves, so that its buffers are used again
-
-    def snapshot(self) -> Snapshot | None:
-        """Takes the gradients that have been accumulated and not yet cleared, if there are any."""
-        self._gradients.update(self._live_gradients())
-        try:
-            return self.state.snapshot() if self._gradients else None
-        finally:
-            self._gradients.clear()
-
-    def describe(self) -> dict[str, list[str]]:
-        """Names the parameters that have a gradient, and the layers that are not in training mode."""
-        return {
-            "gradients": list(self._live_gradients()),
-            "eval": [name for name, layer in self._layers() if not layer.training],
+    def _without_rank_0s(self, leaves: list[Any], step: int) -> list[Any]:
+        """Leaves out the arrays that rank 0 has too, such as the weights."""
+        if not self.ranks:
+            return leaves
+        sums = {
+            number: f"{leaf.dtype}{tuple(leaf.shape)}{arrays.checksum(leaf)}"
+            for number, leaf in enumerate(leaves)
+            if kinds.is_tensor(leaf) and arrays.size_of(leaf) >= _WORTH_SHARING and leaf.device.type != "xla"
         }
-
-    def put_back(self, checkpoint: Path, described: Mapping[str, list[str]]) -> None:
-        """Restores what `describe` named. Raises Misfit or Damaged."""
-        with_gradient, in_eval = set(described["gradients"]), set(described["eval"])
-        for name, layer in self._layers():
-            layer.training = name not in in_eval
-        parameters = dict(self._parameters())
-        for parameter in parameters.values():
-            parameter.grad = None
-        if not with_gradient:
-            return
-        if missing := with_gradient - parameters.keys():
-            raise Misfit(f"it has a gradient for {min(missing)}, which is not there")
-        # A sharded gradient is read in place. Any other is taken as it was saved, which may be sparse.
-        torch = sys.modules["torch"]
-        sharded = [name for name in with_gradient if hasattr(parameters[name], "to_local")]
-        self._gradients.update({name: torch.zeros_like(parameters[name]) for name in sharded})
-        try:
-            self.state.put_back(self.state.read(checkpoint / _GRADIENTS_FOLDER) or {})
-            for name, gradient in self._gradients.items():
-                parameters[name].grad = gradient if name in sharded else gradient.to(parameters[name].device)
-        finally:
-            self._gradients.clear()
-
-    def fingerprint(self) -> list[float]:
-        """Sums up the gradients that every rank should have alike. They differ while DDP's `no_sync()` holds them."""
-        whole = [each for each in self._live_gradients().values() if not hasattr(each, "to_local")]
-        return [float(each.sum().real) for each in (*whole[:4], *whole[-4:])]
-
-    def _live_gradients(self) -> dict[str, Any]:
-        return {name: each.grad.detach() for name, each in self._parameters() if each.grad is not None}
-
-    def _parameters(self) -> Iterator[tuple[str, Any]]:
-        """Yields each parameter once, named by the first object that has it."""
-        seen = set()
-        for name, value in contents(self._objects):
-            if is_a(value, "torch.nn", "Module"):
-                parameters = list(value.parameters())
-            elif is_a(value, "torch.optim", "Optimizer"):
-                parameters = [each for group in value.param_groups for each in group["params"]]
-            else:
-                parameters = [value] if is_a(value, "torch", "Tensor") and value.is_leaf else []
-            for number, parameter in enumerate(parameters):
-                if id(parameter) not in seen:
-                    seen.add(id(parameter))
-                    yield f"{name}/{number}", parameter
-
-    def _layers(self) -> Iterator[tuple[str, Any]]:
-        for name, value in contents(self._objects):
-            if is_model(value):
-                for path, layer in unwrapped(value).named_modules():
-                    yield f"{name}.{path}", _MlxLayer(layer) if isinstance(layer, dict) else layer
+        firsts = self.gather(f"comparing the arrays of step {step}", None if own_rank() else list(sums.items()))[0]
+        places: dict[str, list[int]] = {}
+        for number, total in firsts if own_rank() else ():
+            places.setdefault(total, []).append(number)
+        return [
+            {SHARED: places[sums[number]].pop(0)} if places.get(sums.get(number, "")) else leaf
+            for number, leaf in enumerate(leaves)
+        ]
 
 
-class _MlxLayer:
-    """Sets the mode of one of MLX's layers alone. Its own `train()` also sets those inside it."""
-
-    def __init__(self, layer: Any) -> None:
-        self._layer = layer
-
-    @property
-    def training(self) -> bool:
-        return bool(self._layer.training)
-
-    @training.setter
-    def training(self, is_training: bool) -> None:
-        self._layer._training = is_training
+_STILL_IN_MEMORY = "The work is still in memory. Once that is mended, run the cell again, or `env.flush()`, to save it."
 
 
-def accelerate_is_accumulating() -> bool:
-    """Whether accelerate is between two steps of the optimizer. It counts those iterations where no checkpoint sees."""
-    shared = getattr(getattr(sys.modules.get("accelerate.state"), "GradientState", None), "_shared_state", {})
-    return not shared.get("sync_gradients", True)
+def readable_models(variables: Mapping[str, Any], record: Record) -> dict[str, Any]:
+    """Gives the `state_dict()` of each torch model that has changed, for whoever loads the file by hand.
+
+    Its tensors are in the file already. Those that have not changed are added only if they are small.
+    """
+    saved = {span[0] for leaf in record.leaves if kinds.is_tensor(leaf) and (span := arrays.span_of(leaf))}
+    models = {}
+    for name, model in variables.items():
+        if not is_a(model, "torch.nn", "Module") or kinds.kind_of(model) is kinds.Kind.HANDLED:
+            continue
+        weights = model.state_dict()
+        spans = {key: arrays.span_of(each) for key, each in weights.items() if kinds.is_tensor(each)}
+        others = {key for key, span in spans.items() if span and span[0] not in saved}
+        is_small = sum(weights[key].untyped_storage().nbytes() for key in others) <= MIB
+        models[name] = OrderedDict(
+            (key, weights[key]) for key, span in spans.items() if span and (is_small or key not in others)
+        )
+        vars(models[name]).update(getattr(weights, "__dict__", {}))
+    return models
+
+
+def _add_files(files: Sequence[Path], ranks: Mapping[int, str], folder: Path) -> None:
+    for number, file in enumerate(files):
+        (folder / loop_files.FOLDER).mkdir(exist_ok=True)
+        shutil.copyfile(file, folder / loop_files.FOLDER / str(number))
+    for rank, packed in ranks.items():
+        (folder / RANK_FOLDER.format(rank)).mkdir()
+        write_packed(json.loads(packed), folder / RANK_FOLDER.format(rank))

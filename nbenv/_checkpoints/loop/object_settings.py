@@ -5,7 +5,7 @@ import functools
 import re
 import sys
 from collections.abc import Iterator, Mapping
-from itertools import islice, repeat
+from itertools import islice
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
@@ -38,6 +38,34 @@ def describe(name: str, value: object, *, as_built: bool = True) -> Settings:
     return {part: settings for part, settings in _parts(name, value, as_built, _DEPTH) if settings}
 
 
+def has_settings(value: object) -> bool:
+    """Whether it is a model, an optimizer or a scheduler."""
+    kinds = ("torch.optim", "Optimizer"), ("mlx.optimizers", "Optimizer"), ("keras", "Layer"), ("flax.nnx", "Module")
+    return is_model(value) or any(is_a(value, *kind) for kind in kinds) or _is_scheduler(unwrapped(value))
+
+
+def outline(objects: Mapping[str, Any]) -> dict[str, list[str]]:
+    """Lists each of torch's optimizers with its class, and each of its models with the names of its weights."""
+    outlines = {}
+    for name, value in objects.items():
+        if is_a(value, "torch.optim", "Optimizer"):
+            outlines[name] = [type(unwrapped(value)).__name__]
+        elif is_a(value, "torch.nn", "Module"):
+            layers = _torch_layers("", value, set())
+            outlines[name] = [
+                f"{part}.{key}"[1:] for part, layer in layers for key, _ in layer.named_parameters(recurse=False)
+            ]
+    return outlines
+
+
+def difference(saved: list[str], now: list[str]) -> str | None:
+    """Says in a clause how two of `outline`'s lists differ, if they do."""
+    gone, new = [each for each in saved if each not in now], [each for each in now if each not in saved]
+    if len(saved) == len(now) == 1 and gone:
+        return f"was {gone[0]}, and is now {new[0]}"
+    return f"also has {gone[0]}" if gone else f"has no {new[0]}" if new else None
+
+
 def lacking_a_scheduler(objects: Mapping[str, Any]) -> list[str]:
     """Names the torch optimizers that have had a scheduler which is not in the state."""
     found = contents(objects)
@@ -50,36 +78,6 @@ def lacking_a_scheduler(objects: Mapping[str, Any]) -> list[str]:
         and any("initial_lr" in group for group in value.param_groups)
         and not any(groups is value.param_groups for groups in scheduled)
     ]
-
-
-def changed_by_the_run(objects: Mapping[str, Any], as_new: Settings) -> dict[str, dict[str, Any]]:
-    """Finds the numbers and switches of torch's layers that are no longer as they were built, such as a dropout's."""
-    changed: dict[str, dict[str, Any]] = {}
-    for part, layer in _all_torch_layers(objects):
-        for key, value in _layers_values(layer).items():
-            can_be_set = key == "requires_grad" or type(value) in (bool, int, float)
-            if can_be_set and as_new.get(part, {}).get(key) not in (None, _spell(value)):
-                changed.setdefault(part, {})[key] = value
-    return changed
-
-
-def change_again(objects: Mapping[str, Any], changed: Mapping[str, Mapping[str, Any]]) -> None:
-    """Gives the layers what `changed_by_the_run` found."""
-    if not changed:
-        return
-    for part, layer in _all_torch_layers(objects):
-        for key, value in changed.get(part, {}).items():
-            if key != "requires_grad":
-                setattr(layer, key, value)
-                continue
-            flags = value if isinstance(value, list) else repeat(value)
-            for parameter, flag in zip(layer.parameters(recurse=False), flags, strict=False):
-                parameter.requires_grad = flag
-
-
-def _all_torch_layers(objects: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    for name, value in contents(objects):
-        yield from _torch_layers(name, value, set()) if is_a(value, "torch.nn", "Module") else ()
 
 
 def has_scheduler(objects: Mapping[str, Any]) -> bool:

@@ -32,7 +32,7 @@ class ProgressBar:
         self._start: tuple[float, float] | None = None  # the time, and the iterations that were done then
 
     def show(self, levels: Sequence[Level], saved_step: int | None, *, is_last: bool = False) -> None:
-        shown = [level for level in levels if level.shows_progress]
+        shown = [level for level in levels if level.options.shows_progress and not level.reading.has_bar]
         now = time.monotonic()
         if self.due_at == math.inf or not (is_last or now >= self.due_at):
             return
@@ -41,19 +41,28 @@ class ProgressBar:
             return
         from tqdm import tqdm  # not at the top, where it would hang if the working directory is on a Drive that does
 
-        done, total = _iterations_done(shown), shown[0].total
+        done, total = _iterations_done(shown), shown[0].feed.total
         began, done_then = self._start = self._start or (now, done)
-        counts = " › ".join(f"{level.name} {_count(level)}".strip() for level in shown)
+        counts = " › ".join(f"{_label(level)} {_count(level)}" for level in shown)
+        postfixes = [
+            *(level.options.postfix for level in shown),
+            "" if saved_step is None else f"saved at step {saved_step}",
+        ]
         notes = tqdm.format_meter(
             done,
             total or 0,
             now - began,
             initial=done_then,
-            postfix=None if saved_step is None else f"saved at step {saved_step}",
+            postfix=", ".join(filter(None, postfixes)) or None,
             bar_format="[{elapsed}<{remaining}{postfix}]" if total else "[{elapsed}{postfix}]",
         )
         with failing_alone("Showing a loop's progress"):
             self._draw(min(1.0, done / total) if total else None, counts, notes, is_last)
+
+    def clear(self) -> None:
+        """Takes the bar off a terminal's line, so that something else can be printed there."""
+        if self._width:
+            print(f"\r{' ' * self._width}", end="\r", file=sys.stderr, flush=True)
 
     def _draw(self, share: float | None, counts: str, notes: str, is_last: bool) -> None:
         line = escape.printable(f"{counts} {notes}" if share is None else f"{share:4.0%} {counts} {notes}")
@@ -75,13 +84,17 @@ class ProgressBar:
 def _iterations_done(levels: Sequence[Level]) -> float:
     """Counts the outermost loop's iterations, with the share of the present one that its first inner loop has done."""
     outer, *inner = levels
-    if not inner or not inner[0].total:
-        return outer.index
-    return outer.index + (1 if inner[0].number else _iterations_done(inner) / inner[0].total)
+    if not inner or not inner[0].feed.total:
+        return outer.done
+    return outer.done + (1 if inner[0].number else _iterations_done(inner) / inner[0].feed.total)
 
 
 def _count(level: Level) -> str:
-    return f"{level.index}" if level.total is None else f"{level.index}/{level.total}"
+    return f"{level.done}" if level.feed.total is None else f"{level.done}/{level.feed.total}"
+
+
+def _label(level: Level) -> str:
+    return level.options.description or level.options.name or level.noun
 
 
 def _bar_html(share: float | None, counts: str, notes: str) -> str:

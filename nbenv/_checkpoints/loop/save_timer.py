@@ -12,7 +12,9 @@ from nbenv._base.words import duration
 from nbenv._checkpoints.messages import say
 
 _USUAL_SECONDS = 300.0
-_MOST_OF_THE_TIME = 0.03
+_SHORTEST, _SHORTEST_ON_DRIVE = 10.0, 60.0
+_DRIVES_BYTES_A_SECOND = 2e6  # which it uploads
+_USUAL_SHARE, _MOST_OF_THE_TIME = 0.01, 0.03
 _SLURM_MARGIN = 120.0  # seconds before the job's end
 _UNITS = {"s|secs?|seconds?|": 1, "m|mins?|minutes?": 60, "h|hrs?|hours?": 3600}
 
@@ -37,17 +39,29 @@ def read_every(every: object) -> float | None:
 
 
 class Timer:
-    """Saves every five minutes, or less often if that would take over 3% of the time, and before SLURM's limit."""
+    """Saves as often as takes under 1% of the time, and before SLURM's limit.
 
-    def __init__(self) -> None:
+    A run whose saves are slow is still saved every five minutes, unless that would hold it up for 3% of the time.
+    """
+
+    def __init__(self, shortest: float = _USUAL_SECONDS, bytes_a_second: float = math.inf) -> None:
+        self._shortest, self._bytes_a_second = shortest, bytes_a_second
         self._last_save = time.monotonic()
-        self._cost = 0.0
-        self._has_told = False
+        self._cost = self._affordable = 0.0  # how long a save holds the run up, and the interval that suits its work
+        self._has_told = self._has_failed = False
         end = whole_number(os.environ.get("SLURM_JOB_END_TIME"))
         self._job_ends = self._last_save + end - time.time() if end and end > time.time() else math.inf
 
+    @classmethod
+    def for_a_loop(cls, *, is_on_drive: bool) -> "Timer":
+        return cls(_SHORTEST_ON_DRIVE, _DRIVES_BYTES_A_SECOND) if is_on_drive else cls(_SHORTEST)
+
     def interval(self, every: float | None) -> float:
-        return max(_USUAL_SECONDS, self._cost / _MOST_OF_THE_TIME) if every is None else every
+        affordable = min(_USUAL_SECONDS, max(self._affordable, self._cost / _USUAL_SHARE))
+        usual = max(self._shortest, affordable, self._cost / _MOST_OF_THE_TIME)
+        if every is None:
+            return usual
+        return min(every, usual) if self._has_failed else every
 
     def due_at(self, every: float | None, pause: float) -> float:
         """Returns the time from which a save is due. `pause` is how long it will be until the next chance."""
@@ -69,3 +83,9 @@ class Timer:
                 f"{duration(self.interval(None))}, which takes {_MOST_OF_THE_TIME:.0%} of the time. `every=` sets "
                 "another interval."
             )
+
+    def note_written(self, seconds: float, size: int) -> None:
+        self._affordable, self._has_failed = max(seconds / _USUAL_SHARE, size / self._bytes_a_second), False
+
+    def note_failure(self) -> None:
+        self._affordable, self._has_failed = 0.0, True

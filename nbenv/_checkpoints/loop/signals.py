@@ -21,7 +21,7 @@ _MOMENT = 0.01
 class Signals:
     """Handles the signals while a loop or a Trainer runs.
 
-    `pause` says how long an iteration is expected to take. `is_running` says whether anyone is still going to save.
+    `pause` says how long an iteration is expected to take. `is_running` says whether its work will be saved.
     """
 
     def __init__(
@@ -79,16 +79,16 @@ class Signals:
             else:
                 _send_later(number, _MOMENT)
 
-    def deliver_after_a_save(self, step: int) -> None:
-        """Passes on the signals that were waiting for this save, if any."""
+    def deliver_after_a_save(self, words: str | None) -> None:
+        """Passes on the signals that were waiting for this save, if any, and says where the run is then."""
         if self.held:
-            say(f"Saved step {step}. Run the same code again to go on from there.")
+            if words:
+                say(words)
             self.deliver()
             self.install()  # the user's handler has let the run go on
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if not self._is_running():
-            self.remove()
             self._pass_on(number, frame)
         elif number != signal.SIGINT:
             self._hold(number)

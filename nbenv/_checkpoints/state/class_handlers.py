@@ -32,7 +32,7 @@ def _class_for(live: Any, name: list[str], fits: Callable[[type], bool], path: K
     if type(live).__name__ == qualified.rpartition(".")[2] and fits(type(live)):
         return type(live)
     if (module, qualified) not in restorer.classes:
-        found = next((kind for kind in _classes_named(module, qualified) if fits(kind)), None)
+        found = next((kind for kind in classes_named(module, qualified) if fits(kind)), None)
         if found is None:
             raise Misfit(f"its {path.short} is a {module}.{qualified}, so define or import that class first")
         restorer.classes[module, qualified] = found
@@ -42,7 +42,7 @@ def _class_for(live: Any, name: list[str], fits: Callable[[type], bool], path: K
     return kind
 
 
-def _classes_named(module: str, qualified: str) -> Iterator[type]:
+def classes_named(module: str, qualified: str) -> Iterator[type]:
     found: Any = sys.modules.get(module)
     for part in qualified.split("."):
         found = namespace_of(found).get(part)

@@ -11,7 +11,7 @@ from nbenv._checkpoints.state.state_errors import Misfit, require_same_names, re
 from nbenv._checkpoints.state.walk import Handler, Restorer, Saver
 
 
-def _to_numpy(array: Any) -> Any:
+def to_numpy(array: Any) -> Any:
     """Evaluates an array, which only its own thread may do, and returns a view of it: of bfloat16, as integers."""
     import numpy
 
@@ -21,7 +21,7 @@ def _to_numpy(array: Any) -> Any:
 
 
 def _fingerprint(array: Any) -> str:
-    return frozen_weights.fingerprint_of_array(_to_numpy(array))
+    return frozen_weights.fingerprint_of_array(to_numpy(array))
 
 
 class Arrays(Handler):
@@ -37,7 +37,7 @@ class Arrays(Handler):
         is_fixed = saver.first_shape(value.shape, path) == value.shape
         if not saver.is_trial:
             dtype = str(value.dtype).rpartition(".")[2]
-            return self.tagged([saver.arrays.add(_to_numpy(value)), dtype, is_fixed])
+            return self.tagged([saver.arrays.add(to_numpy(value)), dtype, is_fixed])
         if not is_regular("numpy"):
             raise TypeError(f"{path} is an array of MLX's, which is stored through NumPy. Install numpy.")
         return None

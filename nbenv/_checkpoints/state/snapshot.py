@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from nbenv._base.words import MIB, size
 from nbenv._checkpoints.state import global_rng, shards, state_file
 from nbenv._checkpoints.state.buffers import Buffers, Need
+from nbenv._checkpoints.state.secret_handlers import without_secrets
 from nbenv._checkpoints.state.walk import Saver
 
 _LARGE = 50 * MIB
@@ -18,13 +20,15 @@ class Snapshot:
     """A run's state as plain data. It shares the tensors' memory, so write it or detach it before they change."""
 
     def __init__(self, saver: Saver, buffers: Buffers) -> None:
-        self._data = saver.save_all()
+        self._data = without_secrets(saver.save_all())
         self._notes, self._arrays, self._needs_torch = saver.notes, saver.arrays, saver.needs_torch
         self._tensors, self._buffers = _Tensors(saver.tensors), buffers
         self._shards = shards.Writer(saver.shards) if saver.shards else None
         self._is_detached = False
         self._device_types, self._generators = saver.device_types, saver.generators
         self.is_sharded = bool(saver.shards)  # every rank has a part to write, so none can write in the background
+        self.size = sum(need.nbytes for need in self._needs)  # of its arrays
+        self.has_latecomers = bool(saver.latecomers)
         self.note = self._note(saver)  # a sentence for the user, which the caller says once
 
     @property
@@ -34,9 +38,9 @@ class Snapshot:
             return 0
         return self._buffers.new_bytes(self._needs) + self._tensors.unbuffered_bytes + self._arrays.bytes_to_fetch()
 
-    def capture_generators(self) -> dict[str, Any]:
+    def capture_generators(self, device_types: Iterable[str] = ()) -> dict[str, Any]:
         """Returns this rank's random generators, with those of the devices that the state is on."""
-        return global_rng.capture(self._device_types, self._generators)
+        return global_rng.capture({*self._device_types, *device_types}, self._generators)
 
     def detach(self) -> None:
         """Copies all that it shares with the objects, so that another thread can write it while they change.

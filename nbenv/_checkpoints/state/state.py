@@ -12,27 +12,29 @@ from typing import Any
 
 from nbenv._checkpoints.state import (
     class_handlers,
+    image_handlers,
     jax_handlers,
     keras_handlers,
     mlx_handlers,
     numpy_handlers,
+    pandas_handlers,
     python_handlers,
+    secret_handlers,
     state_file,
     torch_handlers,
 )
 from nbenv._checkpoints.state.buffers import Buffers
 from nbenv._checkpoints.state.key_paths import KeyPath, SavedState, Start
 from nbenv._checkpoints.state.snapshot import Snapshot
-from nbenv._checkpoints.state.state_errors import Damaged, Misfit, a_kind
-from nbenv._checkpoints.state.walk import Handlers, Restorer, Saver, is_stateful
-
-__all__ = ["Damaged", "Misfit", "Snapshot", "State", "is_stateful"]
+from nbenv._checkpoints.state.state_errors import a_kind
+from nbenv._checkpoints.state.walk import KIND, Handlers, Pending, Restorer, Saver
 
 # The first that takes a value handles it. None imports a framework to find that out.
 HANDLERS = Handlers(
     python_handlers.Lists(),
     python_handlers.Tuples(),
     *python_handlers.DICTS,
+    pandas_handlers.ObjectArrays(),
     numpy_handlers.Arrays(),
     torch_handlers.Tensors(),
     torch_handlers.Shards(),
@@ -42,6 +44,11 @@ HANDLERS = Handlers(
     python_handlers.Deques(),
     *python_handlers.SETS,
     *python_handlers.VALUES,
+    secret_handlers.Secrets(),
+    pandas_handlers.Tables(),
+    pandas_handlers.Indexes(),
+    pandas_handlers.Scalars(),
+    image_handlers.Pictures(),
     python_handlers.RandomGenerators(),
     numpy_handlers.Generators(),
     numpy_handlers.Dtypes(),
@@ -70,19 +77,31 @@ Packed = dict[str, str]  # each file's content, by its name
 class State:
     """The objects that a run saves and restores, by name."""
 
-    def __init__(self, objects: object, *, trainable_only: bool = False) -> None:
+    def __init__(self, objects: object, *, trainable_only: bool = False, is_tried: bool = True) -> None:
         """Tries a save. Raises TypeError for what can be seen not to come back exactly."""
         if not isinstance(trainable_only, bool):
             raise TypeError(f"trainable_only must be True or False, not {trainable_only!r}.")
-        self.objects = _by_name(objects)
+        self._given, self._rebound = _by_name(objects), dict[str, Any]()
+        self.trainable_only = trainable_only
         self._start, self._buffers = Start(trainable_only), Buffers()
-        Saver(HANDLERS, self.objects, self._start, is_trial=True).save_all()
-        for name, value in self.objects.items():
-            _require_in_place(value, KeyPath.of(name))
+        if is_tried:
+            Saver(HANDLERS, self.objects, self._start, is_trial=True).save_all()
+            for name, value in self.objects.items():
+                _require_in_place(value, KeyPath.of(name))
 
-    def snapshot(self) -> Snapshot:
-        """Takes the objects' present state. Under a launcher, every rank that saves calls this."""
-        return Snapshot(Saver(HANDLERS, self.objects, self._start), self._buffers)
+    @property
+    def objects(self) -> Mapping[str, Any]:
+        """The objects as they are now. The user may assign to the dict that was given."""
+        return {**self._given, **self._rebound}
+
+    def rebind(self, objects: Mapping[str, Any]) -> None:
+        """Puts objects in the place of those that were given, whose variables have been bound anew."""
+        self._rebound = {name: value for name, value in objects.items() if value is not self._given.get(name)}
+
+    def snapshot(self, others: Mapping[str, Any] | None = None) -> Snapshot:
+        """Takes the objects' present state, and that of these others. Every rank that saves calls this."""
+        saver = Saver(HANDLERS, {**(others or {}), **self.objects}, self._start, others=others or ())
+        return Snapshot(saver, self._buffers)
 
     def release_buffers(self) -> None:
         """Gives up the RAM that is kept for the next `Snapshot.detach()`."""
@@ -95,7 +114,7 @@ class State:
         """
         reader = state_file.Reader(HANDLERS, folder)
         saved = reader.read()
-        if saved is not None and reader.shards:
+        if saved is not None and reader.shards and saved.keys() >= self.objects.keys():
             self._plan(saved)  # which finds out the part of each tensor that this rank needs
             reader.read_shards()
         return saved
@@ -129,7 +148,7 @@ def _by_name(state: object) -> Mapping[str, Any]:
             raise TypeError(f"The names in state must be strings, not {name!r}.")
         if isinstance(value, OrderedDict) and hasattr(value, "_metadata"):
             raise TypeError(f"state[{name!r}] is what a model's state_dict() returned. Give the model itself.")
-    return dict(state)
+    return state
 
 
 def _require_in_place(value: Any, path: KeyPath) -> None:
@@ -139,11 +158,6 @@ def _require_in_place(value: Any, path: KeyPath) -> None:
             f"{path} is {a_kind(value)}, which cannot be restored in place. Put it in a dict, as in "
             '`run = {"value": value}`, give that dict, and have your loop read and assign `run["value"]`.'
         )
-
-
-def pack(value: object) -> Packed:
-    """Turns a value into JSON data. Raises TypeError for a value that a state cannot hold."""
-    return pack_snapshot(State({"value": [value]}).snapshot())
 
 
 def unpack(packed: Packed) -> Any:
@@ -156,9 +170,34 @@ def pack_snapshot(snapshot: Snapshot) -> Packed:
         return {file.name: base64.b64encode(file.read_bytes()).decode() for file in snapshot.write(Path(folder))}
 
 
+def write_packed(packed: Packed, folder: Path) -> None:
+    for name, content in packed.items():
+        (folder / Path(name).name).write_bytes(base64.b64decode(content))
+
+
 def unpack_into(objects: Mapping[str, Any], packed: Packed) -> None:
     state = State(objects)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        for name, content in packed.items():
-            Path(folder, Path(name).name).write_bytes(base64.b64decode(content))
+        write_packed(packed, Path(folder))
         state.put_back(state.read(Path(folder)) or {}, undoing=True)
+
+
+def can_hold(value: Any) -> bool:
+    """Whether a state has a handler for a value, and the value is still there."""
+    return HANDLERS.of(value) is not None and not (jax_handlers.is_array(value) and value.is_deleted())
+
+
+def generator_as_data(generator: object) -> list[Any]:
+    """Returns the kind and the state of a random generator as JSON data, from which `Pending` makes it again."""
+    tagged = Saver(HANDLERS, {}, Start(False)).save(generator, KeyPath.of("generator"))
+    return [tagged[KIND], tagged["value"]]
+
+
+def revive(saved: Any, live: object = None) -> Any:
+    """Finishes one value that has been read. A generator is restored into the live one, if there is one."""
+    if not isinstance(saved, Pending):
+        return saved
+    restorer = Restorer(HANDLERS, {}, Start(False), {}, is_undoing=False)
+    value = restorer.restore(live, saved, KeyPath.of("variable").inside(""))
+    restorer.apply()
+    return value

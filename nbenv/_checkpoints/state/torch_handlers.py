@@ -33,19 +33,19 @@ def is_dense(tensor: Any) -> bool:
     return not is_special and tensor.layout is torch.strided
 
 
-def _has_address(tensor: Any) -> bool:
+def has_address(tensor: Any) -> bool:
     torch = sys.modules["torch"]
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.device.type != "xla"
     return bool(is_plain and is_dense(tensor) and tensor.numel())
 
 
-def _is_slice(tensor: Any) -> bool:
-    return _has_address(tensor) and tensor.nbytes < tensor.untyped_storage().nbytes()
+def is_slice(tensor: Any) -> bool:
+    return has_address(tensor) and tensor.nbytes < tensor.untyped_storage().nbytes()
 
 
 def _memory_of(tensor: Any) -> tuple[object, int]:
     """Returns something that tensors have in common if they share memory, and this one's offset there."""
-    if _has_address(tensor):
+    if has_address(tensor):
         return (tensor.device, tensor.untyped_storage().data_ptr()), tensor.storage_offset()
     return id(tensor), 0
 
@@ -89,7 +89,7 @@ class Tensors(Handler):
             file.seek(0)
             require_loadable(file, path.text)
             saver.checked_types.add(type(value))
-        if not path.in_object and _is_slice(value):
+        if not path.in_object and is_slice(value):
             saver.note_slice(value, path)
         saver.needs_torch = True
         saver.device_types.add(value.device.type)
@@ -103,7 +103,7 @@ class Tensors(Handler):
 
     def restore(self, live: Any, saved: Any, path: KeyPath, restorer: Restorer) -> Any:
         if not is_tensor(live):
-            return _moved(saved, _device_named(restorer.notes.devices.get(path.text)))
+            return _moved(saved, device_named(restorer.notes.devices.get(path.text)))
         saved = shards.laid_out_like(live, saved)
         if path.in_object:
             return saved
@@ -111,14 +111,14 @@ class Tensors(Handler):
             require_same_shape(live.shape, saved.shape, path.short)
         else:
             fits = self.can_fill(live) and is_dense(saved) and (live.shape, live.dtype) == (saved.shape, saved.dtype)
-            fits = fits and (not _is_slice(live) or restorer.may_fill_slice(live))
+            fits = fits and (not is_slice(live) or restorer.may_fill_slice(live))
             if not (fits and restorer.may_fill(path, *claim(live, saved))):
                 return _moved(saved, None if live.is_meta else live.device)
         restorer.change_later(_fill, live, saved)
         return live
 
 
-def _device_named(name: str | None) -> Any:
+def device_named(name: str | None) -> Any:
     """Returns the device that a tensor was on, or this rank's of that type. None if the machine has no such."""
     torch = sys.modules["torch"]
     kind, _, index = (name or "").partition(":")
@@ -189,7 +189,7 @@ class Generators(Handler):
 
         device, text = saved
         if not self.takes(live):
-            live = torch.Generator(_device_named(device) or "cpu")
+            live = torch.Generator(device_named(device) or "cpu")
         if live.device.type == device.partition(":")[0]:
             restorer.load_later(path, live.set_state, global_rng.from_text(text))
         else:  # another kind of device draws by another algorithm
@@ -212,7 +212,7 @@ class Modules(Stateful):
     def save(self, value: Any, path: KeyPath, saver: Saver) -> Any:
         weights = _weights_of(value)
         names = [name for name, weight in weights.items() if not weight.requires_grad]
-        base = frozen_weights.left_out(weights, names, _fingerprint, path, saver)
+        base = frozen_weights.left_out(weights, names, fingerprint, path, saver)
         content = self.early_state(value) if saver.is_trial else value.state_dict()
         if base is None or content is None:
             return saver.save(content, path.inside(STATE_DICT))
@@ -228,7 +228,7 @@ class Modules(Stateful):
         if not (isinstance(pattern, dict) and isinstance(saved, dict)):
             return super().restore(live, saved, path, restorer)
         base = getattr(saved, "_left_out", None)
-        frozen_weights.require_same_base(_weights_of(live), base, _fingerprint, path, restorer)
+        frozen_weights.require_same_base(_weights_of(live), base, fingerprint, path, restorer)
         wanted = [key for key in pattern if not (base and _is_part_of(key, base))]
         saved = _renamed(saved, wanted, getattr(pattern, "_metadata", {}))
         if base:
@@ -278,13 +278,13 @@ def _renamed(saved: Any, wanted: list[str], layers: Iterable[str]) -> Any:
     return renamed
 
 
-def _fingerprint(weight: Any) -> str:
+def fingerprint(weight: Any) -> str:
     """Returns a checksum of a weight. It is summed where it is, in whole numbers, so every device gives the same."""
     torch = sys.modules["torch"]
     description = f"{weight.dtype}{tuple(weight.shape)}"
     weight = weight.data.full_tensor() if shards.is_sharded(weight) else weight.data
     if hasattr(weight, "__tensor_flatten__"):  # a quantized one, which is made of other tensors
-        description += "".join(_fingerprint(getattr(weight, name)) for name in weight.__tensor_flatten__()[0])
+        description += "".join(fingerprint(getattr(weight, name)) for name in weight.__tensor_flatten__()[0])
     elif not weight.is_meta:
         weight = weight.cpu() if weight.device.type == "xla" else weight
         content = weight.contiguous().reshape(-1).view(torch.uint8)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -98,8 +98,18 @@ class Saver(_Walk):
     A trial is made when the state is given. It raises what a save would, and fills in `start`.
     """
 
-    def __init__(self, handlers: Handlers, objects: Mapping[str, Any], start: Start, *, is_trial: bool = False) -> None:
+    def __init__(
+        self,
+        handlers: Handlers,
+        objects: Mapping[str, Any],
+        start: Start,
+        *,
+        is_trial: bool = False,
+        others: Collection[str] = (),
+    ) -> None:
+        """`others` names the objects that a loop has added to the user's, and restores in its own way."""
         super().__init__(handlers, objects, start)
+        self._others = others
         self.is_trial = is_trial
         self.notes = Notes(removed=sorted(start.removed))
         self.arrays = ArrayWriter()
@@ -119,7 +129,11 @@ class Saver(_Walk):
 
     def save_all(self) -> dict[str, Any]:
         try:
-            data = {name: self.save(value, KeyPath.of(name)) for name, value in self.objects.items()}
+            paths = {name: KeyPath.of(name)._replace(in_object=name in self._others) for name in self.objects}
+            data = {
+                name: self.save(self.objects[name], paths[name])
+                for name in sorted(paths, key=self._others.__contains__)
+            }
         except RecursionError:
             raise TypeError("The state is nested too deeply to be saved.") from None
         self.notes.replaced = sorted(self.start.slices.keys() - self._unmoved_slices)

@@ -40,9 +40,9 @@ class _Callback:
             warn(f"Trainer saves in {args.output_dir}, but latest() looks in {folder}. Give that as `output_dir`.")
         if not args.save_total_limit:
             say("Trainer keeps every checkpoint, which can fill the disk. `save_total_limit=3` keeps the newest three.")
-        if earlier := registry.open_loops.pop(Path(args.output_dir), None):
+        if earlier := registry.trainings.pop(Path(args.output_dir), None):
             earlier.leave_to_parent()  # a training that raised, of which Trainer tells no callback
-        registry.open_loops[Path(args.output_dir)] = self
+        registry.trainings[Path(args.output_dir)] = self
         registry.hooks.add("post_run_cell", self._after_cell)
         self._signals.install()
 
@@ -76,7 +76,7 @@ class _Callback:
                 registry.store.copy_logs_now()
             if self._ranks:
                 self._ranks.gather(f"waiting for step {step} to be saved")
-            self._signals.deliver_after_a_save(step)
+            self._signals.deliver_after_a_save(f"Saved step {step}. Run the same code again to go on from there.")
         self._last_chance = time.monotonic()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
@@ -93,8 +93,8 @@ class _Callback:
     def _end(self) -> None:
         registry = self._resumer.registry
         registry.hooks.remove("post_run_cell", self._after_cell)
-        for folder in [folder for folder, each in registry.open_loops.items() if each is self]:
-            del registry.open_loops[folder]
+        for folder in [folder for folder, each in registry.trainings.items() if each is self]:
+            del registry.trainings[folder]
         self._signals.deliver()
 
 

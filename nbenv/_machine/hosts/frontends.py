@@ -56,6 +56,13 @@ def current_cell_id() -> str | None:
     return cell_id
 
 
+def current_cell_source() -> str:
+    """The text of the present cell. It is empty outside IPython."""
+    shell = current_shell()
+    history = shell.history_manager.input_hist_raw if getattr(shell, "history_manager", None) else [""]
+    return str(_request(shell).get("content", {}).get("code") or history[-1])
+
+
 def current_notebook() -> str | None:
     """The path of this kernel's notebook, where the front end tells. After a rename it may be the old one."""
     shell = current_shell()

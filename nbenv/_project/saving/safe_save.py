@@ -145,8 +145,11 @@ def _failure(error: OSError | Refused, work: Path, target: Path, *, on_drive: bo
     kept = _keep(work) if keep else None
     where = f" The new content is in {kept}." if kept else ""
     if on_drive and isinstance(error, OSError):  # the step that Drive was in may yet have gone through
-        return NbenvError(f"Could not save {target}. {cause} It will then hold the old content or the new.{where}")
-    return NbenvError(f"Could not save {target}, so nbenv replaced nothing. {cause}{where}")
+        failure = NbenvError(f"Could not save {target}. {cause} It will then hold the old content or the new.{where}")
+    else:
+        failure = NbenvError(f"Could not save {target}, so nbenv replaced nothing. {cause}{where}")
+    vars(failure)["kept"] = kept  # a loop that tries again removes it
+    return failure
 
 
 def _keep(work: Path) -> Path | None:

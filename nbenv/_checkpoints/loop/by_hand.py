@@ -1,0 +1,69 @@
+"""`restore()` of a loop's checkpoint into the caller's variables, outside any loop."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from nbenv._checkpoints.folder import divergence
+from nbenv._checkpoints.loop.way_back import FromRecord
+from nbenv._checkpoints.resumer import LOOP, Loaded, Resumer
+from nbenv._checkpoints.state import global_rng
+from nbenv._checkpoints.state.state_errors import Misfit
+from nbenv._checkpoints.variables.frames import Scope, own_scope, users_frame
+from nbenv._checkpoints.variables.loop_variables import GLOBALS, NAMED, Variables
+from nbenv._checkpoints.variables.restoring import Restorer
+from nbenv._machine.facts import Saved
+
+
+def variables_restorer(
+    resumer: Resumer, saved: Saved, loaded: Loaded, *, only_models: bool
+) -> Callable[[], None] | None:
+    """Returns what restores a loop's variables, or None if the checkpoint was saved with the state that is given.
+
+    With a state, the variables of those names are restored. With `only_models`, those that hold arrays are, and
+    counters and lists of losses stay as they are.
+    """
+    named = resumer.state.objects
+    if not loaded.state or LOOP not in loaded.state or (named and named.keys() <= set(loaded.state[LOOP]["state"])):
+        return None
+    frame = users_frame()
+    own = own_scope("", frame)
+
+    def restore() -> None:
+        way_back = FromRecord(resumer, saved, loaded)
+        present = dict(named) or {**frame.f_globals, **(own.read() if own else {})}
+        names = set(named or way_back.names)
+        with way_back.explaining():
+            if lacking := sorted(names - {*way_back.names, *loaded_names(loaded)}):
+                raise Misfit(f"it has no {lacking[0]!r}, only {', '.join(map(repr, way_back.names))}")
+            if only_models and not named:
+                names = {name for name in names if divergence.holds_arrays(present.get(name))}
+            values = _restored(way_back, present, names)
+            if named:
+                resumer.state.put_back(values, leaving=[name for name in named if values[name] is named[name]])
+            else:
+                (own or Scope("", frame.f_globals)).write(values)
+        global_rng.put_back(loaded.random)
+
+    return restore
+
+
+def loaded_names(loaded: Loaded) -> list[str]:
+    return [name for name in loaded.state or () if name != LOOP]
+
+
+def _restored(way_back: FromRecord, present: dict[str, Any], names: set[str]) -> dict[str, Any]:
+    """Restores some variables in a copy of the caller's, whichever function or cell the loop had them in."""
+    entries = json.loads(way_back.record.text)["entries"]
+    labels = {number: entry[1] for number, entry in enumerate(entries) if entry[0] == "scope"}
+    used = {entry[3] for entry in entries if entry[0] == "old" and entry[1] in labels}
+    variables, namespace = Variables(), {name: present[name] for name in sorted(names | used) if name in present}
+    for label in labels.values():
+        if label in (GLOBALS, NAMED) or label.startswith("function"):
+            node = variables.reach.add_scope(Scope(label, namespace))
+            variables.reach.add_variables(node, list(namespace))
+    variables.reach.walk()
+    restorer = Restorer(variables, way_back.record, [], None, is_final=True)
+    restorer.restore(only=names)
+    way_back.restore_handled(restorer)
+    return {name: namespace[name] for name in names if name in namespace}

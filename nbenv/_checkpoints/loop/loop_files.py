@@ -1,0 +1,203 @@
+"""The files that a loop appends to, and those that it writes in a working folder that will be lost."""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from nbenv._base.errors import NbenvError
+from nbenv._base.redaction import exported_secrets
+from nbenv._base.system import System
+from nbenv._base.words import MIB, size
+from nbenv._checkpoints.folder.checkpoint_folder import CheckpointFolder
+from nbenv._checkpoints.variables.frames import callers, is_users, package_of
+from nbenv._machine.facts import Platform
+from nbenv._machine.mounts import read_mounts
+from nbenv._machine.report_records import Paths
+from nbenv._project.survey import judge
+
+FOLDER = "nbenv-files"
+_NOTES = ".nbenv-appended.json"
+_MOST_CARRIED = 1_000_000_000  # bytes
+_LARGEST_APPENDED = 16 * MIB  # of a file in a kept folder that is carried too, in case the next run empties it
+_MOST_ENTRIES, _LARGEST_FOLDER = 20_000, 1000  # a folder with more files than this is data
+_WRITE_FOR_THE_USER = ("pandas", "numpy", "jsonlines")
+
+Stamp = tuple[int, int]  # a file's size and time
+
+
+class Files:
+    """Follows the files of one run. Each goes by its place in the project or in the working folder, which may move."""
+
+    def __init__(self, folder: CheckpointFolder, paths: Paths, platform: Platform) -> None:
+        self._folder, self._paths = folder, paths
+        self._roots = {"logs": paths.logs, "project": paths.project, "working folder": Path(os.path.realpath("."))}
+        self.step: int | None = None  # of the newest checkpoint
+        self._appended: set[Path] = set()
+        self._owed: dict[Path, int] = {}  # the lengths of those elsewhere, which are cut once the loop opens them
+        self._notes: dict[str, tuple[int, int]] = {}  # for each, a step, and its length before it was next opened
+        self._copies: dict[Path, tuple[Stamp, Path]] = {}
+        self._temporary: tempfile.TemporaryDirectory[str] | None = None
+        system, working = System(), self._roots["working folder"]
+        mounts = read_mounts(system)
+        is_lost = [judge(path, platform, mounts, system)[0] is False for path in (working, folder.path)]
+        self._mount_points = [Path(mount.point) for mount in mounts]
+        self._data: set[Path] = set()  # the folders that had very many files before the loop began
+        self._at_start = self._scan(is_first=True) if is_lost == [True, False] else None
+
+    def note_opened(self, file: object) -> None:
+        """Is called as any code of the loop's thread opens a file to append to."""
+        frames = (each.f_globals for each in callers(sys._getframe(3)))
+        opener = next(each for each in frames if package_of(each) not in ("pathlib", "codecs", "io", "os"))
+        if isinstance(file, (str, bytes, os.PathLike)) and (
+            is_users(opener) or package_of(opener) in _WRITE_FOR_THE_USER
+        ):
+            self._follow(Path(os.path.realpath(os.fsdecode(file))))
+
+    def _follow(self, path: Path) -> None:
+        if path in self._owed:
+            self._cut(path, self._owed.pop(path))
+        if path not in self._appended and (path.is_file() or not path.exists()):
+            self._appended.add(path)
+            self._note_length(path)
+
+    def _note_length(self, path: Path) -> None:
+        """Writes down how long a file is that the newest checkpoint does not know, in case no other follows."""
+        if self.step is not None:
+            self._notes[self._name(path)] = self.step, path.stat().st_size if path.exists() else 0
+            with suppress(NbenvError):
+                self._folder.watched(self._write_notes)
+
+    def _write_notes(self) -> None:
+        self._folder.path.mkdir(parents=True, exist_ok=True)
+        (self._folder.path / _NOTES).write_text(json.dumps(self._notes))
+
+    def start_afresh(self) -> None:
+        self._folder.watched(lambda: (self._folder.path / _NOTES).unlink(missing_ok=True))
+
+    def flush(self, held: Iterable[Any]) -> None:
+        """Takes the files that the loop holds open to append to."""
+        for file in held:
+            file.flush()
+            self._follow(Path(os.path.realpath(file.name)))
+
+    def take(self, *, with_content: bool) -> tuple[dict[str, Any], list[Path]]:
+        """Describes the files as they are now, and returns copies of those that go with the checkpoint."""
+        lengths = {path: path.stat().st_size for path in sorted(self._appended) if path.is_file()} | self._owed
+        written = (
+            [] if self._at_start is None else [p for p, now in self._scan().items() if now != self._at_start.get(p)]
+        )
+        if (total := sum(path.stat().st_size for path in written)) > _MOST_CARRIED:
+            largest = max(written, key=lambda path: path.stat().st_size)
+            raise NbenvError(
+                f"The loop has written {size(total)} in {self._roots['working folder']}, which will be lost, and that "
+                f"is too much to go with each checkpoint. Write {largest.name} and the like in `env.paths.model`, "
+                "which is kept, or in `env.paths.scratch` if nothing needs them later."
+            )
+        small = [path for path, length in lengths.items() if length <= _LARGEST_APPENDED and self._is_ours(path)]
+        carried = list(filter(_has_no_secret, dict.fromkeys([*written, *small]))) if with_content else []
+        described = {
+            "lengths": {self._name(path): n for path, n in lengths.items()},
+            "carried": [*map(self._name, carried)],
+        }
+        return described, list(map(self._copy, carried))
+
+    def _copy(self, path: Path) -> Path:
+        """Copies a file aside, since the loop may write it again while the checkpoint is being written."""
+        self._temporary = self._temporary or tempfile.TemporaryDirectory(prefix="nbenv-files-")
+        stamp, copy = self._copies.get(path, (None, Path(self._temporary.name, str(len(self._copies)))))
+        if stamp != _stamp(path) or path.stat().st_size < MIB:  # file times are coarse
+            self._copies[path] = _stamp(path), shutil.copyfile(path, copy)
+        return copy
+
+    def put_back(self, checkpoint: Path, described: Mapping[str, Any], *, has_ended: bool) -> None:
+        """Brings the files back that are missing, or that the run has written since. After its end it has not."""
+        lengths = described["lengths"]
+        for number, name in enumerate(described["carried"]):
+            if not self._is_ours(path := self._path(name)) or path.suffix == ".py":
+                continue
+            is_whole = path.is_file() and (path.stat().st_size >= lengths[name] if name in lengths else has_ended)
+            if not is_whole:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(checkpoint / FOLDER / str(number), path)
+            if self._at_start is not None:
+                self._at_start.pop(path, None)
+
+    def cut_back(self, step: int, described: Mapping[str, Any], *, has_ended: bool) -> None:
+        """Cuts off what was appended after a checkpoint. After a loop's end, that may be anybody's, so it stays."""
+        with suppress(ValueError, NbenvError):
+            self._notes = self._folder.watched(lambda: json.loads((self._folder.path / _NOTES).read_bytes()))
+        noted = {name: length for name, (then, length) in self._notes.items() if then >= step}
+        lengths = noted if has_ended else noted | described["lengths"]
+        self.step = step
+        for name in {**described["lengths"], **lengths}:
+            path = self._path(name)
+            if name in lengths and (self._is_ours(path) or path in self._appended):
+                self._cut(path, lengths[name])
+            elif name in lengths:
+                self._owed[path] = lengths[name]
+            elif path in self._appended:
+                self._note_length(path)
+            if name in lengths and self._is_ours(path):
+                self._appended.add(path)
+
+    def _cut(self, path: Path, length: int) -> None:
+        found = path.stat().st_size if path.is_file() else 0
+        if found < length:
+            raise NbenvError(
+                f"{path} had {length:,} bytes at the checkpoint, and has only {found:,}. Put it back first."
+            )
+        if found > length:
+            with path.open("r+b") as file, (self._folder.path / f"{path.name}.cut").open("ab") as kept:
+                file.seek(length)
+                shutil.copyfileobj(file, kept)
+                file.truncate(length)
+
+    def _scan(self, *, is_first: bool = False) -> dict[Path, Stamp]:
+        found: dict[Path, Stamp] = {}
+        ours = (self._paths.project, self._paths.logs, self._paths.scratch)
+        waiting = [self._roots["working folder"]]
+        for folder in waiting:
+            if folder in self._data:
+                continue
+            with suppress(OSError):
+                entries = [each for each in os.scandir(folder) if not each.name.startswith((".", "__pycache__"))]
+                if is_first and (len(entries) > _LARGEST_FOLDER or len(found) > _MOST_ENTRIES):
+                    self._data.add(folder)
+                    continue
+                for entry in entries:
+                    path = Path(entry.path)
+                    if entry.is_file(follow_symlinks=False):
+                        found[path] = _stamp(path)
+                    elif path not in (*ours, *self._mount_points) and entry.is_dir(follow_symlinks=False):
+                        waiting.append(path)
+        return found
+
+    def _is_ours(self, path: Path) -> bool:
+        return ".." not in path.parts and any(path.is_relative_to(root) for root in self._roots.values())
+
+    def _name(self, path: Path) -> str:
+        label, root = next(((k, root) for k, root in self._roots.items() if path.is_relative_to(root)), ("", None))
+        return f"{label}:{(path.relative_to(root) if root else path).as_posix()}"
+
+    def _path(self, name: str) -> Path:
+        label, _, rest = name.partition(":")
+        return self._roots[label] / rest if label else Path(rest)
+
+
+def _stamp(path: Path) -> Stamp:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _has_no_secret(path: Path) -> bool:
+    secrets = exported_secrets().values()
+    if not secrets or path.stat().st_size > _LARGEST_APPENDED:
+        return True
+    content = path.read_bytes()
+    return not any(secret.encode() in content for secret in secrets)

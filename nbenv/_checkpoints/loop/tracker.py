@@ -1,0 +1,249 @@
+"""Follows the variables of one run through its loops: marks them on the way, saves them, and brings them back."""
+
+import json
+import time
+from collections.abc import Callable
+from typing import Any
+
+from nbenv._base.errors import NbenvError
+from nbenv._base.words import MIB, listing
+from nbenv._checkpoints.folder import manifest as stored
+from nbenv._checkpoints.folder.manifest import Checkpoint
+from nbenv._checkpoints.loop import object_settings
+from nbenv._checkpoints.loop.level import Level, Mark, Position, where
+from nbenv._checkpoints.loop.loop_files import Files
+from nbenv._checkpoints.loop.loop_saver import LoopSaver
+from nbenv._checkpoints.loop.turns import Turn
+from nbenv._checkpoints.loop.way_back import FromRecord, WayBack
+from nbenv._checkpoints.ranks import own_rank
+from nbenv._checkpoints.resumer import Contents, Resumer
+from nbenv._checkpoints.state import global_rng
+from nbenv._checkpoints.state.state_errors import Misfit
+from nbenv._checkpoints.variables.frames import Locals, Scope
+from nbenv._checkpoints.variables.kinds import Kind
+from nbenv._checkpoints.variables.loop_variables import ITEMS, NAMED, STREAM, Homes, Variables, is_appending
+from nbenv._checkpoints.variables.recording import Purpose, Record, Recorder
+from nbenv._checkpoints.variables.stack import Ahead, Stack
+from nbenv._checkpoints.variables.undoing import Undo
+
+# A mark takes a few milliseconds. Loops that are too quick for that are saved only between their outer iterations.
+_SECONDS_FOR_MARKS, _SHARE_FOR_MARKS = 0.25, 0.03
+_SLOW_ITERATION = 0.1  # seconds. One that has had no inner loop may yet get one
+_MOST_OF_MARKS = 16 * MIB  # in one iteration
+_LONGEST_WAIT_FOR_BACKWARD = 16, 60.0  # iterations of the outermost loop, and seconds
+_MOST_UNDOS = 8
+
+
+class Tracker:
+    """Works on the run's own list of open loops, of which the last is the one that a call is about."""
+
+    def __init__(self, resumer: Resumer, turn: Turn, levels: list[Level], files: Files, saver: LoopSaver) -> None:
+        self._resumer, self._turn, self._levels, self._files, self._saver = resumer, turn, levels, files, saver
+        self.variables = Variables()
+        self.must_mark = False
+        self.has_first_items = True  # those of the outermost loop are as they were before any iteration
+        self.why_not_inside = ""
+        self._began, self._marking = time.monotonic(), 0.0
+        self._tried: set[object] = set()
+        self._outline: dict[str, Any] = {}
+        self._first_generators: dict[str, Any] | None = None
+        self._awaited: dict[str, tuple[int, float]] = {}  # by variable: the saves that have waited, and since when
+
+    def begin(self, way_back: WayBack | None) -> None:
+        """Takes back what an earlier run of this cell has left, and finds the variables. Raises NbenvError."""
+        level, variables, state = self._levels[0], self.variables, self._resumer.state
+        stuck = self._turn.undo.apply() if self._turn.undo else []
+        if lost := [f"`{name}`" for name in stuck if not way_back or name not in (*way_back.names, "items")]:
+            raise NbenvError(
+                f"The last run of this loop has changed {listing(lost)}, and has not saved that. Going on from there "
+                "would not give what Run all gives. Run the cell that makes it again, and then this one."
+            )
+        self.has_first_items, self._turn.undo = not stuck, None
+        self._resumer.follow_variables(level.statements[-1].frame)
+        named = Scope(NAMED, dict(state.objects))
+        variables.find(level.statements, [named, Scope(f"{ITEMS} 0", level.feed.variables)], level.options.ignore)
+        variables.save_always(variables.reach.scopes[NAMED], has_weights=not state.trainable_only)
+        variables.start_watching()
+        self._first_generators = global_rng.capture(self._resumer.device_types)
+        level.feed.remember_items()
+        read = {name: value for name, value in variables.by_name().items() if id(value) in variables.reach.nodes}
+        objects = self._resumer.watch({name: each for name, each in read.items() if object_settings.has_settings(each)})
+        self._outline = object_settings.outline(objects)
+        self._files.flush(self._held_files())
+        if isinstance(way_back, FromRecord):
+            with way_back.explaining():
+                for name in self._outline.keys() & way_back.outline.keys() & {*way_back.names, *state.objects}:
+                    if difference := object_settings.difference(way_back.outline[name], self._outline[name]):
+                        raise Misfit(f"its {name} {difference}")
+
+    def begin_inner(self, *, is_resuming: bool) -> None:
+        level, began = self._levels[-1], time.monotonic()
+        self.variables.ignore(level.options.ignore, level.statements)
+        if is_resuming or self._levels[-2].marks is not None:
+            self.variables.find_in(stack := self._stack("perhaps an item"))
+            level.homes = Homes(self.variables, stack)
+            if not is_resuming:
+                level.homes.release()
+        self._marking += time.monotonic() - began
+
+    def close(self, *, may_be_run_again: bool) -> None:
+        self.variables.changes.stop()
+        self._resumer.follow_variables(self._levels[0].statements[-1].frame)
+        self._resumer.stop_watching()
+        if may_be_run_again and self._first_generators:
+            self._turn.undo = Undo(self.variables, self._first_generators)
+            turns = [turn for each in self._resumer.registry.turns.values() for turn in each if turn.undo]
+            for turn in [turn for turn in turns if turn.is_over and turn is not self._turn][_MOST_UNDOS:]:
+                turn.undo = None
+        self.variables = Variables()
+
+    def _stack(self, ahead: Ahead) -> Stack:
+        others: list[Scope] = []
+        for depth, level in enumerate(self._levels):
+            others += [Scope(f"{ITEMS} {depth}", level.feed.variables)] if depth else []
+            others += [Locals(f"{STREAM} {depth}", frame)] if (frame := level.feed.frame) else []
+        return Stack([level.statements for level in self._levels], ahead, others)
+
+    def _ahead(self) -> Ahead:
+        return "perhaps an item" if self._levels[-1].feed.total is None else "an item"
+
+    def _record(self, purpose: Purpose, ahead: Ahead) -> Record:
+        return Recorder(self.variables, self._stack(ahead), self._levels[-1].homes, purpose).record()
+
+    def _held_files(self) -> list[Any]:
+        homes = self._levels[-1].homes
+        nodes = [*self.variables.reach.nodes.values(), *(homes.reach.nodes.values() if homes else ())]
+        files = (node for node in nodes if node.kind is Kind.FILE and not self.variables.is_ignored(node))
+        return [node.value for node in files if is_appending(node.value)]
+
+    # Marks
+
+    def _has_time_for_marks(self) -> bool:
+        allowed = _SECONDS_FOR_MARKS + _SHARE_FOR_MARKS * (time.monotonic() - self._began)
+        return self.must_mark or self._levels[-1].every == 0 or self._marking < allowed
+
+    def _mark(self, purpose: Purpose, ahead: Ahead) -> tuple[Mark, Record]:
+        began, record = time.monotonic(), self._record(purpose, ahead)
+        mark = Mark(record.text, record.leaves, json.dumps(global_rng.capture(self._resumer.device_types)))
+        self._marking += time.monotonic() - began
+        return mark, record
+
+    def mark_opening(self) -> None:
+        level = self._levels[-1]
+        if level.feed.draws and (level is self._levels[0] or self._levels[-2].marks is not None):
+            level.opening, _ = self._mark("mark", "an item")
+
+    def mark_iteration(self, *, must: bool) -> None:
+        """Marks the start of an iteration, if it may well have an inner loop that is saved."""
+        level = self._levels[-1]
+        is_slow = (level.pause or 0.0) >= _SLOW_ITERATION or level.pause is None
+        is_wanted = must or ((level.has_inner_loops or is_slow) and self._has_time_for_marks())
+        level.marks, level.size_of_marks = None, 0
+        if is_wanted and all(outer.marks is not None for outer in self._levels[:-1]):
+            level.marks, level.feed_at_start = [self._mark("mark", "an item")[0]], level.feed.position(level.done)
+        else:
+            self.why_not_inside = "the iterations before it were too quick to be followed"
+
+    def mark_end(self) -> None:
+        """Marks the end of an inner loop, which a resume into a later one passes over."""
+        outer = self._levels[-2]
+        if outer.marks is None:
+            return
+        mark, record = self._mark("mark at an end", "the end")
+        outer.marks.append(mark)
+        outer.size_of_marks += record.size + len(mark.generators)
+        if record.gap:
+            outer.marks, self.why_not_inside = None, f"`{record.gap}` is needed after an inner loop, and is too large"
+        elif outer.size_of_marks > _MOST_OF_MARKS or not self._has_time_for_marks():
+            outer.marks, self.why_not_inside = None, "it has very many inner loops. Wrap the loop around those too"
+
+    def give_up_marks(self, reason: str) -> None:
+        self._levels[-1].marks, self.why_not_inside = None, reason
+
+    def try_once(self, *, has_saved: bool) -> None:
+        """Refuses after a loop's first iteration what its first save would."""
+        statement = self._levels[-1].statements[0]
+        if (site := (statement.flow.code, statement.head)) not in self._tried:
+            self._tried.add(site)
+            if not has_saved and all(outer.marks is not None for outer in self._levels[:-1]):
+                self._record("mark", "an item")
+
+    # Saving
+
+    def save(
+        self, step: int, ahead: Ahead | None, ending: str | None, on_start: Callable[[], None], *, wait: bool
+    ) -> bool:
+        """Returns False if it has to wait for a `backward()`."""
+        levels, level = self._levels, self._levels[-1]
+        # A resume runs the code after each inner loop that it passes over, which may look at that loop's last batch.
+        has_temporaries = ahead is not None or any(each.number for each in levels)
+        record = self._record("save with temporaries" if has_temporaries else "save", ahead or self._ahead())
+        if any(self._saver.gather(f"about to save step {step}", not ending and self._must_wait(record))):
+            return False
+        on_start()
+        self._files.flush(record.files)
+        files, copies = self._files.take(with_content=not own_rank())
+        metric, level.metric = level.metric, None
+        values = self.variables.by_name()
+        targets = {name for each in levels for statement in each.statements for name in statement.targets}
+        names = [name for name in record.names if name not in targets]
+        own = {
+            "positions": [each.position(is_innermost=each is level).as_data() for each in levels],
+            "ending": ending,
+            "names": sorted(names, key=lambda name: not object_settings.has_settings(values.get(name))),
+            "outline": self._outline,
+            "state": list(self._resumer.state.objects),
+            "files": files,
+            "ranks": self._saver.ranks.count if self._saver.ranks else 1,
+        }
+        self._resumer.follow_variables(levels[0].statements[-1].frame)
+        values |= self._resumer.state.objects
+        changed = {name: values[name] for name in names if name in values}
+        place = where([(each.noun, each.done + (each is not level), each.feed.total) for each in levels])
+        contents = Contents(loop=self._turn.key, changed=changed, files=copies, is_last=bool(ending), place=place)
+        checkpoint = Checkpoint(path=self._resumer.folder.path / stored.name_of(step), step=step, metric=metric)
+        self._saver.save(checkpoint, record, own, contents, wait=wait or bool(ending))
+        return True
+
+    def _must_wait(self, record: Record) -> bool:
+        """Whether a variable has a graph that `backward()` may yet need. One that stays unused for long is let be."""
+        self._awaited = {name: self._awaited.get(name, (0, time.monotonic())) for name in record.awaiting_backward}
+        if len(self._levels) > 1:
+            return any(saves < _LONGEST_WAIT_FOR_BACKWARD[0] for saves, _ in self._awaited.values())
+        most_saves, seconds = _LONGEST_WAIT_FOR_BACKWARD
+        for name, (saves, since) in self._awaited.items():
+            self._awaited[name] = (most_saves + 1 if time.monotonic() > since + seconds else saves + 1), since
+        return any(saves <= most_saves for saves, _ in self._awaited.values())
+
+    # Resuming
+
+    def restore(self, way_back: WayBack, *, is_final: bool) -> None:
+        has_ended = way_back.ending is not None
+        if not own_rank():
+            self._files.put_back(way_back.saved.path, way_back.files, has_ended=has_ended)
+        way_back.restore(self.variables, self._stack("an item"), self._levels[-1].homes, is_final=is_final)
+        self._resumer.follow_variables(self._levels[0].statements[-1].frame)
+        if is_final:
+            self._files.flush(self._held_files())
+            self._files.cut_back(way_back.saved.step or 0, way_back.files, has_ended=has_ended)
+
+    def rewind(self, way_back: WayBack, mark: Mark) -> None:
+        way_back.rewind(mark, self.variables, self._stack("an item"), self._levels[-1].homes)
+
+    def rewind_to_opening(self, way_back: WayBack, position: Position) -> None:
+        if position.opening:
+            self.rewind(way_back, position.opening)
+        self.mark_opening()
+
+    def pass_over(self, way_back: WayBack) -> None:
+        """Gives the variables what an inner loop that a resume leaves out had left in them."""
+        level, outer = self._levels[-1], way_back.positions[len(self._levels) - 2]
+        self.restore(way_back, is_final=False)
+        self.rewind(way_back, outer.marks[level.number + 1])
+        level.done = level.feed.total or 0
+        level.reading.skip(level.done)
+
+    def arrive(self) -> None:
+        for level in self._levels:
+            if level.homes:
+                level.homes.release()

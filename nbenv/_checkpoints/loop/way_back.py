@@ -1,0 +1,108 @@
+"""A checkpoint that the loops are on their way back to. docs/checkpoint-reference.md describes the way."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from nbenv._base.errors import NbenvError
+from nbenv._base.output import warn
+from nbenv._checkpoints.loop.feeds import NoPosition
+from nbenv._checkpoints.loop.level import Level, Mark, Position
+from nbenv._checkpoints.loop.loop_saver import RANK_FOLDER, SHARED
+from nbenv._checkpoints.ranks import own_rank, process_group
+from nbenv._checkpoints.resumer import LOOP, NEW_RUN, Loaded, Resumer, does_not_fit
+from nbenv._checkpoints.state import global_rng
+from nbenv._checkpoints.state.state import State
+from nbenv._checkpoints.state.state_errors import Damaged, Misfit
+from nbenv._checkpoints.variables.loop_variables import Homes, Variables
+from nbenv._checkpoints.variables.recording import Record
+from nbenv._checkpoints.variables.restoring import Restorer
+from nbenv._checkpoints.variables.stack import Stack
+from nbenv._machine.facts import Saved
+
+
+class WayBack:
+    """Where each loop was, and the means to put the variables back there."""
+
+    positions: list[Position]
+    ending: str | None = None  # "finished" or "left", if the outermost loop had ended
+    has_more_to_give = False  # to the inner loops that begin after the resume
+    must_be_saved_anew = False  # since it lies in another loop's folder
+    names: list[str]  # of the variables that come back
+
+    def __init__(self, resumer: Resumer, saved: Saved, loaded: Loaded) -> None:
+        self.resumer, self.saved, self.loaded = resumer, saved, loaded
+        self.files: Mapping[str, Any] = {"lengths": {}, "carried": []}
+
+    def restore(self, variables: Variables, stack: Stack, homes: Homes | None, *, is_final: bool) -> None:
+        """Puts back the variables and the generators as the checkpoint has them."""
+        raise NotImplementedError
+
+    def rewind(self, mark: Mark, variables: Variables, stack: Stack, homes: Homes | None) -> None:
+        """Puts back the small variables and the generators as they were at a mark."""
+        raise NotImplementedError
+
+    def reopen(self, level: Level, position: Position) -> Iterator[Any]:
+        return level.feed.reopen(position.done, position.feed)
+
+    def prepare(self, levels: list[Level], variables: Variables) -> None:
+        """Is called as any inner loop of the run begins."""
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except (Misfit, Damaged) as misfit:
+            raise does_not_fit(self.saved.path, misfit, is_loop=True) from misfit.__cause__
+        except NoPosition as cause:
+            raise no_position(self.saved.path, str(cause)) from None
+
+    def warn_of_other_ranks(self, count: int) -> None:
+        now = process_group().get_world_size() if process_group() else 1
+        if count != now and not own_rank():
+            warn(f"The checkpoint is from {count} ranks, and this run has {now}, so it will not be the same run.")
+
+
+class FromRecord(WayBack):
+    """A checkpoint with a record of the loop's variables."""
+
+    def __init__(self, resumer: Resumer, saved: Saved, loaded: Loaded) -> None:
+        super().__init__(resumer, saved, loaded)
+        assert loaded.state
+        own = first = loaded.state[LOOP]
+        self.warn_of_other_ranks(first["ranks"])
+        if 0 < own_rank() < first["ranks"]:
+            own = self._read(State({}), saved.path / RANK_FOLDER.format(own_rank()))[LOOP]
+        text, leaves = own["variables"]
+        shared = first["variables"][1]
+        self.record = Record(text, [shared[each[SHARED]] if _is_shared(each) else each for each in leaves])
+        self.positions = [Position.from_data(each) for each in own["positions"]]
+        self.ending, self.files, self.names, self.outline = own["ending"], own["files"], own["names"], own["outline"]
+
+    def restore(self, variables: Variables, stack: Stack, homes: Homes | None, *, is_final: bool) -> None:
+        restorer = Restorer(variables, self.record, stack.scopes, homes, is_final=is_final)
+        restorer.restore()
+        self.restore_handled(restorer)
+        global_rng.put_back(self.loaded.random)
+
+    def restore_handled(self, restorer: Restorer) -> None:
+        if objects := restorer.handled_objects():
+            state = State(objects, is_tried=False)
+            state.put_back(self._read(state, self.saved.path))  # anew, since an object may keep what it is given
+
+    def rewind(self, mark: Mark, variables: Variables, stack: Stack, homes: Homes | None) -> None:
+        Restorer(variables, Record(mark.text, mark.leaves), stack.scopes, homes, is_final=False).restore(is_mark=True)
+        global_rng.put_back(json.loads(mark.generators))
+
+    def _read(self, state: State, folder: Path) -> Mapping[str, Any]:
+        return self.resumer.folder.watched(lambda: state.read(folder)) or {}
+
+
+def _is_shared(leaf: object) -> bool:
+    return type(leaf) is dict and SHARED in leaf
+
+
+def no_position(checkpoint: Path, cause: str) -> NbenvError:
+    return NbenvError(f"This loop cannot go on from its checkpoint: {cause}. {NEW_RUN} The checkpoint is {checkpoint}.")

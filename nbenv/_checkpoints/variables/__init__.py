@@ -1,0 +1,1 @@
+"""Finds the variables that a loop changes, records them, and puts them back."""

@@ -1,0 +1,243 @@
+"""The variables of one outermost loop, as they were when it began."""
+
+import datetime
+import io
+import time
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+from nbenv._base.errors import NbenvError
+from nbenv._base.modules import is_a, namespace_of
+from nbenv._base.words import MIB
+from nbenv._checkpoints.state.class_handlers import is_record
+from nbenv._checkpoints.state.state_errors import a_kind
+from nbenv._checkpoints.state.walk import is_stateful
+from nbenv._checkpoints.variables import arrays, bytecode, kinds
+from nbenv._checkpoints.variables.bytecode import Fate, For
+from nbenv._checkpoints.variables.changes import Changes
+from nbenv._checkpoints.variables.frames import Scope, is_users_class, visible_variables
+from nbenv._checkpoints.variables.kinds import Kind
+from nbenv._checkpoints.variables.reach import Node, Reach
+from nbenv._checkpoints.variables.stack import Stack
+
+GLOBALS, NAMED, ITEMS, STREAM = "globals", "state", "items", "stream"  # how the labels of scopes begin
+_CLOCKS = (time.time, time.time_ns, time.monotonic, time.perf_counter, time.process_time, datetime.datetime.now)
+_WORTH_FREEING = 32 * MIB
+
+
+class Variables:
+    """All that a loop's code can reach. `find` fills it, and the loop is then measured against that."""
+
+    def __init__(self) -> None:
+        self.ignored_ids: set[int] = set()
+        self.reach, self.changes = Reach(follows_code=True, ignored=self.ignored_ids), Changes()
+        self.ignored: set[str] = set()
+        self.clocks: set[str] = set()
+        # By id: what the named state holds, which is saved even if it stays the same, and its plain containers.
+        self.always_saved: set[int] = set()
+        self.named_containers: set[int] = set()
+        self.with_state_dict: set[int] = set()  # the objects whose attributes cannot all be saved
+
+    def find(self, statements: Sequence[For], others: Iterable[Scope], ignore: Collection[str]) -> None:
+        """Starts from the names in a loop's body, and from all the values of the other scopes."""
+        stack, reach = Stack([statements], "an item"), self.reach
+        self.ignore(ignore, statements)
+        reach.add_scope(Scope(GLOBALS, statements[-1].frame.f_globals, ()))
+        for statement in statements:
+            frame, code = statement.frame, statement.flow.code
+            reach.note_code(code, frame.f_globals)
+            if (scope := stack.own[frame]) and scope.label not in reach.scopes:
+                scope.names = {}
+            for name in dict.fromkeys(name for each in statement.body for _, name in each.uses):
+                if scope and (name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars, *scope.namespace)):
+                    node = reach.add_scope(scope)
+                elif scope and scope.namespace:  # as under `exec()` with two dicts
+                    reach.add_variables(reach.add_scope(scope), [name])
+                    node = reach.globals_node(frame.f_globals)
+                else:
+                    node = reach.globals_node(frame.f_globals)
+                is_read = stack.fate(node.value, name) == "read"
+                reach.add_variables(node, [name], are_read=is_read and name not in self.ignored)
+            for instruction in statement.body:  # a function that the body defines may run at any later time
+                if isinstance(instruction.argument, type(code)) and not instruction.argument.co_name.startswith("<"):
+                    reach.add_code(instruction.argument, frame.f_globals)
+        reach.walk()
+        for scope in others:
+            reach.add_variables(reach.add_scope(scope), scope.read())
+        reach.walk()
+
+    def find_in(self, stack: Stack) -> None:
+        """Adds the globals of the functions around an inner loop, in case only a library has led to those."""
+        known = len(self.reach.nodes)
+        for frame in stack.frames:
+            if not any(code is frame.f_code for code, _ in self.reach.codes):
+                self.reach.add_code(frame.f_code, frame.f_globals)
+        self.reach.walk()
+        if len(self.reach.nodes) > known:
+            self.start_watching()
+
+    def ignore(self, names: Collection[str], statements: Sequence[For]) -> None:
+        self.ignored.update(names)
+        for statement in statements if names else ():
+            visible = visible_variables(statement.frame)
+            for name in names:
+                first, *rest = name.split(".")
+                value = reduce(lambda owner, key: getattr(owner, key, None), rest, visible.get(first))
+                if kinds.kind_of(value) not in (Kind.VALUE, Kind.TUPLE):
+                    self.ignored_ids.add(id(value))
+
+    def start_watching(self) -> None:
+        """Sums up what may change in place. Raises NbenvError for what can be seen not to come back."""
+        nodes, codes = list(self.reach.nodes.values()), self.reach.codes
+        self.changes.watch(nodes, may_write_items=any(bytecode.may_write_items(code) for code, _ in codes))
+        self.clocks = _clocks_in(codes)
+        for node in nodes:
+            if self._is_out_of_sight(node) and not self.falls_back_on_state_dict(node):
+                raise refusal(node.name, node.value)
+
+    def _is_out_of_sight(self, node: Node) -> bool:
+        """Whether a value has a position or a content that the loop may change, and that nothing could put back."""
+        if node.kind not in (Kind.ITERATOR, Kind.FILE, Kind.OPAQUE) or self.is_ignored(node):
+            return False
+        scope, *owners, _ = node.lineage()
+        is_users_own = all(
+            each.kind is not Kind.HOLDER or each.content is not None or is_users_class(each.type) for each in owners
+        )
+        if scope.step[1].startswith(ITEMS):
+            return False
+        if node.kind is Kind.FILE:
+            is_used = not node.value.closed and (node.value.writable() or is_users_own)
+            return is_used and not is_appending(node.value)
+        return node.kind is Kind.ITERATOR or (is_users_own and self.changes.watches[id(node.value)].total is None)
+
+    def is_ignored(self, node: Node) -> bool:
+        return bool(self.ignored) and any(each.name in self.ignored for each in node.lineage()[1:])
+
+    def falls_back_on_state_dict(self, node: Node) -> bool:
+        """Has the nearest object around a value that cannot be saved give its `state_dict()`, if there is one."""
+        for owner in reversed(node.lineage()):
+            if owner.kind is Kind.HOLDER and has_own_state(owner.value):
+                self.with_state_dict.add(id(owner.value))
+                return True
+        return False
+
+    def save_always(self, node: Node, *, has_weights: bool, is_plain: bool = True) -> None:
+        """Has the named state saved even where it stays the same, since the next run may begin with other values."""
+        value = node.value
+        if id(value) in self.always_saved or node.kind in (Kind.CODE, Kind.OUTPUT) or kinds.is_loader(value):
+            return
+        if node.kind is Kind.HOLDER and has_own_state(value):
+            self.with_state_dict.add(id(value))
+            return
+        is_container = type(value).__module__ in ("builtins", "collections") or is_record(type(value))
+        is_plain = is_plain and (node.kind is not Kind.HOLDER or is_container or not node.parent)
+        if is_plain or (has_weights and node.kind is not Kind.TUPLE):
+            self.always_saved.add(id(value))
+        if is_plain and node.parent:
+            self.named_containers.add(id(value))
+        for _, item in node.children():
+            if (child := self.reach.nodes.get(id(item))) and (is_plain or child.parent is node):
+                self.save_always(child, has_weights=has_weights, is_plain=is_plain)
+
+    def fate(self, stack: Stack, scope: Scope, variable: str, *, goes_on: bool = False) -> Fate:
+        if (id(scope.namespace), variable) in self.reach.read_by_functions:
+            return "read"
+        return stack.fate(scope, variable, goes_on=goes_on)
+
+    def let_go(self, referred_to: Iterable[Node]) -> None:
+        """Stops keeping large values alive that the loop has dropped unchanged, such as JAX's first weights."""
+        nodes = self.reach.nodes
+        kept = {id(node.value) for node in (*referred_to, *self.reach.scopes.values())}
+        kept.update(key for key, watch in self.changes.watches.items() if watch.has_changed)
+        waiting = [nodes[key] for key in kept if key in nodes]
+        for node in waiting:
+            now = Node(node.value, node.kind, None, node.step)
+            for key in {id(item) for _, item in now.children()} & nodes.keys() - kept:
+                kept.add(key)
+                waiting.append(nodes[key])
+        dropped = [node for key, node in nodes.items() if key not in kept]
+        if (
+            sum(arrays.size_of(node.value) for node in dropped if node.kind in (Kind.ARRAY, Kind.VALUE))
+            > _WORTH_FREEING
+        ):
+            self.changes.wait()
+            for node in dropped:
+                self.changes.watches.pop(id(node.value), None)
+                self.always_saved.discard(id(node.value))
+                self.named_containers.discard(id(node.value))
+            self.reach.forget(dropped)
+
+    def by_name(self) -> dict[str, Any]:
+        """Returns the present values of the variables that the loop's own code names."""
+        scopes = [node.value for label, node in self.reach.scopes.items() if label.startswith((GLOBALS, "function"))]
+        return {name: value for scope in scopes for name, value in scope.read().items() if name not in self.ignored}
+
+
+class Homes:
+    """Where the values are that an outer iteration has made, as an inner loop begins.
+
+    A resume runs that code again. It then fills what the code has made, which a closure or a wrapper may be holding.
+    """
+
+    def __init__(self, variables: Variables, stack: Stack) -> None:
+        self.reach, self.changes = Reach(follows_code=False, ignored=variables.ignored_ids), Changes()
+        for scope in (*(node.value for node in variables.reach.scopes.values()), *stack.scopes):
+            node = self.reach.add_scope(scope)
+            self.reach.add_variables(node, list(node.attributes))
+        self.reach.walk()
+        new = (node for key, node in self.reach.nodes.items() if key not in variables.reach.nodes)
+        self.changes.watch([node for node in new if node.kind is Kind.OPAQUE], may_write_items=False)
+
+    def release(self) -> None:
+        """Keeps the ways to the values, but keeps none alive that could be large."""
+        for node in self.reach.nodes.values():
+            node.attributes, node.content, node.links = {}, None, {}
+            if node.kind in (Kind.HOLDER, Kind.TUPLE, Kind.ARRAY, Kind.VALUE, Kind.ITERATOR):
+                node.value = None
+
+
+def has_own_state(value: object) -> bool:
+    """Whether it has a `state_dict()`, and is none of the kinds whose attributes are known to say more."""
+    is_known = is_a(value, "torch.nn", "Module") or kinds.is_optimizer(value) or kinds.is_loader(value)
+    return hasattr(type(value), "state_dict") and is_stateful(value) and not is_known
+
+
+def is_appending(file: Any) -> bool:
+    """Whether it is an ordinary file that is open to append to."""
+    raw = getattr(getattr(file, "buffer", file), "raw", file)
+    return type(raw) is io.FileIO and not raw.closed and "a" in raw.mode and not isinstance(raw.name, int)
+
+
+def _clocks_in(codes: Iterable[tuple[Any, Mapping[str, Any]]]) -> set[str]:
+    """Names the variables that are only ever given the time."""
+    verdicts: dict[str, bool] = {}
+    for code, namespace in codes:
+        for variable, call in bytecode.flow_of(code).stored_calls():
+            function = namespace.get(call[0]) if call else None
+            for name in call[1:]:
+                is_class = function is datetime.datetime
+                function = getattr(function, name, None) if is_class else namespace_of(function).get(name)
+            verdicts[variable] = verdicts.get(variable, True) and callable(function) and function in _CLOCKS
+    return {variable for variable, is_clock in verdicts.items() if is_clock}
+
+
+def refusal(name: str, value: Any) -> NbenvError:
+    """Says that a value cannot come back, and how to mend that."""
+    variable, kind = name.partition("[")[0], kinds.kind_of(value)
+    way_out = f'If the result does not depend on it, give loop() `ignore=["{variable}"]`.'
+    if kind is Kind.FILE and hasattr(value, "name") and not value.closed and value.writable():
+        return NbenvError(
+            f"`{name}` is a file that a rerun would empty. Open it to append, as in "
+            f'`open({str(value.name)!r}, "a")`, and a resume cuts it back to its length at the checkpoint. {way_out}'
+        )
+    if kind is Kind.ITERATOR or (kind is Kind.FILE and hasattr(value, "name")):
+        return NbenvError(
+            f"The loop draws from `{name}`, {a_kind(value)}, whose position cannot be saved. Loop over it, as in "
+            f"`for item, other in env.loop(zip(items, {name})):`, or take its items from a list by a counter. {way_out}"
+        )
+    return NbenvError(
+        f"`{name}` is {a_kind(value)} ({type(value).__module__}), which the loop may change, and which cannot be "
+        "saved. Keep what the loop needs of it in numbers, lists or arrays, or in an object with `state_dict()` and "
+        f"`load_state_dict()`. {way_out}"
+    )

@@ -1,0 +1,162 @@
+"""Takes back what a run has done to its variables, so that its cell can be run again without those above it."""
+
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from nbenv._checkpoints.state import global_rng, state
+from nbenv._checkpoints.state.walk import PLAIN, Pending
+from nbenv._checkpoints.variables import arrays, kinds
+from nbenv._checkpoints.variables.changes import Watch
+from nbenv._checkpoints.variables.frames import Locals
+from nbenv._checkpoints.variables.kinds import Kind
+from nbenv._checkpoints.variables.loop_variables import ITEMS, Variables
+from nbenv._checkpoints.variables.reach import GONE, Node, is_same
+
+_UNBOUND: Any = object()
+
+
+class Undo:
+    """The changes of a run that has ended. Each is taken back only if the user has not touched the value since.
+
+    It keeps no model or array alive, and drops what it has of an object as soon as that is gone.
+    """
+
+    def __init__(self, variables: Variables, first_generators: dict[str, Any]) -> None:
+        self._generators = first_generators, global_rng.capture(())
+        self._changes: dict[int, list[tuple[str, Callable[[], bool]]]] = {}  # by the id of the nearest owner
+        for node in variables.reach.nodes.values():
+            if node.kind is Kind.OUTPUT or type(node.value) is Locals or variables.is_ignored(node):
+                continue
+            if not node.parent and not str(node.step[1]).startswith(ITEMS):
+                self._note_variables(node, variables.ignored)
+            elif node.parent:
+                self._note_value(node, variables.changes.watches.get(id(node.value)))
+
+    def apply(self) -> list[str]:
+        """Returns the variables that are still as the run left them, since it is not known how they were before."""
+        stuck = [name for changes in list(self._changes.values()) for name, undo in changes if not undo()]
+        if global_rng.capture(()) == self._generators[1]:
+            global_rng.put_back(self._generators[0])
+        return list(dict.fromkeys(stuck))
+
+    def _add(self, node: Node, variable: str, undo: Callable[[], bool]) -> None:
+        for owner in reversed(node.lineage()[1:]):
+            if id(owner.value) not in self._changes:
+                try:
+                    weakref.finalize(owner.value, _drop, weakref.ref(self), id(owner.value)).atexit = False
+                except TypeError:  # a list or a dict cannot be followed
+                    continue
+            self._changes.setdefault(id(owner.value), []).append((variable, undo))
+            return
+        self._changes.setdefault(0, []).append((variable, undo))
+
+    def _note_variables(self, node: Node, ignored: set[str]) -> None:
+        scope, left = node.value, node.value.read()
+        for name in left.keys() - ignored:
+            if (before := node.attributes.get(name, _UNBOUND)) is not left[name]:
+                self._add(node, name, _undoing_a_variable(scope, name, before, _Stamp(left[name])))
+
+    def _note_value(self, node: Node, watch: Watch | None) -> None:
+        value = node.value
+        attributes, content = kinds.attributes_of(value, node.kind), kinds.content_of(value, node.kind)
+        if not is_same(node.attributes, attributes):
+            self._add(node, node.variable, _undoing_attributes(value, node.kind, node.attributes, attributes))
+        if not is_same(node.content, content):
+            self._add(node, node.variable, _undoing_content(value, node.content, _Stamp(value)))
+        if watch and node.kind is not Kind.OPAQUE and watch.look(is_thorough=watch.copy is not None):
+            self._add(node, node.variable, _undoing_values(value, node.kind, watch.copy))
+
+
+def _drop(reference: weakref.ref[Undo], key: int) -> None:
+    if undo := reference():
+        undo._changes.pop(key, None)
+
+
+class _Stamp:
+    """Recognises a value as the run left it, without keeping it alive."""
+
+    def __init__(self, value: Any) -> None:
+        self._outline, self._reference = _outline(value), None
+        with suppress(TypeError):
+            self._reference = weakref.ref(value)
+
+    def fits(self, value: Any) -> bool:
+        return _outline(value) == self._outline and (self._reference is None or self._reference() is value)
+
+
+def _outline(value: Any) -> object:
+    if type(value) in PLAIN:
+        return type(value), repr(value)
+    content = kinds.content_of(value, kinds.kind_of(value)) or ()
+    return id(value), hash(tuple(map(id, content.values() if isinstance(content, dict) else content)))
+
+
+def _weakly(value: Any) -> Callable[[], Any]:
+    try:
+        return weakref.ref(value)
+    except TypeError:
+        return lambda: value
+
+
+def _undoing_a_variable(scope: Any, name: str, before: Any, left: _Stamp) -> Callable[[], bool]:
+    def undo() -> bool:
+        if not left.fits(scope.namespace.get(name, _UNBOUND)):
+            return True
+        if before is not GONE:
+            scope.write(*(({}, [name]) if before is _UNBOUND else ({name: before},)))
+        return before is not GONE
+
+    return undo
+
+
+def _undoing_attributes(value: Any, kind: Kind, before: dict[str, Any], now: dict[str, Any]) -> Callable[[], bool]:
+    names = [name for name in {**before, **now} if before.get(name, _UNBOUND) is not now.get(name, _UNBOUND)]
+    changes = {name: (before.get(name, _UNBOUND), _Stamp(now.get(name, _UNBOUND))) for name in names}
+    reference = _weakly(value)
+
+    def undo() -> bool:
+        live = kinds.attributes_of(reference(), kind)
+        first = {name: was for name, (was, left) in changes.items() if left.fits(live.get(name, _UNBOUND))}
+        known = {name: was for name, was in first.items() if was is not GONE and was is not _UNBOUND}
+        kinds.set_attributes(reference(), known, [name for name, was in first.items() if was is _UNBOUND])
+        return not any(was is GONE for was in first.values())
+
+    return undo
+
+
+def _undoing_content(value: Any, before: Any, left: _Stamp) -> Callable[[], bool]:
+    reference = _weakly(value)
+
+    def undo() -> bool:
+        if not left.fits(reference()):
+            return True
+        if any(item is GONE for item in (before.values() if isinstance(before, dict) else before)):
+            return False
+        kinds.set_content(reference(), before)
+        return True
+
+    return undo
+
+
+def _undoing_values(value: Any, kind: Kind, copy: Any) -> Callable[[], bool]:
+    """For an array or a generator, and for data or a model of which there is only a sum."""
+
+    def glance(value: Any) -> object:
+        if kind is Kind.GENERATOR:
+            return state.generator_as_data(value)
+        return arrays.checksum(value, is_sampled=True) if kind is Kind.ARRAY else _outline(value)
+
+    reference, left = _weakly(value), glance(value)
+
+    def undo() -> bool:
+        if glance(reference()) != left:
+            return True
+        if copy is not None and kind is Kind.GENERATOR:
+            state.revive(Pending(*copy), reference())
+        elif copy is not None:
+            arrays.fill(reference(), arrays.copy_of(copy))
+        return copy is not None
+
+    return undo
