@@ -38,15 +38,13 @@ def resumed(saved: Saved, moment: float, kept: Sequence[str]) -> str:
     return f"Resumed from step {saved.step}{metric}, saved {age(moment)}: {saved.path}{lacks}"
 
 
-def loop_resumed(place: str, names: Sequence[str], *, has_ended: bool) -> str:
+def loop_resumed(place: str, names: Sequence[str], too_large: Sequence[str], *, has_ended: bool) -> str:
     """Words the line that says where a loop goes on, and which of its variables are back."""
-    more = [f"{len(names) - _MOST_VARIABLES} more"] if len(names) > _MOST_VARIABLES + 1 else []
-    restored = f" Restored {listing([*names[: _MOST_VARIABLES + (not more)], *more])}." if names else ""
-    return (
-        f"Nothing is left to do: the loop has ended with {place}.{restored}"
-        if has_ended
-        else f"Resumed at {place}.{restored}"
-    )
+    restored = f" Restored {_few(names, _MOST_VARIABLES)}." if names else ""
+    if not has_ended:
+        return f"Resumed at {place}.{restored}"
+    unset = f" Too large to keep, and so not set: {_few(too_large)}." if too_large else ""
+    return f"Nothing is left to do: the loop has ended with {place}.{restored}{unset}"
 
 
 def fresh_start_news(folder: Path, config: Config | None, used: Sequence[str]) -> list[str]:
@@ -71,9 +69,8 @@ def fresh_start_news(folder: Path, config: Config | None, used: Sequence[str]) -
     return news
 
 
-def _few(names: Sequence[str]) -> str:
-    more = [f"{len(names) - _MOST_NAMED} more"] if len(names) > _MOST_NAMED else []
-    return listing([*names[:_MOST_NAMED], *more])
+def _few(names: Sequence[str], most: int = _MOST_NAMED) -> str:
+    return listing([*names[:most], *([f"{len(names) - most} more"] if len(names) > most else [])])
 
 
 def _change_since_the_last(folder: Path, config: Config) -> str | None:

@@ -2,6 +2,7 @@ import pytest
 
 import nbenv
 from tests.rig import needs
+from tests.rig.programs import Programs
 
 
 @pytest.fixture
@@ -25,3 +26,18 @@ def said(capsys):
         return err
 
     return read
+
+
+def serving(imports="", needed=()):
+    """Makes a fixture that runs programs, with these imports done."""
+
+    @pytest.fixture(scope="module")
+    def programs(tmp_path_factory):
+        needs.posix()
+        for module in needed:
+            needs.module(module)
+        made = Programs(tmp_path_factory.mktemp("programs").resolve(), imports)
+        yield made
+        made.close()
+
+    return programs

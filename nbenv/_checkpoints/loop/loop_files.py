@@ -15,6 +15,7 @@ from nbenv._base.redaction import exported_secrets
 from nbenv._base.system import System
 from nbenv._base.words import MIB, size
 from nbenv._checkpoints.folder.checkpoint_folder import CheckpointFolder
+from nbenv._checkpoints.ranks import own_rank
 from nbenv._checkpoints.variables.frames import callers, is_users, package_of
 from nbenv._machine.facts import Platform
 from nbenv._machine.mounts import read_mounts
@@ -22,7 +23,7 @@ from nbenv._machine.report_records import Paths
 from nbenv._project.survey import judge
 
 FOLDER = "nbenv-files"
-_NOTES = ".nbenv-appended.json"
+NOTES = ".nbenv-appended.json"
 _MOST_CARRIED = 1_000_000_000  # bytes
 _LARGEST_APPENDED = 16 * MIB  # of a file in a kept folder that is carried too, in case the next run empties it
 _MOST_ENTRIES, _LARGEST_FOLDER = 20_000, 1000  # a folder with more files than this is data
@@ -37,7 +38,7 @@ class Files:
     def __init__(self, folder: CheckpointFolder, paths: Paths, platform: Platform) -> None:
         self._folder, self._paths = folder, paths
         self._roots = {"logs": paths.logs, "project": paths.project, "working folder": Path(os.path.realpath("."))}
-        self.step: int | None = None  # of the newest checkpoint
+        self.step: int | None = None  # of the newest checkpoint, or 0. None until the run has begun
         self._appended: set[Path] = set()
         self._owed: dict[Path, int] = {}  # the lengths of those elsewhere, which are cut once the loop opens them
         self._notes: dict[str, tuple[int, int]] = {}  # for each, a step, and its length before it was next opened
@@ -68,17 +69,33 @@ class Files:
 
     def _note_length(self, path: Path) -> None:
         """Writes down how long a file is that the newest checkpoint does not know, in case no other follows."""
-        if self.step is not None:
+        if self.step is not None and not own_rank():
             self._notes[self._name(path)] = self.step, path.stat().st_size if path.exists() else 0
             with suppress(NbenvError):
                 self._folder.watched(self._write_notes)
 
     def _write_notes(self) -> None:
         self._folder.path.mkdir(parents=True, exist_ok=True)
-        (self._folder.path / _NOTES).write_text(json.dumps(self._notes))
+        (self._folder.path / NOTES).write_text(json.dumps(self._notes))
 
     def start_afresh(self) -> None:
-        self._folder.watched(lambda: (self._folder.path / _NOTES).unlink(missing_ok=True))
+        """Cuts off what a run has appended that ended before its first save."""
+        self._read_notes()
+        for name, (step, length) in self._notes.items():
+            if not step and self._is_ours(path := self._path(name)) and path.is_file() and path.stat().st_size > length:
+                self._cut(path, length)
+        self._notes, self.step = {}, 0
+        self.forget_notes()
+        for path in self._appended:
+            self._note_length(path)
+
+    def forget_notes(self) -> None:
+        with suppress(NbenvError):
+            self._folder.watched(lambda: (self._folder.path / NOTES).unlink(missing_ok=True))
+
+    def _read_notes(self) -> None:
+        with suppress(ValueError, NbenvError):
+            self._notes = self._folder.watched(lambda: json.loads((self._folder.path / NOTES).read_bytes()))
 
     def flush(self, held: Iterable[Any]) -> None:
         """Takes the files that the loop holds open to append to."""
@@ -130,8 +147,7 @@ class Files:
 
     def cut_back(self, step: int, described: Mapping[str, Any], *, has_ended: bool) -> None:
         """Cuts off what was appended after a checkpoint. After a loop's end, that may be anybody's, so it stays."""
-        with suppress(ValueError, NbenvError):
-            self._notes = self._folder.watched(lambda: json.loads((self._folder.path / _NOTES).read_bytes()))
+        self._read_notes()
         noted = {name: length for name, (then, length) in self._notes.items() if then >= step}
         lengths = noted if has_ended else noted | described["lengths"]
         self.step = step

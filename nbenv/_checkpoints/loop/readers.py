@@ -111,26 +111,27 @@ def find_readers(given: Unwrapped, own: FrameType, *, is_direct: bool) -> Readin
     """
     reading, read = Reading(given), own
     while frame := read.f_back:
+        statement = For(frame)
+        is_tqdms = package_of(frame.f_globals) == "tqdm" and frame.f_code.co_name == "__iter__"
+        if statement.is_one and statement.is_comprehension:
+            raise _no_comprehension(statement)
+        if not is_tqdms and not (statement.is_one and (is_users(frame.f_globals) or not statement.yields)):
+            break
         counters = [] if is_direct else _counters_around(read)
         if counters and reading.statements:
             raise NbenvError(f"An enumerate() around a generator with a loop would start at 0 after a resume. {_MEND}.")
         reading.counters += counters
-        statement = For(frame)
-        if package_of(frame.f_globals) == "tqdm" and frame.f_code.co_name == "__iter__":
+        reading.is_counted |= bool(counters)
+        if is_tqdms:
             reading.bar_frames.append(frame)
-        elif statement.is_one and statement.is_comprehension:
-            raise _no_comprehension(statement)
-        elif statement.is_one and (is_users(frame.f_globals) or not statement.yields):
+        else:
             reading.statements.append(statement)
             if not statement.yields:
-                reading.is_counted |= bool(reading.counters)
                 return reading
-        elif reading.statements:
-            reading.is_collected = True
-            return reading
-        else:
-            break
         read, is_direct = frame, False
+    if reading.statements:
+        reading.is_collected = True
+        return reading
     reader = "Something else than a `for` statement" if not frame or is_users(frame.f_globals) else _name_of(frame)
     raise NbenvError(f"{reader} reads this loop, so it would count items as done before their work is. {_MEND}.")
 

@@ -56,7 +56,7 @@ class Run:
         self._came_from: WayBack | None = None
         self._scored_step: int | None = None
         self._program_started_at: int | None = None  # a step. A signal ends that program too, and spoils its work
-        self._has_written = self._another_rank_is_stopping = self._has_done_work = False
+        self._has_written = self._another_rank_is_stopping = self._has_done_work = self._owes_a_save = False
 
     # Beginning
 
@@ -86,6 +86,8 @@ class Run:
                 items = self._go_back(level, way_back)
             if way_back.must_be_saved_anew:
                 self._save(level, "perhaps an item", "left")
+            elif len(way_back.positions) == 1 and not self._has_ended(level, way_back):
+                self._progress.show(self.levels, self.step)
         else:
             self.resumer.start_afresh(is_loop=True, expects_new_objects=is_first)
             self._files.start_afresh()
@@ -113,6 +115,8 @@ class Run:
     def _open(self, level: Level) -> Iterator[Any]:
         self._tracker.mark_opening()
         items = level.feed.open()
+        if self._owes_a_save and level.feed.total != 0 and self._is_due(level, time.monotonic()):
+            self._save(level)
         self._begin_iteration(level, must_mark=len(self.levels) == 1 or level.every == 0)
         self._progress.show(self.levels, self._saver.saved_step)
         return items
@@ -127,7 +131,7 @@ class Run:
             if position.kind and (position.name, position.kind) != (level.options.name, level.feed.kind):
                 raise NoPosition(f"it was saved in a loop over a {position.kind}, with name={position.name!r}")
             if level is self.levels[0] and position.kind and tracker.has_first_items:
-                _require_the_same_items(level, position, may_have_grown=way_back.ending is None)
+                _require_the_same_items(level, position)
             level.done = level.done_at_start = position.done
             level.metric = position.metric
             tracker.rewind_to_opening(way_back, position)
@@ -136,7 +140,7 @@ class Run:
                 items = chain(list(islice(items, 1)), items)
             tracker.restore(way_back, is_final=is_innermost)
             if level is not self.levels[0]:
-                _require_the_same_items(level, position, may_have_grown=False, has_sum=bool(position.noun))
+                _require_the_same_items(level, position, has_sum=bool(position.noun))
             if is_innermost:
                 self._arrive()
             else:
@@ -146,8 +150,10 @@ class Run:
         return iter(()) if has_ended else items
 
     def _has_ended(self, level: Level, way_back: WayBack) -> bool:
-        is_done = way_back.ending is not None and level.feed.total == way_back.positions[0].done
-        return way_back.ending == "left" or is_done
+        total = level.feed.total
+        return way_back.ending == "left" or (
+            bool(way_back.ending) and total is not None and total <= way_back.positions[0].done
+        )
 
     def _arrive(self) -> None:
         self._way_back = None
@@ -155,15 +161,17 @@ class Run:
         self._saver.gather("back at the checkpoint")
         for level in self.levels:
             level.step_at_start = -1
-        self._progress.show(self.levels, self._saver.saved_step)
+        if len(self.levels) > 1:
+            self._progress.show(self.levels, self._saver.saved_step)
 
     def _notice(self, way_back: WayBack, level: Level) -> str:
         first, *inner = way_back.positions
         total = level.feed.total
+        total = first.total if total is not None and total <= first.done and first.total else total
         has_ended = way_back.ending == "left" or total == first.done or (way_back.ending and total is None)
         places = [(level.noun, first.done + (not has_ended), total)]
         places += [(each.noun or "iteration", each.done + 1, each.total) for each in inner]
-        return start_notice.loop_resumed(where(places), way_back.names, has_ended=bool(has_ended))
+        return start_notice.loop_resumed(where(places), way_back.names, way_back.too_large, has_ended=bool(has_ended))
 
     def _begin_iteration(self, level: Level, *, must_mark: bool) -> None:
         level.inner_loops, level.step_at_start = 0, self.step
@@ -190,16 +198,14 @@ class Run:
                 "two, wrap that too",
             )
         self._count_iteration(level)
-        is_last = level.done == level.feed.total  # then the end of this loop, or of the iteration around it, saves
-        has_saved = self._is_due(level, now) and not is_last and self._save(level)
-        if is_last:
-            self.needs_a_check |= level.metric is not None
-            level.marks = None
-            level.step_at_start = self.step
-            level.check_at = 0.0
-        else:
-            self._tracker.try_once(has_saved=has_saved)
-            self._begin_iteration(level, must_mark=has_saved and (level.has_inner_loops or level.every == 0))
+        is_due = self._is_due(level, now)
+        if level.done == level.feed.total:
+            # The code after this loop may need its last temporaries, so the save waits for the next loop's turn.
+            self._owes_a_save, level.marks, level.inner_loops = is_due, None, 0
+            return
+        has_saved = is_due and self._save(level)
+        self._tracker.try_once(has_saved=has_saved)
+        self._begin_iteration(level, must_mark=has_saved and (level.has_inner_loops or level.every == 0))
 
     def _count_iteration(self, level: Level) -> None:
         """Adds an iteration to the step, unless its inner loops have. It never shares a scored save's step."""
@@ -241,8 +247,10 @@ class Run:
         self._has_written = False
         if not self._tracker.save(self.step, ahead, ending, self._signals.stop_waiting, wait=is_urgent):
             return False
-        self._files.step = self.step
-        if not ending:
+        self._files.step, self._owes_a_save = self.step, False
+        if ending:
+            self._files.forget_notes()
+        else:
             self._timer.note_save(began, level.every, pause)
         if is_urgent and not ending:
             place = where([(each.noun, each.done + 1, each.feed.total) for each in self.levels])
@@ -348,17 +356,16 @@ class Run:
             self.close(self.levels[0], "left otherwise" if getattr(result, "success", False) else "raised")
 
 
-def _require_the_same_items(level: Level, position: Position, *, may_have_grown: bool, has_sum: bool = True) -> None:
-    """Raises NoPosition. With `may_have_grown`, the loop may have added to its own list of items."""
+def _require_the_same_items(level: Level, position: Position, *, has_sum: bool = True) -> None:
+    """Raises NoPosition. A list that is shorter, and the same as far as it goes, is one that the loop has added to."""
     total, noun = level.feed.total, level.noun
     is_short = total is not None and total < position.done
-    if is_short and not (
-        may_have_grown and isinstance(level.feed.iterable, list) and position.items == level.feed.checksum(total or 0)
-    ):
+    is_same = not has_sum or position.items in (None, level.feed.checksum(position.done))
+    if is_short and not (is_same and position.items is not None and isinstance(level.feed.iterable, list)):
         raise NoPosition(f"it has done {noun} {position.done:,}, and the loop now ends at {noun} {total:,}")
-    if has_sum and position.items not in (None, level.feed.checksum(position.done)):
-        if isinstance(level.feed.iterable, range):
-            raise NoPosition("the range starts or steps otherwise, or its last finished step was a short one")
+    if not is_same and isinstance(level.feed.iterable, range):
+        raise NoPosition("the range starts or steps otherwise, or its last finished step was a short one")
+    if not is_same:
         raise NoPosition(f"the {position.done:,} items that it had done are no longer the first ones, in that order")
 
 

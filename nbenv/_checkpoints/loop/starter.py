@@ -8,7 +8,7 @@ from typing import Any
 from nbenv._checkpoints.folder import manifest as stored
 from nbenv._checkpoints.loop import release_0_3, turns
 from nbenv._checkpoints.loop.level import Level
-from nbenv._checkpoints.loop.loop_files import Files
+from nbenv._checkpoints.loop.loop_files import NOTES, Files
 from nbenv._checkpoints.loop.run import Run
 from nbenv._checkpoints.loop.way_back import FromRecord, WayBack, no_position
 from nbenv._checkpoints.resumer import LOOP, Resumer, read_run
@@ -59,6 +59,7 @@ class Starter:
     def start_over(self) -> None:
         registry = self._first.registry
         self._first.start_over(lambda: turns.loop_folders(self.base))
+        self._first.folder.watched(lambda: (self.base / NOTES).unlink(missing_ok=True))
         self._resumers, self.used, self._wanted = {self.base: self._first}, [], None
         registry.used_last.pop(self.base, None)
         for key in [key for key in registry.turns if key[0] == self.base]:

@@ -191,6 +191,7 @@ class Tracker:
             "positions": [each.position(is_innermost=each is level).as_data() for each in levels],
             "ending": ending,
             "names": sorted(names, key=lambda name: not object_settings.has_settings(values.get(name))),
+            "too_large": record.too_large,
             "outline": self._outline,
             "state": list(self._resumer.state.objects),
             "files": files,

@@ -1,7 +1,7 @@
 """A checkpoint that the loops are on their way back to. docs/checkpoint-reference.md describes the way."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,7 @@ class WayBack:
     ending: str | None = None  # "finished" or "left", if the outermost loop had ended
     has_more_to_give = False  # to the inner loops that begin after the resume
     must_be_saved_anew = False  # since it lies in another loop's folder
+    too_large: Sequence[str] = ()  # the temporaries that do not come back
     names: list[str]  # of the variables that come back
 
     def __init__(self, resumer: Resumer, saved: Saved, loaded: Loaded) -> None:
@@ -78,6 +79,7 @@ class FromRecord(WayBack):
         text, leaves = own["variables"]
         shared = first["variables"][1]
         self.record = Record(text, [shared[each[SHARED]] if _is_shared(each) else each for each in leaves])
+        self.too_large = own["too_large"]
         self.positions = [Position.from_data(each) for each in own["positions"]]
         self.ending, self.files, self.names, self.outline = own["ending"], own["files"], own["names"], own["outline"]
 

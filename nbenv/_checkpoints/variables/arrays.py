@@ -33,8 +33,12 @@ def form_of(array: Any) -> str:
     """Describes what must be the same for saved values to belong in an array. A table may grow."""
     if is_table(array) or isinstance(array, bytearray):
         return type(array).__name__
-    is_lazy = is_tensor(array) and sys.modules["torch"].nn.parameter.is_lazy(array)
-    return "no shape" if is_lazy else f"the shape {tuple(array.shape)}"
+    return "no shape" if is_lazy(array) else f"the shape {tuple(array.shape)}"
+
+
+def is_lazy(array: Any) -> bool:
+    """Whether it is a weight of one of torch's lazy layers, which has no values until the first batch."""
+    return is_tensor(array) and bool(sys.modules["torch"].nn.parameter.is_lazy(array))
 
 
 def can_change(array: Any) -> bool:
@@ -61,7 +65,7 @@ def fill(array: Any, values: Any) -> None:
         array[...] = values
     else:
         torch = sys.modules["torch"]
-        if torch.nn.parameter.is_lazy(array):
+        if is_lazy(array):
             array.materialize(values.shape)
         with torch.inference_mode(array.is_inference()):
             repeats_values = 0 in array.stride() and not array.is_contiguous()

@@ -38,7 +38,7 @@ class Watch:
     def glance(self) -> object:
         """Returns what is quick to read, and shows most changes."""
         value = self.node.value
-        if not self.is_array:
+        if not self.is_array or arrays.is_lazy(value):
             return None
         version = value._version if kinds.is_tensor(value) and not value.is_inference() else 0
         is_on_a_device = kinds.is_tensor(value) and value.device.type != "cpu"

@@ -59,7 +59,10 @@ _TABLE = (
     (Kind.FIXED, r"requests\.sessions\..*|(httpx|openai|anthropic)\.(.*Client|OpenAI|Anthropic)|urllib3\..*"),
     (Kind.FIXED, r"tokenizers\.Tokenizer|transformers\..*\.PreTrainedTokenizerBase|datasets\.arrow_dataset\.Dataset"),
     (Kind.FIXED, r"(pyarrow|h5py|zipfile|jaxlib|jax|mlx\.core|torch\.cuda\.streams)\..*|.*\.(ProcessGroup|DeviceMesh)"),
-    (Kind.FIXED, r"accelerate\.state\.(AcceleratorState|PartialState)|builtins\.(ellipsis|code)|os\._Environ"),
+    (
+        Kind.FIXED,
+        r"accelerate\.state\.(AcceleratorState|PartialState)|builtins\.(ellipsis|code)|os\._Environ|_csv\.Dialect",
+    ),
 )
 _LINKS = r"builtins\.(dict_(keys|values|items)|mappingproxy|property|staticmethod|classmethod|module)|_csv\.writer"
 # Of these classes only some attributes count. The others are caches, or belong to this process.

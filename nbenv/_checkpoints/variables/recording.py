@@ -51,6 +51,7 @@ class Record:
     leaves: list[Any]  # the arrays, and the other values that a state's handlers store
     size: int = 0
     names: list[str] = field(default_factory=list)  # of the variables that have changed, besides the temporaries
+    too_large: list[str] = field(default_factory=list)  # the temporaries that are left out for that
     handled: dict[str, Any] = field(default_factory=dict)  # the objects that a state must save, by name
     files: list[Any] = field(default_factory=list)  # those that are open to append to
     awaiting_backward: set[str] = field(default_factory=set)
@@ -88,7 +89,9 @@ class Recorder:
         self._patches: list[dict[str, Any]] = []
         self._handled: list[tuple[int, str, Any]] = []
         self._temporaries: list[tuple[str, Any, bool, dict[str, Any]]] = []
+        self._patched_items: set[int] = set()
         self._bases: dict[object, list[Any]] | None = None
+        self._has_left_out = False  # a part of the present variable, for its size
         self._limit, self._variable = float("inf"), ""
 
     def record(self) -> Record:
@@ -106,11 +109,11 @@ class Recorder:
         for node in list(variables.reach.nodes.values()):
             if node.parent and node.kind not in (Kind.VALUE, Kind.OUTPUT, Kind.FIXED):
                 self._patch(node)
-        unbound = self._add_temporaries()
+        self._add_temporaries()
         handled = [self._describe_handled(*each) for each in self._handled]
         names = [name for name in dict.fromkeys(record.names) if name]
-        content = {"entries": self._entries, "patches": self._patches, "handled": handled, "unbound": unbound}
-        record.text, record.names = json.dumps({**content, "names": names}, separators=(",", ":")), names
+        content = {"entries": self._entries, "patches": self._patches, "handled": handled}
+        record.text, record.names = json.dumps(content, separators=(",", ":")), names
         variables.let_go(self._old.values())
         return record
 
@@ -136,10 +139,11 @@ class Recorder:
                 changed[name] = self._attempt(value, limit, on_failure=lambda error: None)
             elif name in self._variables.clocks:
                 patch.setdefault("clocks", {})[name] = self._attempt(value, _TINY, on_failure=lambda error: None)
-            elif (fate := self._variables.fate(self._stack, scope, name)) == "read":
+            elif self._variables.fate(self._stack, scope, name) == "read":
                 changed[name] = self._variable_that_is_read(scope, name, value)
             elif not self._is_mark:
-                self._temporaries.append((name, value, fate == "kept", patch))
+                is_kept = self._variables.fate(self._stack, scope, name, goes_on=True) == "kept"
+                self._temporaries.append((name, value, is_kept, patch))
 
     def _variable_that_is_read(self, scope: Scope, name: str, value: Any) -> Any:
         def fail(error: Exception) -> None:
@@ -151,14 +155,17 @@ class Recorder:
             ):
                 raise refusal(name + error.way, error.value) from None
 
+        self._has_left_out = False
         reference = self._attempt(value, float("inf"), on_failure=fail)
+        if self._has_left_out:
+            fail(_TooLarge())
         if reference is not LEFT:
             self._record.names.append(name)
         return reference
 
-    def _add_temporaries(self) -> list[str]:
-        """Adds the variables that the loop assigns before it reads them, as far as there is room. Names the others."""
-        room, unbound = _MOST_TEMPORARIES if self._purpose == "save with temporaries" else 0, []
+    def _add_temporaries(self) -> None:
+        """Adds the variables that the loop assigns before it reads them, as far as there is room."""
+        room = _MOST_TEMPORARIES if self._purpose == "save with temporaries" else 0
         self._variable = ""
         for name, value, is_kept, patch in self._temporaries:
             before, failures = self._record.size, list[Exception]()
@@ -169,8 +176,7 @@ class Recorder:
             if failures:
                 del patch["attributes"][name]
                 patch["deleted"].append(name)
-                unbound.append(name)
-        return unbound
+                self._record.too_large += [name] if isinstance(failures[0], _TooLarge) else []
 
     def _patch(self, node: Node, *, is_whole: bool = False) -> None:
         """Writes the changes of one value. An item of data is written whole, since nothing is known of how it was."""
@@ -226,8 +232,9 @@ class Recorder:
         """Writes each item of a long container that something inside has changed. Returns whether tuples were met."""
         has_tuples = not node.has_places
         for _, item in node.children(of_data=True):
-            if type(item) in PLAIN or id(item) in self._variables.reach.nodes or id(item) in self._numbers:
+            if type(item) in PLAIN or id(item) in self._variables.reach.nodes or id(item) in self._patched_items:
                 continue
+            self._patched_items.add(id(item))
             child = self._variables.reach.node_of(item)
             if child and child.kind in (Kind.HOLDER, Kind.ARRAY, Kind.GENERATOR):
                 self._patch(child, is_whole=True)
@@ -409,8 +416,9 @@ class Recorder:
 
     def _entry(self, value: Any, kind: Kind, number: int) -> list[Any]:
         home = self._home(value)
-        if self._is_mark and (kinds.is_parameter(value) or kinds.is_optimizer(value) or kind is Kind.HANDLED):
-            raise _TooLarge
+        if self._is_mark and self._is_too_large_for_a_mark(value, kind):
+            self._has_left_out = True
+            return ["present", {"requires_grad": value.requires_grad} if kinds.is_parameter(value) else {}]
         if kind is Kind.VALUE and state.can_hold(value):
             return ["leaf", self._leaf(value)]
         if kind is Kind.ARRAY:
@@ -436,11 +444,17 @@ class Recorder:
         held = [self._value(each, may_be_left=True) for each in kinds.links_of(value, kind).values()]
         return ["home", home, held]
 
+    def _is_too_large_for_a_mark(self, value: Any, kind: Kind) -> bool:
+        is_an_array = kind in (Kind.ARRAY, Kind.VALUE)
+        is_large = is_an_array and self._record.size + arrays.size_of(value) > self._limit - _TINY / 2
+        return is_large or kinds.is_parameter(value) or kind is Kind.HANDLED
+
     def _object(self, value: Any, home: list[Any] | None, number: int) -> list[Any]:
         attributes = {}
         for name, item in kinds.attributes_of(value, Kind.HOLDER).items():
             try:
-                attributes[name] = self._value(item, may_be_left=True)
+                is_left_out = self._is_mark and name == "state" and kinds.is_optimizer(value)
+                attributes[name] = self._add(["present", {}]) if is_left_out else self._value(item, may_be_left=True)
             except _Unsavable as error:
                 error.way = f".{name}{error.way}"
                 if not (home and has_own_state(value) and error.value is item):

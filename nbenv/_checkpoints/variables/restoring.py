@@ -5,6 +5,7 @@ import json
 import sys
 import weakref
 from collections.abc import Collection, Mapping, Sequence
+from itertools import chain, repeat
 from types import CellType, FunctionType
 from typing import Any, NoReturn
 
@@ -45,10 +46,12 @@ class Restorer:
         self._values: dict[int, Any] = {}
         self._filled: list[Any] = []  # the optimizers and the loaders, which need more
         self._claimed: set[int] = set()  # the ids of the values from `_at` that have been filled
-        self._has_jax = "jax" in sys.modules
+        self._is_mark = False
+        self._goes_by_place = "jax" in sys.modules  # what is in a value's place now may be needed
 
     def restore(self, *, is_mark: bool = False, only: Collection[str] | None = None) -> None:
         """Also undoes each change that the record does not have. `only` limits it to some variables. Raises Misfit."""
+        self._is_mark, self._goes_by_place = is_mark, self._goes_by_place or is_mark
         patches: dict[int, tuple[Node, dict[str, Any]]] = {}
         for patch in self._record["patches"]:
             try:
@@ -205,14 +208,16 @@ class Restorer:
         if saved is None:
             return None
         if isinstance(saved, list):
-            hints = like if self._has_jax and isinstance(like, list) and len(like) == len(saved) else None
-            return [self._value(each, hints[number] if hints else None) for number, each in enumerate(saved)]
+            hints = like if self._goes_by_place and isinstance(like, list) else []
+            return [self._value(each, hint) for each, hint in zip(saved, chain(hints, repeat(None)), strict=False)]
         if "leaf" in saved:
             return list(self._leaves[saved["leaf"]])
         keys: Any = self._content(saved["keys"], None)
         live = like if isinstance(like, dict) else {}
         if "deleted" not in saved:
-            values: Any = self._content(saved["values"], [live.get(key) for key in keys] if self._has_jax else None)
+            values: Any = self._content(
+                saved["values"], [live.get(key) for key in keys] if self._goes_by_place else None
+            )
             return dict(zip(keys, values, strict=True))
         assert isinstance(before, dict)
         content = {
@@ -251,6 +256,11 @@ class Restorer:
                 return self._object(number, self._at(home), self._value(kind), (attributes, content, maxlen), like)
             case ["array", home, leaf, attributes, details]:
                 return self._array(self._at(home), state.revive(self._leaves[leaf]), attributes, details)
+            case ["present", attributes]:
+                if like is None or like is _NO_VALUE:
+                    raise Missing("a mark leaves a large value as it is, and there is none")
+                kinds.set_attributes(like, attributes if kinds.is_parameter(like) else {}, [])
+                return like
             case ["view", base, offset, shape, strides]:
                 return arrays.view_of(self._value(base), offset, shape, strides)
             case ["generator", home, saved]:
@@ -322,13 +332,15 @@ class Restorer:
 
     def _object(self, number: int, made: Any, kind: type, parts: tuple[Any, Any, int | None], like: Any) -> Any:
         attributes, content, maxlen = parts
+        if made is None and self._is_mark and not self._variables.reach.node_of(like):
+            made = like  # it has the large parts that the mark leaves out, and other values may be holding it
         is_alike = type(made).__name__ == kind.__name__ and getattr(made, "maxlen", None) == maxlen
         if not (is_alike and self._is_free(made)):
             if not kinds.can_be_made(kind):
                 raise Missing(f"it has a {kind.__name__}, which the code before the inner loop has not made this time")
             made = kinds.make_empty(kind, maxlen)
         self._values[number] = made
-        model = like if self._has_jax and type(like) is type(made) else made
+        model = like if self._goes_by_place and type(like) is type(made) else made
         live, hints = kinds.attributes_of(made, Kind.HOLDER), kinds.attributes_of(model, Kind.HOLDER)
         wanted = {
             name: live.get(name, _NO_VALUE) if each == LEFT else self._value(each, hints.get(name))
