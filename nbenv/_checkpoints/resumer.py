@@ -131,6 +131,8 @@ class Resumer:
             if object_settings.has_settings(each)
         }
         self._known |= {name: each for name, each in self._named.items() if name not in self._known}
+        for name, value in self._objects.items():
+            self._known[name].note_a_loops_start(value)
         return self._objects
 
     def stop_watching(self) -> None:

@@ -1,11 +1,10 @@
 """The small guards of saving, rotating and resuming, each in a case that needs it."""
 
-import gc
 import os
 import random
 import shutil
 import threading
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,7 +13,7 @@ import nbenv
 from nbenv._checkpoints.folder import manifest as stored
 from nbenv._project.saving import swap
 from tests.checkpoints.folder.test_rotation import resumed
-from tests.checkpoints.loop.test_loops import Fuse, after_kills, collect
+from tests.checkpoints.loop.test_loops import Fuse, after_kills, collect, drain
 from tests.checkpoints.test_checkpoints import save_steps
 from tests.rig import needs
 
@@ -41,13 +40,13 @@ def test_those_that_are_still_arriving_stay_while_too_few_are_whole(env):
     assert steps(env) == [1, 2, 3, 4]
 
 
-@pytest.mark.full
-def test_the_gradients_have_checksums_too(env, torch):
-    checkpoints = env.checkpoints({"model": (model := torch.nn.Linear(1, 1))})
+def test_the_files_that_a_loop_carries_have_checksums_too(env):
+    checkpoints = env.checkpoints()
     for _ in checkpoints.loop(range(1)):
-        model(torch.ones(1)).backward()
+        with open("log", "a") as log:
+            log.write("done")
     manifest = stored.read_manifest(checkpoints.latest().path)
-    assert any(name.startswith("nbenv-gradients/") for name in manifest.files)
+    assert any(name.startswith("nbenv-files/") for name in manifest.files)
     assert manifest.checksums.keys() == manifest.files.keys()
 
 
@@ -249,47 +248,29 @@ def test_an_iterator_that_is_made_anew_before_the_place_of_the_resume_is_new_too
     assert after_kills(run, 7) == [1, 2, 1, 2]
 
 
-def test_an_iterator_that_gc_has_frozen_goes_on(env):
-    def run(fuse):
-        counter, checkpoints = Counter(), env.checkpoints({"seen": (seen := [])})
-        gc.freeze()
-        for _ in checkpoints.loop(range(2), every=0):
-            take_two(checkpoints, counter, seen, fuse)
-        return seen
-
-    try:
-        assert after_kills(run, 2) == [1, 2, 3, 4]
-    finally:
-        gc.unfreeze()
-
-
-@pytest.mark.parametrize(("kept", "is_told"), [("one", False), ("one from its first use", True), ("two in turn", True)])
-def test_an_iterator_that_a_resume_cannot_recognize_is_told_of(env, said, kept, is_told):
+def test_iterators_that_take_turns_go_on(env):
     def run(fuse):
         counters, checkpoints = [Counter(), Counter()], env.checkpoints({"seen": (seen := [])})
-        first_used = cache(Counter)
         for epoch in checkpoints.loop(range(4), every=0):
-            counter = first_used() if "first use" in kept else counters[epoch % 2 if "turn" in kept else 0]
-            take_two(checkpoints, counter, seen, fuse)
+            take_two(checkpoints, counters[epoch % 2], seen, fuse)
+        return seen
 
-    after_kills(run, 2)
-    assert ("This loop's Counter" in said()) == is_told
+    assert after_kills(run, 2, 3) == [1, 2, 1, 2, 3, 4, 3, 4]
 
 
 @pytest.mark.parametrize("extra_loop", ["first", "last", "last, over the same iterator"])
-def test_an_iterator_after_a_loop_that_only_some_epochs_have_is_told_of(env, said, extra_loop):
+def test_an_iterator_after_a_loop_that_only_some_epochs_have_goes_on(env, extra_loop):
     def run(fuse, folder="killed"):
         counter, checkpoints = Counter(), env.checkpoints({"seen": (seen := [])}, folder=folder)
         for epoch in checkpoints.loop(range(2), every=0):
             if epoch == 0 and extra_loop == "first":
-                list(checkpoints.loop([0]))
+                drain(checkpoints.loop([0]))
             take_two(checkpoints, counter, seen, fuse)
             if epoch == 0 and extra_loop != "first":
                 take_two(checkpoints, counter if "same" in extra_loop else [0], [], Fuse())
         return seen
 
-    is_exact = after_kills(run, 2) == run(Fuse(), "unbroken")
-    assert is_exact == (extra_loop != "first") != ("leave them unwrapped" in said())
+    assert after_kills(run, 2) == run(Fuse(), "unbroken")
 
 
 def test_an_iterable_that_winds_back_as_it_ends_has_nothing_left_to_do(env):

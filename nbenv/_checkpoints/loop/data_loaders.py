@@ -13,13 +13,13 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, count, islice
 from typing import Any
 
 from nbenv._base.errors import NbenvError
 from nbenv._base.modules import is_a
 from nbenv._checkpoints.loop.feeds import Feed, FinishedItems, NoPosition, checksum
-from nbenv._checkpoints.loop.seeded_order import seeded_order
+from nbenv._checkpoints.loop.seeded_order import samplers_of, seeded_order
 from nbenv._checkpoints.state import global_rng, state
 from nbenv._checkpoints.state.walk import Pending
 from nbenv._checkpoints.variables.frames import Scope
@@ -95,6 +95,9 @@ class Batches(Feed):
         self._base = base_of(iterable)
         self._lanes = max(1, self._base.num_workers)  # batch n is loaded in lane n % lanes
         self._seeds: list[int] | None = None  # of an order that release 0.3 has drawn
+        self._seeded_samplers = [
+            each for each in samplers_of(self._base._index_sampler) if hasattr(each, "initial_seed")
+        ]
         self._finished: FinishedItems | None = None
         self._first: int | None = None  # a checksum of the first batch's indices
         self._ahead: deque[tuple[int, Any]] = deque(maxlen=(self._base.prefetch_factor or 0) * self._lanes + 2)
@@ -117,6 +120,7 @@ class Batches(Feed):
         return {
             "first": self._first,
             "seeds": self._seeds,
+            "accelerate's seeds": [each.initial_seed for each in self._seeded_samplers],
             "ahead": [indices for number, indices in self._ahead if number >= done],
             "is_drawn_out": self._is_drawn_out,
             "generators": [self._generators.get(done + lane) for lane in range(self._lanes)],
@@ -125,6 +129,8 @@ class Batches(Feed):
     def reopen(self, done: int, position: Any) -> Iterator[Any]:
         position = position if done else None
         self._seeds = position and position["seeds"]
+        for sampler, seed in zip(self._seeded_samplers, (position or {}).get("accelerate's seeds", ()), strict=False):
+            sampler.initial_seed = seed
         if position and len(position["generators"]) == self._lanes:
             self._generators = dict(enumerate(position["generators"], done))
         elif kept := vars(self._base).get(_GENERATORS):
@@ -154,12 +160,23 @@ class Batches(Feed):
 
     def _load(self, done: int, position: Any) -> Iterator[Any]:
         base = self._base
-        if base.num_workers or self.iterable is not base:
-            return self._load_through_our_loader(done, position)
+        if base.num_workers:
+            return self._load_in_workers(done, position)
         batches = iter(base)
         indices = self._order() if self._seeds else batches._sampler_iter
         batches._sampler_iter = self._indices(indices, done, position)
-        return batches  # type: ignore[no-any-return]
+        return batches if self.iterable is base else self._noting_generators(batches, done)  # type: ignore[no-any-return]
+
+    def _noting_generators(self, batches: Iterator[Any], done: int) -> Iterator[Any]:
+        """Loads for a wrapper that reads one ahead, so that a resume can load that batch as it was loaded."""
+        lane, first = _Lane(self._base), self._generators.get(done)
+        if first:
+            lane.put_back(first)
+        for number in count(done):
+            self._generators = {number: lane.capture()}
+            if not (batch := list(islice(batches, 1))):
+                return
+            yield batch.pop()
 
     def _indices(self, indices: Iterator[Any], done: int, position: Any) -> Iterator[Any]:
         """Returns the indices of the batches from `done` on, and leaves out the earlier ones at once."""
@@ -171,7 +188,8 @@ class Batches(Feed):
                     f"the {done:,} batches that it had done are no longer the first ones. The dataset, the batch "
                     "size, the sampler or the number of ranks has changed"
                 )
-            deque(islice(indices, None if position["is_drawn_out"] else len(ahead)), maxlen=0)
+            is_drawn_out = position["is_drawn_out"] and done + len(ahead) >= (self.total or 0)
+            deque(islice(indices, None if is_drawn_out else len(ahead)), maxlen=0)
         return self._noting(chain(ahead, indices), done)
 
     def _noting(self, indices: Iterator[Any], done: int) -> Iterator[Any]:
@@ -181,7 +199,7 @@ class Batches(Feed):
             yield each
         self._is_drawn_out = True
 
-    def _load_through_our_loader(self, done: int, position: Any) -> Iterator[Any]:
+    def _load_in_workers(self, done: int, position: Any) -> Iterator[Any]:
         base, padding = self._base, done % self._lanes  # with which each worker gets the batches that it would have
         given = dict(self._generators)
 
@@ -205,7 +223,7 @@ class Batches(Feed):
 
     def _unpacking(self, batches: Iterator[Any], done: int) -> Iterator[Any]:
         for number, (batch, generators) in enumerate(batches, done):
-            self._generators[number + self._base.num_workers] = generators.states
+            self._generators[number + self._lanes] = generators.states
             self._generators.pop(number - 2, None)
             if self._base.persistent_workers:
                 vars(self._base)[_GENERATORS][number % self._lanes] = generators.states
@@ -244,57 +262,56 @@ class _Generators:
         self.states = states
 
 
-class _BatchLoader:
-    """Loads one of the user's batches. A worker reports its generators after that, and this process before."""
+class _Lane:
+    """Gets and sets the generators that loading draws from: the global ones, and any that the dataset has made."""
 
     def __init__(self, loader: Any) -> None:
-        self.dataset, self._collate = loader.dataset, loader.collate_fn
-        self._is_batched, self._has_workers = loader.batch_sampler is not None, loader.num_workers > 0
-        self._own_generators: list[Any] | None = None
+        reach, parts = Reach(follows_code=True), {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
+        reach.add_variables(reach.add_scope(Scope("loader", parts)), parts)
+        reach.walk()
+        self._own = [node.value for node in reach.nodes.values() if node.kind is Kind.GENERATOR]
+        self._own = list(filter(state.can_hold, self._own))
 
-    def __getitem__(self, ticket: tuple[Any, Any] | None) -> tuple[Any, _Generators] | None:
-        if ticket is None:
-            return None
-        indices, states = ticket
-        if states:
-            self._put_back(states)
-        before = None if self._has_workers else self._capture()
-        batch = self._load(indices)
-        return batch, _Generators(before or self._capture())
-
-    def _load(self, indices: Any) -> Any:
-        if not self._is_batched:
-            return self._collate(self.dataset[indices])
-        if load_all := getattr(self.dataset, "__getitems__", None):
-            return self._collate(load_all(indices))
-        return self._collate([self.dataset[index] for index in indices])
-
-    def _own(self) -> list[Any]:
-        """Lists the generators that the dataset has made for itself, as some libraries' augmentations do."""
-        if self._own_generators is None:
-            reach = Reach(follows_code=True)
-            parts = {"dataset": self.dataset, "collate_fn": self._collate}
-            reach.add_variables(reach.add_scope(Scope("loader", parts)), parts)
-            reach.walk()
-            found = (node.value for node in reach.nodes.values() if node.kind is Kind.GENERATOR)
-            self._own_generators = list(filter(state.can_hold, found))
-        return self._own_generators
-
-    def _capture(self) -> list[Any]:
+    def capture(self) -> list[Any]:
         numpy, torchs = sys.modules.get("numpy"), sys.modules["torch"].get_rng_state()
-        own = [state.generator_as_data(each) for each in self._own()]
+        own = [state.generator_as_data(each) for each in self._own]
         numpys = numpy and numpy.random.get_state(legacy=False)
         return [random.getstate(), numpys, torchs.numpy() if numpy else torchs.tolist(), own]
 
-    def _put_back(self, states: list[Any]) -> None:
+    def put_back(self, states: list[Any]) -> None:
         pythons, numpys, torchs, own = states
         torch = sys.modules["torch"]
         global_rng.set_python_state(random, pythons)
         if numpys:
             sys.modules["numpy"].random.set_state(numpys)
         torch.set_rng_state(torch.tensor(torchs, dtype=torch.uint8, device="cpu"))
-        for generator, saved in zip(self._own(), own, strict=False):
+        for generator, saved in zip(self._own, own, strict=False):
             state.revive(Pending(*saved), generator)
+
+
+class _BatchLoader:
+    """In a worker, loads one of the user's batches, and reports the generators as that has left them."""
+
+    def __init__(self, loader: Any) -> None:
+        self.dataset, self.collate_fn = loader.dataset, loader.collate_fn
+        self._is_batched = loader.batch_sampler is not None
+        self._lane: _Lane | None = None
+
+    def __getitem__(self, ticket: tuple[Any, Any] | None) -> tuple[Any, _Generators] | None:
+        if ticket is None:
+            return None
+        indices, states = ticket
+        self._lane = self._lane or _Lane(self)  # not sooner, since the user's `worker_init_fn` may make a generator
+        if states:
+            self._lane.put_back(states)
+        return self._load(indices), _Generators(self._lane.capture())
+
+    def _load(self, indices: Any) -> Any:
+        if not self._is_batched:
+            return self.collate_fn(self.dataset[indices])
+        if load_all := getattr(self.dataset, "__getitems__", None):
+            return self.collate_fn(load_all(indices))
+        return self.collate_fn([self.dataset[index] for index in indices])
 
 
 class _Substitute:

@@ -23,6 +23,13 @@ class KnownObject:
         self.is_used = False  # it has been saved, restored or trained in a loop
         self.rates: dict[str, float] = {}  # an optimizer's, by part, as nbenv last saw them
         self.are_rates_final = False  # nothing has trained since
+        self._rates_as_a_loop_began: dict[str, float] = {}
+
+    def note_a_loops_start(self, value: object) -> None:
+        """Rates that are as the last loop found them have been taken back by nbenv, and not set by hand."""
+        if (now := rates(self.name, value)) == self._rates_as_a_loop_began:
+            self.rates = now
+        self._rates_as_a_loop_began = now
 
     def note_rates(self, value: object, *, is_final: bool) -> None:
         self.rates, self.are_rates_final = rates(self.name, value), is_final

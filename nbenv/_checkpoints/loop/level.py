@@ -80,7 +80,7 @@ class Level:
     @property
     def noun(self) -> str:
         """What the user calls one iteration."""
-        targets = self.statements[-1].targets[self.reading.is_counted :]
+        targets = self.statements[0].targets[self.reading.is_counted :]
         if self.feed.kind == "DataLoader":
             return "batch"
         if len(targets) == 1 and len(targets[0].strip("_")) > 1:

@@ -94,11 +94,14 @@ class Loop(Generic[T]):
             level = Level(_feed_for(self._given.iterable, is_outermost=outer is None), reading, self._options)
             if reading.is_collected:
                 say("This loop is not saved, since what its generator yields goes to no `for` statement.")
+                reading.let_go_of_counters()
                 items = level.feed.open()
                 yield from items if first_number is None else enumerate(items, first_number)
                 return
             run, begin = (outer, partial(outer.begin_inner, level)) if outer else self._start_run(level)
-            for item in begin():
+            items = begin()
+            reading.let_go_of_counters()
+            for item in items:
                 yield item if first_number is None else (first_number + level.done, item)
                 level.done += 1
                 if bar is not None:
@@ -152,7 +155,7 @@ def _feed_for(iterable: Any, *, is_outermost: bool) -> Feed:
 def _leave(run: Run, level: Level) -> Ending:
     """Ends a loop whose iterator is being dropped. No error can be raised there."""
     statement = level.statements[0]
-    if not level.is_open or not statement.is_dropping:
+    if not level.is_open or not statement.is_dropping or not statement.is_inside:
         return "raised"
     if not statement.is_left_as_at_its_end:
         return "left otherwise"

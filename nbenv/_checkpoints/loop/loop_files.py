@@ -40,8 +40,10 @@ class Files:
         self._roots = {"logs": paths.logs, "project": paths.project, "working folder": Path(os.path.realpath("."))}
         self.step: int | None = None  # of the newest checkpoint, or 0. None until the run has begun
         self._appended: set[Path] = set()
-        self._owed: dict[Path, int] = {}  # the lengths of those elsewhere, which are cut once the loop opens them
+        # A checkpoint alone may not change a file elsewhere. That gets its length back once the loop opens it.
+        self._owed: dict[Path, int] = {}
         self._notes: dict[str, tuple[int, int]] = {}  # for each, a step, and its length before it was next opened
+        self._contents: dict[Path, bytes] = {}  # of the small ones among those
         self._copies: dict[Path, tuple[Stamp, Path]] = {}
         self._temporary: tempfile.TemporaryDirectory[str] | None = None
         system, working = System(), self._roots["working folder"]
@@ -116,7 +118,7 @@ class Files:
                 f"is too much to go with each checkpoint. Write {largest.name} and the like in `env.paths.model`, "
                 "which is kept, or in `env.paths.scratch` if nothing needs them later."
             )
-        small = [path for path, length in lengths.items() if length <= _LARGEST_APPENDED and self._is_ours(path)]
+        small = [path for path, length in lengths.items() if length <= _LARGEST_APPENDED and path not in self._owed]
         carried = list(filter(_has_no_secret, dict.fromkeys([*written, *small]))) if with_content else []
         described = {
             "lengths": {self._name(path): n for path, n in lengths.items()},
@@ -136,12 +138,14 @@ class Files:
         """Brings the files back that are missing, or that the run has written since. After its end it has not."""
         lengths = described["lengths"]
         for number, name in enumerate(described["carried"]):
-            if not self._is_ours(path := self._path(name)) or path.suffix == ".py":
+            path, carried = self._path(name), checkpoint / FOLDER / str(number)
+            if not self._is_ours(path) or path.suffix == ".py":
+                self._contents[path] = carried.read_bytes() if name in lengths else b""
                 continue
             is_whole = path.is_file() and (path.stat().st_size >= lengths[name] if name in lengths else has_ended)
             if not is_whole:
                 path.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(checkpoint / FOLDER / str(number), path)
+                shutil.copyfile(carried, path)
             if self._at_start is not None:
                 self._at_start.pop(path, None)
 
@@ -157,6 +161,8 @@ class Files:
                 self._cut(path, lengths[name])
             elif name in lengths:
                 self._owed[path] = lengths[name]
+            elif path.is_file() and (whole := self._contents.get(path)) and whole.startswith(path.read_bytes()):
+                path.write_bytes(whole)  # the code before a loop that has ended has begun it anew
             elif path in self._appended:
                 self._note_length(path)
             if name in lengths and self._is_ours(path):
@@ -164,7 +170,9 @@ class Files:
 
     def _cut(self, path: Path, length: int) -> None:
         found = path.stat().st_size if path.is_file() else 0
-        if found < length:
+        if found < length <= len(self._contents.get(path, b"")):
+            path.write_bytes(self._contents[path][:length])
+        elif found < length:
             raise NbenvError(
                 f"{path} had {length:,} bytes at the checkpoint, and has only {found:,}. Put it back first."
             )

@@ -59,8 +59,11 @@ class Reading:
                 bar.initial = bar.last_print_n = bar.n = bar.n + count
                 bar.refresh()
 
-    def release(self) -> None:
+    def let_go_of_counters(self) -> None:
+        """They hold the loop's generator, which would then outlive a `break`."""
         self.counters.clear()
+
+    def release(self) -> None:
         self.bar_frames.clear()
         if self.given.bar is not None:
             self.given.bar.close()
@@ -156,7 +159,9 @@ def _counters_around(frame: FrameType) -> list[Any]:
     ]
     counters: list[Any] = []
     while inner:
-        holders = [each for each in gc.get_referrers(*inner) if each is not inner and each is not counters]
+        # From Python 3.13, the tuple of the call's own arguments is among them. It is the one that ends in `counters`.
+        holders = [each for each in gc.get_referrers(*inner, counters) if each is not inner and each is not counters]
+        holders = [each for each in holders if not (type(each) is tuple and each[-1] is counters)]
         inner = [each for each in holders if type(each) is enumerate]
         counters += inner
         for holder in holders:

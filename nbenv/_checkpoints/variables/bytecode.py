@@ -14,6 +14,7 @@ Fate = Literal["read", "kept", "replaced"]
 _IDLE = ("NOP", "EXTENDED_ARG", "NOT_TAKEN", "RESUME", "PRECALL", "PUSH_NULL")
 _GOTO = ("JUMP_FORWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
+_PLAIN_RESULT = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_ATTR", "BUILD_TUPLE")
 _VARIABLE = r"(LOAD|STORE|DELETE)_(NAME|GLOBAL|FAST|DEREF|CLASSDEREF|CLOSURE|FROM_DICT_OR)"
 _WRITING_CALLS = frozenset({"at", "copyto", "fill", "inplace", "out", "place", "put", "putmask", "shuffle", "sort"})
 
@@ -204,17 +205,16 @@ class For:
 
     def _returns_the_same(self, drop: int) -> bool:
         """Whether a `return` in the body has the same variables as the `return` that follows the loop."""
-        instructions, start = self.flow.instructions, self._past_jumps(self.flow.exit_of(self.head))
-        end = start
-        while instructions[end].name.startswith(("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "BUILD_TUPLE")):
+        instructions, after, inside = self.flow.instructions, list[object](), list[object]()
+        end, first = self._past_jumps(self.flow.exit_of(self.head)), drop - 1
+        while instructions[end].name.startswith(_PLAIN_RESULT):
+            after += instructions[end].uses or [instructions[end].argument]
             end += 1
-        first = drop - 1 - (end - start)
+        while len(inside) < len(after) and instructions[first := first - 1].name.startswith(_PLAIN_RESULT):
+            inside[:0] = instructions[first].uses or [instructions[first].argument]
         is_straight = not any(each.target in range(first + 1, drop + 1) for each in instructions)
-        inside, after = instructions[first : drop - 1], instructions[start:end]
         return (
-            is_straight
-            and instructions[end].name == instructions[drop + 1].name == "RETURN_VALUE"
-            and [each.uses or each.argument for each in inside] == [each.uses or each.argument for each in after]
+            is_straight and inside == after and instructions[end].name == instructions[drop + 1].name == "RETURN_VALUE"
         )
 
     def _past_jumps(self, number: int) -> int:

@@ -110,11 +110,8 @@ def _kind_of_class(kind: type) -> Kind:
         return listed
     if issubclass(kind, io.IOBase):
         return Kind.FILE
-    if issubclass(kind, Iterator):
-        if hasattr(kind, "set_state") or hasattr(kind, "load_state_dict"):
-            return Kind.POSITIONED
-        if not (is_users_class(kind) and base is object):
-            return Kind.ITERATOR
+    if issubclass(kind, Iterator) and not (is_users_class(kind) and base is object):
+        return Kind.POSITIONED if hasattr(kind, "set_state") or hasattr(kind, "load_state_dict") else Kind.ITERATOR
     if base in (tuple, frozenset):
         return Kind.TUPLE
     if base in (object, SimpleNamespace, *_CONTAINERS):

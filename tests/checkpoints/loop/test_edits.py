@@ -8,6 +8,7 @@ import weakref
 
 import pytest
 
+from tests.checkpoints.loop.test_loops import Fuse, Killed
 from tests.rig import needs
 
 pytestmark = pytest.mark.filterwarnings("error:nbenv")
@@ -192,18 +193,18 @@ def test_edits_in_the_other_frameworks(machine, library):
 
 @pytest.mark.full
 @pytest.mark.parametrize("scheduled", [False, True])
-def test_a_rate_that_is_set_by_hand_between_two_runs_of_the_loop(env, train, torch, scheduled):
-    def loop(epochs, fail=False):
-        for epoch in env.checkpoints(state).loop(range(epochs), every=0):
-            state["optimizer"].step()
-            scheduled and state["scheduler"].step()
-            if fail and epoch == epochs - 1:
-                break
+def test_a_rate_that_is_set_by_hand_after_an_error_is_used_or_else_warned_of(env, train, torch, scheduled):
+    def loop(fuse):
+        for _ in env.loop(range(4), every=0):
+            fuse()
+            optimizer.step()
+            scheduled and scheduler.step()
 
-    state = train.build()
-    if not scheduled:
-        state = {"optimizer": torch.optim.SGD(state["model"].parameters(), lr=0.01)}
-    loop(2, fail=True)
-    assert warnings_of(loop, 3) == ""
-    state["optimizer"].param_groups[0]["lr"] = 1e-4
-    assert "and is now 0.0001. The checkpoint's is used" in warnings_of(loop, 4)
+    _, optimizer, scheduler = train.build().values()
+    optimizer = optimizer if scheduled else torch.optim.SGD(optimizer.param_groups[0]["params"], lr=0.01)
+    for count in (2, 1):
+        with pytest.raises(Killed):
+            loop(Fuse(count))
+    optimizer.param_groups[0]["lr"] = 1e-4
+    assert ("and is now 0.0001. The checkpoint's is used" in warnings_of(loop, Fuse())) == scheduled
+    assert optimizer.param_groups[0]["lr"] == (0.01 / 16 if scheduled else 1e-4)

@@ -8,7 +8,7 @@ from tests.rig import needs
 
 # A fork is a new process that has not paid for the imports again. None has run the framework before it forks.
 RUNTIMES = """
-import shutil, signal, traceback
+import logging, shutil, signal, traceback
 def on_a_new_runtime(name, doom):
     for local in ("/content/logs", *Path(os.environ["TMPDIR"]).glob("nbenv-*")):
         shutil.rmtree(local, ignore_errors=True)
@@ -16,14 +16,15 @@ def on_a_new_runtime(name, doom):
         return os.waitpid(pid, 0)[1]
     try:
         os.setpgid(0, 0)
-        iterations = []
+        iterations = logging.Filter()  # which no loop restores
+        iterations.count = 0
         def in_iteration(*place):
-            iterations.append(place)
+            iterations.count += 1
             if list(place) == doom:
                 os.killpg(0, signal.SIGKILL)  # the last save may be anywhere on its way to Drive
         env = nbenv.setup(name, show=False)
         assert env.paths.model.is_relative_to("/content/drive")
-        tell([train(env, in_iteration), len(iterations)])
+        tell([train(env, in_iteration), iterations.count])
         os._exit(0)
     finally:
         traceback.print_exc(); os._exit(1)
@@ -157,12 +158,13 @@ def train(name, rank, how, doom):
     dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/meeting-{len(statuses)}", rank=rank, world_size=2)
     env = nbenv.setup(name, show=False)
     torch.set_num_threads(1); torch.manual_seed(0)
-    x, model = torch.randn(32, 8), torch.nn.Sequential(torch.nn.Dropout(0.2), torch.nn.Linear(8, 2))
+    x, model = torch.randn(32, 8), torch.nn.Sequential(torch.nn.Dropout(0.2), torch.nn.Linear(8, 600))
     model = fully_shard(model) if how == "FSDP" else torch.nn.parallel.DistributedDataParallel(model)
     torch.manual_seed(rank)
     optimizer, losses = torch.optim.Adam(model.parameters(), 0.05), []
     loader = torch.utils.data.DataLoader(x, 4, sampler=torch.utils.data.DistributedSampler(x))
-    checkpoints = env.checkpoints(dict(model=model, optimizer=optimizer, losses=losses, own=(own := {})), best="min")
+    own, state = {}, dict(model=model, optimizer=optimizer, losses=losses)
+    checkpoints = env.checkpoints(state if how == "signal" else None, best="min")
     # Only rank 0's clock says that a save is due.
     for epoch in checkpoints.loop(range(3), every="1h" if rank or how == "signal" else 0):
         loader.sampler.set_epoch(epoch)
@@ -213,7 +215,7 @@ def test_two_ranks(machine):
         )
         assert broken == unbroken
         assert unbroken[0][0] != unbroken[1][0]
-    assert "signal/model/checkpoint-6" in machine.last.stderr
+    assert "Resumed at epoch 2 of 3, batch 3 of 4" in machine.last.stderr
     assert machine.last.stderr.count("ranks are out of step") == 2
-    assert machine.last.stderr.count("Resumed from") == 6
+    assert machine.last.stderr.count("Resumed at") + machine.last.stderr.count("Nothing is left") == 6
     assert "nbenv: Step" not in machine.last.stderr

@@ -1,24 +1,27 @@
 """A loop over a DataLoader or a stream gives the batches of an unbroken run."""
 
 import dataclasses
+import gc
 import os
 import random
 import tempfile
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
 import nbenv
-from tests.checkpoints.loop.test_loops import Fuse, Killed, after_kills
+from tests.checkpoints.loop.test_loops import Fuse, Killed, after_kills, as_in_a_new_process, drain
 from tests.rig import needs
+from tests.rig.programs import Bare
 
 pytestmark = [pytest.mark.full, pytest.mark.filterwarnings("error:nbenv")]
 
 
 class Augmented:
-    """Draws from all three global generators, and notes each sample that is loaded, in whichever process."""
+    """Draws from all three global generators, and notes each sample that is loaded."""
 
-    def __init__(self, log=os.devnull, length=12):
+    def __init__(self, log=int, length=12):
         self.log, self.length = log, length
 
     def __len__(self):
@@ -28,9 +31,17 @@ class Augmented:
         import numpy
         import torch
 
-        with open(self.log, "a") as log:
-            log.write(f"{index}\n")
+        self.log(index)
         return torch.tensor([index, random.random(), numpy.random.rand(), torch.rand(1).item()])
+
+
+class WithGenerator(Augmented):
+    def __init__(self):
+        super().__init__()
+        self.transforms = [SimpleNamespace(dice=random.Random(0))]
+
+    def __getitem__(self, index):
+        return super().__getitem__(index) + self.transforms[0].dice.random()
 
 
 @pytest.fixture
@@ -43,11 +54,11 @@ def runner(env, torch, monkeypatch):
     def make(make_loader, *, seed=0, before_epoch=lambda loader, epoch: None, wrap=lambda loop, loader: loop(loader)):
         folder = tempfile.mkdtemp(dir=env.paths.model)
 
-        def run(fuse):
+        def run(fuse, *, is_plain=False):
             for seeder in (torch.manual_seed, random.seed, numpy.random.seed):
                 seeder(seed)
             loader, seen = make_loader(), []
-            checkpoints = env.checkpoints({"seen": seen}, folder=folder)
+            checkpoints = Bare() if is_plain else env.checkpoints(folder=folder)
             for epoch in checkpoints.loop(range(3), every=0, progress=False):
                 before_epoch(loader, epoch)
                 for batch in wrap(checkpoints.loop, loader):
@@ -63,6 +74,7 @@ def runner(env, torch, monkeypatch):
 def require_exact(runner, make_loader, *, kills=(2, 1, 1, 1, 4), **options):
     """With four batches an epoch, the kills fall in the middle, and at an epoch's last and first batch."""
     unbroken = runner(make_loader, **options)(Fuse())
+    assert unbroken == runner(make_loader, **options)(Fuse(), is_plain=True)
     assert after_kills(runner(make_loader, **options), *kills) == unbroken
     assert len({batch for batch, _ in unbroken}) > len(unbroken) / 2, "the epochs are alike"
     return unbroken
@@ -83,37 +95,88 @@ def loaders(torch):
         "weighted": lambda: data.DataLoader(range(99), 3, sampler=data.WeightedRandomSampler([1] * 99, 12)),
         "distributed": lambda: data.DataLoader(range(24), 3, sampler=data.DistributedSampler(range(24), 2, 1)),
         "own sampler": lambda: data.DataLoader(range(12), batch_sampler=PythonsOrder(range(4))),
+        "own generators": lambda: data.DataLoader(WithGenerator(), 3, shuffle=True, num_workers=2),
+        "own generators, kept": lambda: data.DataLoader(WithGenerator(), 3, num_workers=3, persistent_workers=True),
+        "own sampler, workers": lambda: data.DataLoader(
+            Augmented(), batch_sampler=PythonsOrder(range(4)), num_workers=1
+        ),
+        "generator, workers": lambda: data.DataLoader(Augmented(), 3, True, generator=torch.Generator(), num_workers=1),
         "unbatched": lambda: data.DataLoader(Augmented(length=4), None, shuffle=True),
     }
 
 
 @pytest.mark.parametrize(
-    "kind", ["shuffled", "workers", "persistent", "generator", "weighted", "distributed", "own sampler", "unbatched"]
+    "kind",
+    [
+        "shuffled",
+        "workers",
+        "persistent",
+        "generator",
+        "weighted",
+        "distributed",
+        "own sampler",
+        "unbatched",
+        "own generators",
+        "own generators, kept",
+        "own sampler, workers",
+        "generator, workers",
+    ],
 )
 def test_a_dataloader(runner, torch, kind):
-    require_exact(runner, loaders(torch)[kind])
+    def set_epoch(loader, epoch):
+        getattr(loader.sampler, "set_epoch", int)(epoch)
+
+    require_exact(runner, loaders(torch)[kind], before_epoch=set_epoch)
 
 
 @pytest.mark.parametrize(
     "wrap", [lambda loop, loader: enumerate(loop(loader)), lambda loop, loader: loop(enumerate(loader))]
 )
-def test_with_enumerate(runner, torch, wrap):
-    require_exact(runner, loaders(torch)["workers"], wrap=wrap, kills=(2, 3))
+@pytest.mark.parametrize("kind", ["shuffled", "workers"])
+def test_with_enumerate(runner, torch, wrap, kind):
+    require_exact(runner, loaders(torch)[kind], wrap=wrap, kills=(2, 3))
 
 
-def test_the_order_follows_the_seed_and_not_the_number_of_workers(runner, torch):
-    make = loaders(torch)
-    first, in_workers, other_seed = (
-        runner(make[kind], seed=seed)(Fuse()) for kind, seed in (("shuffled", 0), ("persistent", 0), ("shuffled", 1))
-    )
-    assert first == in_workers
-    assert not {batch for batch, _ in first} & {batch for batch, _ in other_seed}
+def test_an_enumerate_that_has_started_the_workers_of_an_unseeded_loader(env, torch):
+    def run(fuse, **options):
+        torch.seed()
+        loader, seen = torch.utils.data.DataLoader(range(12), 3, shuffle=True, num_workers=1, **options), []
+        for _, batch in env.loop(enumerate(loader), every=0):
+            fuse()
+            seen += batch.tolist()
+        return seen
+
+    assert sorted(after_kills(run, 2)) == list(range(12))
+    with pytest.raises(nbenv.NbenvError, match=r"persistent workers.*enumerate\(env.loop\(loader\)\)"):
+        run(Fuse(), persistent_workers=True)
 
 
-def test_each_epoch_has_every_sample_once_and_no_skipped_batch_is_loaded(env, torch, tmp_path):
+def test_an_unwrapped_loader_whose_workers_stay_draws_no_second_seed(env, torch):
+    def run(fuse, loop=lambda items: env.loop(items, every=0)):
+        torch.manual_seed(0)
+        loader, seen = torch.utils.data.DataLoader(range(4), 2, True, num_workers=1, persistent_workers=True), []
+        for _ in loop(range(3)):
+            fuse()
+            seen.append(([batch.tolist() for batch in loader], torch.rand(1).item()))
+        return seen
+
+    assert after_kills(run, 2) == run(Fuse(), loop=iter)
+
+
+def test_a_resume_with_another_number_of_workers_has_the_same_order(runner, torch):
+    options = {"num_workers": 2}
+    make = partial(runner, lambda: torch.utils.data.DataLoader(range(24), 3, shuffle=True, **options))
+    unbroken, run = make()(Fuse()), make()
+    for options["num_workers"], count in (2, 3), (0, 2), (1, 4):
+        with pytest.raises(Killed):
+            run(Fuse(count))
+    assert run(Fuse()) == unbroken
+
+
+def test_each_epoch_has_every_sample_once_and_no_skipped_batch_is_loaded(env, torch):
     def run(fuse):
-        (tmp_path / "log").write_text("")
-        loader = torch.utils.data.DataLoader(Augmented(tmp_path / "log", 1000), 2, shuffle=True)
+        log.worked.clear()
+        loader = torch.utils.data.DataLoader(Augmented(log, 1000), 2, shuffle=True)
         checkpoints = env.checkpoints({"seen": (seen := [])})
         for number, batch in enumerate(checkpoints.loop(loader), 1):
             fuse()
@@ -122,10 +185,11 @@ def test_each_epoch_has_every_sample_once_and_no_skipped_batch_is_loaded(env, to
                 checkpoints.score(0)
         return seen
 
+    log = Fuse()
     seen = after_kills(run, 310)
     assert sorted(row[0] for row in seen) == list(range(1000))
     assert len({x for row in seen for x in row[1:]}) > 2990
-    assert (tmp_path / "log").read_text().split() == [str(int(row[0])) for row in seen[600:]]
+    assert log.worked == [row[0] for row in seen[600:]]
 
 
 @pytest.mark.parametrize("change", [{"batch_size": 4}, {"dataset": range(50)}])
@@ -148,28 +212,21 @@ def test_the_users_worker_function_sees_their_dataset(env, torch):
         torch.utils.data.get_worker_info().dataset.mark = 7
 
     loader = torch.utils.data.DataLoader(Marked([0, 0]), num_workers=1, worker_init_fn=start)
-    assert [batch.item() for batch in env.checkpoints({"a": []}).loop(loader)] == [7, 7]
+    assert [batch.item() for batch in drain(env.loop(loader))] == [7, 7]
 
 
-def test_persistent_workers_last_as_long_as_the_outermost_loop(env, torch):
+def test_persistent_workers_last_as_long_as_their_loader(env, torch):
     import multiprocessing
 
-    checkpoints, workers = env.checkpoints({"a": []}), set()
-    loader, before = loaders(torch)["persistent"](), set(multiprocessing.active_children())
-    for _ in checkpoints.loop(range(2)):
-        for _ in checkpoints.loop(loader):
-            workers |= set(multiprocessing.active_children()) - before
+    loader, before, fuse = loaders(torch)["persistent"](), set(multiprocessing.active_children()), Fuse()
+    for _ in range(2):
+        for _ in env.loop(loader, ignore="before"):
+            fuse(*set(multiprocessing.active_children()) - before)
             break
-    assert len(workers) == 2
-    assert not any(worker.is_alive() for worker in workers)
-
-
-def test_a_datasets_own_generator_is_told_of(env, torch, said):
-    dataset = Augmented()
-    dataset.transforms = [type("Transform", (), {})()]
-    dataset.transforms[0].rng = random.Random(0)
-    list(env.checkpoints({"a": []}).loop(torch.utils.data.DataLoader(dataset)))
-    assert "dataset.transforms[0].rng is a generator of its own" in said()
+    assert len(set(fuse.worked)) == 2
+    del loader
+    gc.collect()
+    assert not any(worker.is_alive() for worker in fuse.worked)
 
 
 def accelerator_with(**options):
@@ -213,7 +270,7 @@ def streams(torch):
         def __iter__(self):
             while self.place < 12:
                 self.place += 1
-                read.append(self.place)
+                read(self.place)
                 yield self.place + random.random()
             self.place = 0
 
@@ -226,7 +283,7 @@ def streams(torch):
     def rows():
         return datasets.Dataset.from_dict({"x": range(4)}).to_iterable_dataset(num_shards=2)
 
-    read = []
+    read = Fuse()
     return read, {
         "torchdata, map-style": lambda: StatefulDataLoader(Augmented(), 3, shuffle=True, num_workers=1),
         "torchdata": lambda: StatefulDataLoader(Counting(), 3),
@@ -238,11 +295,10 @@ def streams(torch):
 
 
 @pytest.mark.parametrize("kind", ["torchdata, map-style", "torchdata", "datasets", "Grain"])
-def test_an_iterable_with_its_own_state(runner, torch, kind, said):
+def test_an_iterable_with_its_own_state(runner, torch, kind):
     read, make = streams(torch)
     require_exact(runner, make[kind])
-    assert "cannot be asked" not in said()
-    assert len(read) <= 2 * 36 + 5 * 6
+    assert len(read.worked) <= 3 * 36 + 5 * 6
 
 
 def test_an_iterator_that_runs_through_all_epochs(runner, torch):
@@ -270,13 +326,16 @@ def test_what_each_epoch_makes_anew_takes_nothing_from_the_last(runner, torch, k
     require_exact(runner, lambda: None, wrap=lambda loop, _: loop(make()), kills=(4, 4))
 
 
-def test_a_shuffle_buffer_is_told_of(env, said):
+def test_a_shuffle_buffer_loses_no_row(runner, torch):
     needs.module("datasets")
     import datasets
 
-    rows = datasets.Dataset.from_dict({"x": range(4)}).to_iterable_dataset().shuffle(0, buffer_size=2)
-    list(env.checkpoints({"a": []}).loop(rows.map(dict)))
-    assert "does not save its shuffle buffer" in said()
+    rows = datasets.Dataset.from_dict({"x": range(4)})
+    require_exact(
+        runner,
+        lambda: rows.to_iterable_dataset().shuffle(0, buffer_size=2).map(lambda row: {"noise": random.random()}),
+        before_epoch=lambda loader, epoch: loader.set_epoch(epoch),
+    )
 
 
 @pytest.mark.parametrize("with_accelerate", [False, True])
@@ -334,11 +393,12 @@ def test_other_items_in_the_finished_part_are_an_error(env, torch, kind):
         "datasets": lambda texts: datasets.Dataset.from_dict({"text": texts}).with_format("numpy"),
         "Series": lambda texts: pandas.Series(texts, index=range(9, 9 + len(texts))),
     }[kind]
-    list(env.checkpoints({"a": []}).loop(make(list("abcd"))))
+    drain(env.checkpoints({"a": []}).loop(make(list("abcd"))))
+    as_in_a_new_process()
     with pytest.raises(nbenv.NbenvError, match="no longer the first"):
-        list(env.checkpoints({"a": []}).loop(make(list("aXcd"))))
+        drain(env.checkpoints({"a": []}).loop(make(list("aXcd"))))
     if kind != "shuffled":
-        assert len(list(env.checkpoints({"a": []}).loop(make(list("abcdef"))))) == (1 if kind == "DataLoader" else 2)
+        assert len(drain(env.checkpoints({"a": []}).loop(make(list("abcdef"))))) == (1 if kind == "DataLoader" else 2)
 
 
 def test_a_second_loop_with_more_parameters_and_a_save_after_it(env, torch):
@@ -358,7 +418,7 @@ def test_a_second_loop_with_more_parameters_and_a_save_after_it(env, torch):
         checkpoints.save(10)
         return [each.tolist() for each in model.parameters()]
 
-    assert after_kills(run, 2, 2) == run(Fuse()) == run(Fuse(), "unbroken")
+    assert after_kills(run, 2, 2) == after_kills(run) == run(Fuse(), "unbroken")
 
 
 def test_what_a_run_changes_at_one_epoch_holds_after_a_resume(env, torch):
@@ -418,5 +478,5 @@ def test_a_model_and_a_generator_inside_another_object_resume_exactly(env, torch
 def test_a_loader_that_is_changed_between_epochs(env, torch):
     checkpoints, loader, seen = env.checkpoints({"a": []}), torch.utils.data.DataLoader([1, 2], 2), []
     for loader.collate_fn in checkpoints.loop([sum, max]):
-        seen += checkpoints.loop(loader)
+        seen += drain(checkpoints.loop(loader))
     assert seen == [3, 2]

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import subprocess
 import time
 
 import pytest
@@ -42,7 +43,7 @@ def test_stop_finishes_the_iteration_and_saves(env, said):
     words = said()
     assert saved(env) == [0, 1, 2]
     assert "Press Stop again" in words
-    assert "Saved step 3" in words
+    assert "Saved. A rerun goes on at number 4 of 5." in words
 
 
 @pytest.mark.parametrize("how", ["twice", "a long iteration", "an iteration that turns out long"])
@@ -57,6 +58,26 @@ def test_stop_at_once_saves_nothing(env, monkeypatch, how):
     with pytest.raises(KeyboardInterrupt):
         run(env, in_iteration)
     assert saved(env) == []
+
+
+def test_an_iteration_whose_program_the_signal_may_have_ended_is_not_saved(env):
+    def in_iteration(number):
+        subprocess.run(["true"], check=True)
+        if number == 2:
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        run(env, in_iteration)
+    assert saved(env) == []
+
+
+def test_a_signal_is_not_held_for_a_loop_that_was_left_with_its_iterator_kept(env):
+    kept = enumerate(env.loop(range(5)))
+    for _ in kept:
+        break
+    with pytest.raises(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGINT)
+    del kept
 
 
 def test_the_users_handler_is_called_after_the_save_and_the_run_goes_on(env):
@@ -81,7 +102,10 @@ def test_stop_does_not_keep_another_signal_back(env):
 
 
 def test_an_iteration_is_saved_when_the_signal_has_also_ended_what_gives_the_items(env):
-    class Remote(list):
+    class Remote:
+        def __len__(self):
+            return 5
+
         def __getitem__(self, index):
             if index == 2:
                 raise ConnectionResetError
@@ -89,7 +113,7 @@ def test_an_iteration_is_saved_when_the_signal_has_also_ended_what_gives_the_ite
 
     signal.signal(signal.SIGUSR1, lambda number, frame: None)
     with pytest.raises(ConnectionResetError):
-        for number in env.checkpoints({"done": (done := [])}).loop(Remote(range(5))):
+        for number in env.checkpoints({"done": (done := [])}).loop(Remote()):
             done.append(number)
             if number == 1:
                 signal.raise_signal(signal.SIGUSR1)
@@ -107,7 +131,7 @@ def test_a_signal_is_not_lost_when_its_iteration_is_left_and_a_handler_set_meanw
     while not seen and time.monotonic() < deadline:
         time.sleep(0.01)
     assert seen == ["new"]
-    assert env.checkpoints().latest() is None
+    assert env.checkpoints().latest().step == 1
 
 
 @pytest.mark.spawns
@@ -138,7 +162,7 @@ def test_a_signal_to_every_process_of_a_job(machine):
                 try:
                     for batch in checkpoints.loop(torch.utils.data.DataLoader(range(99), num_workers=2)):
                         if batch == 3:
-                            subprocess.run(f"kill -{name} -{os.getpid()}", shell=True, start_new_session=True)
+                            os.killpg(0, getattr(signal, f"SIG{name}"))
                             time.sleep(0.3)  # in which torch would notice a dead worker
                         done.append(batch.item())
                 except KeyboardInterrupt:
@@ -162,7 +186,7 @@ def test_stop_in_a_notebook_and_then_the_same_cell_again(either_stack):
 for number in checkpoints.loop(range(6), name="<b>"):
     if number == 3 and not os.path.exists("waiting"):
         open("waiting", "w").close()
-        while not checkpoints._loops.nest._signals.held: time.sleep(0.01)
+        while not nbenv._session.current_registry().runs[0]._signals.held: time.sleep(0.01)
     done.append(number)
 """
     request = kernel.start(cell, stop_on_error=False)
@@ -172,15 +196,15 @@ for number in checkpoints.loop(range(6), name="<b>"):
     assert stopped.error.startswith("KeyboardInterrupt")
     assert "signals.py" not in stopped.traceback
     again = kernel.run(cell)
-    assert "Resumed from step 4" in again.stdout
+    assert "Resumed at number 5 of 6" in again.stdout
     assert again.stderr == ""
     assert kernel.value("done") == list(range(6))
     assert "&lt;b&gt; 6/6" in again.html
     assert "saved at step 6" in again.text
     assert again.widgets == []
     assert "Nothing is left to do" in kernel.run(cell, cell_id="first").stdout
-    assert "a `name=` of its own" in kernel.attempt(cell, cell_id="second").error
-    kernel.run("kept = enumerate(env.checkpoints({'a': []}, folder='kept').loop(range(9))); next(kept);")
+    assert "Starting afresh" in kernel.run(cell, cell_id="second").stdout
+    kernel.run("kept = enumerate(env.loop(range(9)))\nfor _ in kept: break")
     assert kernel.value("str(__import__('signal').getsignal(10))") in ("0", "Handlers.SIG_DFL")
     assert "has been closed" in kernel.attempt("next(kept)").error
 
@@ -231,7 +255,10 @@ def test_without_room_in_ram_the_loop_waits_for_its_save(env, torch, monkeypatch
         monkeypatch.setattr("nbenv._machine.hardware.ram.free_ram", lambda system: free)
         monkeypatch.setattr("nbenv._checkpoints.registry.Registry.save_in_background", lambda registry, write: None)
         checkpoints = env.checkpoints({"weights": torch.ones(1 << 20)}, folder=folder)
-        return [checkpoints.latest() is not None for _ in checkpoints.loop(range(2), every=0)][1]
+        for number in checkpoints.loop(range(2), every=0):
+            if number:
+                return checkpoints.latest() is not None
+        return None
 
     assert not written_by_the_next_iteration(2 << 30, "roomy")
     assert "too little free RAM" not in said()

@@ -128,7 +128,7 @@ def test_numpys_and_torchs_generators(numpy, torch):
 def test_refusals_come_early_and_their_advice_works(numpy, torch, monkeypatch):
     needs.module("ml_dtypes")
     record = numpy.zeros(1, [("a", __import__("ml_dtypes").bfloat16)])
-    for value in (numpy.array([{}]), numpy.ma.masked_array([1]), record):
+    for value in (numpy.array([object()]), numpy.ma.masked_array([1]), record):
         with pytest.raises(TypeError, match=r"state\['a'\]\[0\]"):
             State({"a": [value]})
     Tagged = type("Tagged", (torch.Tensor,), {"__module__": __name__})

@@ -226,6 +226,24 @@ EXACT = {
             for n, x in env.loop(enumerate(tqdm("ef", file=io.StringIO()), 1)):
                 print("tick"); seen.append((n, x))
         result = seen""",
+    "break through enumerate and tqdm": """
+        import io
+        from tqdm.auto import tqdm
+        for n, x in enumerate(env.loop("abc")):
+            print("tick")
+            if n: break
+        for m, y in enumerate(tqdm(env.loop("abc"), file=io.StringIO())):
+            print("tick")
+            if m: break
+        result = n, x, m, y""",
+    "a file outside the project that each run begins anew": """
+        import os
+        path = os.getcwd() + ".csv"
+        open(path, "w").write("heading,")
+        for n in env.loop(range(3)):
+            with open(path, "a") as file: file.write(f"{n},")
+            print("tick")
+        result = open(path).read()""",
     "temporaries that cannot be saved, clocks and loggers": """
         import hashlib, logging, threading, time
         log, lock, seen, began = logging.getLogger("run"), threading.Lock(), [], time.time()

@@ -60,6 +60,7 @@ def read(program):
             found["values"][folder] = [spell(make()), spell(values), spell(restored(env, folder)[0])]
         for folder, run in program.RUNS.items():
             run(env, program.STOPPED_AT + 1)  # so the rest goes on from a checkpoint that this checkout has saved
+            nbenv._session.current_registry().turns.clear()  # as in a new process
             found["resumed"][folder] = run(env, program.LAST)
     found["warnings"] = [str(each.message) for each in heard if "nbenv" in str(each.message)]
     found["last.pt"] = torch.load(env.paths.model / "last.pt")["weights"].tolist()
