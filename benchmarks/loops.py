@@ -1,4 +1,4 @@
-"""What `checkpoints.loop()` costs: an iteration, a batch, a save in the background, and a resume.
+"""What `env.loop()` costs: its start, an iteration, a batch, a save in the background, and a resume.
 
 python -m benchmarks.loops
 """
@@ -8,18 +8,22 @@ import statistics
 from benchmarks.common import new_machine, print_hardware, verdict
 
 START = """
-    import random, shutil, time, numpy, torch
+    import logging, random, shutil, time, numpy, torch
     env = nbenv.setup(show=False)
+    class Times(logging.Filter):  # no loop saves one of logging's objects
+        def __init__(self): self.all = []
+        def __call__(self): self.all.append(time.perf_counter())
     def seconds(work):
         began = time.perf_counter()
         work()
         return time.perf_counter() - began
     def per_item(items):
-        # From the first item to the last, which leaves out the start, and the save at the end.
-        times = [time.perf_counter() for number, _ in enumerate(items)]
-        return (times[-1] - times[0]) / (len(times) - 1)
-    def wrapped(items):
-        return env.checkpoints({"a": []}, folder=os.urandom(4).hex()).loop(items)
+        # From the second item to the last, which leaves out the start, the first check, and the save at the end.
+        note = Times()
+        for _ in items: note()
+        return (note.all[-1] - note.all[1]) / (len(note.all) - 2)
+    def wrapped(items, **options):
+        return env.checkpoints(folder=os.urandom(4).hex()).loop(items, **options)
 """
 
 PASSES = """
@@ -60,31 +64,51 @@ STALL = """
         stall = time.perf_counter() - began
         done.result(); shutil.rmtree(env.paths.data / "dcp")
         return stall
-    checkpoints, rounds = env.checkpoints({"model": model}), []
-    iterations = iter(checkpoints.loop(range(99), every=0, progress=False))
-    next(iterations)
-    for _ in range(12):
-        os.sync()
-        ours = seconds(iterations.__next__)
-        checkpoints.all(); os.sync()  # the first waits for the save
-        rounds.append([ours, seconds(by_hand), with_dcp()])
-        os.remove(env.paths.data / "plain.pt")
+    rounds, note = [], Times()
+    for number in env.loop(range(13), every=0, progress=False, ignore=["dcp"]):
+        note()
+        if number:
+            env.flush(); os.sync()  # the first waits for the save
+            rounds.append([note.all[-1] - note.all[-2], seconds(by_hand), with_dcp()])
+            os.remove(env.paths.data / "plain.pt")
+        with torch.no_grad():
+            for weights in model: weights += 1
+        os.sync(); note()
     tell(rounds)
 """
 
 RESUME = """
     loader = torch.utils.data.DataLoader(range(32 * 10_100), 32, shuffle=True)
     def run(folder, until):
-        checkpoints = env.checkpoints({"a": []}, folder=folder)
+        nbenv._session.current_registry().turns.clear()  # as in a new process
+        checkpoints = env.checkpoints(folder=folder)
         for epoch in checkpoints.loop(range(1), progress=False):
             for done, batch in enumerate(checkpoints.loop(loader)):
                 if done + 1 == until:
                     checkpoints.score(0)
                 if done == until:
-                    return
+                    return done
     for until in (10, 10_000):
         run(str(until), until)
     tell([[seconds(lambda: run(str(until), until)) for until in (10, 10_000)] for _ in range(7)])
+"""
+
+
+FINDING = """
+    import resource
+    pictures, tokens = numpy.ones((5_000, 125_000)), torch.ones(5_000, 250_000)  # 5 GB each
+    globals().update({f"name_{number}": [number] * 10 for number in range(1000)})
+    rows = [{"text": f"row {number}", "label": number % 2} for number in range(100_000)]
+    model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(20)))
+    optimizer, note, found = torch.optim.Adam(model.parameters()), Times(), {}
+    READS = "batch = pictures[n], tokens[n], model, optimizer"
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    for name, body in {"reads": READS, "assigns": f"{READS}; name_0[0] = 1", "rows": "batch = rows[n]"}.items():
+        for _ in range(6):
+            exec(f"note()\\nfor n in wrapped(range(1), progress=False): note(); {body}; note()\\nnote()")
+            began, first, last, ended = note.all[-4:]
+            found.setdefault(name, []).append([first - began, ended - last])
+    tell([found, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / 1e10])
 """
 
 
@@ -103,9 +127,16 @@ def main() -> None:
         first, *later = machine.run(START + STALL)
         ours, plain, dcps = medians(later)
         print(f"500 MB: torch.save with fsync takes {plain:.2f} s")
-        verdict("A loop's stall, against that", ours / plain, " x", at_most=0.25)
+        verdict("A loop's stall, against that", ours / plain, " x", at_most=0.1)
         verdict("The same at its first save, into new memory", first[0] / plain, " x")
         verdict("The stall of torch's async_save, against that", dcps / plain, " x", at_least=ours / plain)
+        found, growth = machine.run(START + FINDING)
+        (reads, save), (assigns, _), (rows, _) = (medians(rounds[1:]) for rounds in found.values())
+        verdict("Finding the variables, with 10 GB of arrays and 1,000 names", reads * 1000, " ms", at_most=50)
+        verdict("The same if the loop has an `a[i] = ...`", assigns * 1000, " ms")
+        verdict("The same with a list of 100,000 dicts in place of the arrays", rows * 1000, " ms")
+        verdict("A save that has to see that the 10 GB are unchanged", save, " s")
+        verdict("The rise of the RAM, against the data", growth * 100, " %", at_most=2)
         early, late = medians(machine.run(START + RESUME))
         verdict("Resuming at batch 10,000, more than at batch 10", late - early, " s", at_most=1)
 

@@ -39,34 +39,38 @@ class Reading:
         self.is_collected = False  # a generator of the user's hands the items to something else than a `for`
         self.is_counted = given.first_number is not None
 
-    @property
-    def has_bar(self) -> bool:
-        bars = [self.given.bar, *(Locals("tqdm", frame).read()["self"] for frame in self.bar_frames)]
-        return any(bar is not None and not bar.disable for bar in bars)
+        self.bars: list[Any] = [] if given.bar is None else [given.bar]  # the user's own, around the loop or in it
+
+        self.bar_ids: set[int] = set()
+        self.has_bar = given.bar is not None and not given.bar.disable
 
     def skip(self, count: int) -> None:
         """Has each `enumerate()` and each bar count the iterations that a resume leaves out."""
         for counter in self.counters:
             _add_to_count(counter, count)
-        bars = [] if self.given.bar is None else [self.given.bar]
         for frame in self.bar_frames:
-            own = Locals("tqdm", frame, ("self", "n", "last_print_n"))
+            own = Locals("tqdm", frame, ("n",))
             if "n" in (values := own.read()):
                 own.write({"n": values["n"] + count, "last_print_n": values["n"] + count})
-                bars.append(values["self"])
-        for bar in bars:
-            if not bar.disable:
-                bar.initial = bar.last_print_n = bar.n = bar.n + count
-                bar.refresh()
+        for bar in {id(bar): bar for bar in self.bars}.values():
+            set_count(bar, bar.n + count)
 
     def let_go_of_counters(self) -> None:
-        """They hold the loop's generator, which would then outlive a `break`."""
+        """They hold the loop's generator, which would then outlive a `break`. A bar may hold one of them."""
         self.counters.clear()
+        self.bar_ids = set(map(id, self.bars))
+        self.bars.clear()
 
     def release(self) -> None:
         self.bar_frames.clear()
         if self.given.bar is not None:
             self.given.bar.close()
+
+
+def set_count(bar: Any, count: float) -> None:
+    if not bar.disable:
+        bar.initial = bar.last_print_n = bar.n = count
+        bar.refresh()
 
 
 def unwrap(iterable: Any) -> Unwrapped:
@@ -127,6 +131,8 @@ def find_readers(given: Unwrapped, own: FrameType, *, is_direct: bool) -> Readin
         reading.is_counted |= bool(counters)
         if is_tqdms:
             reading.bar_frames.append(frame)
+            reading.bars.append(Locals("tqdm", frame).read()["self"])
+            reading.has_bar |= not reading.bars[-1].disable
         else:
             reading.statements.append(statement)
             if not statement.yields:

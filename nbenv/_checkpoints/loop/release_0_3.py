@@ -86,7 +86,7 @@ class FromState(WayBack):
         if self._earlier:
             return iter(())
         if position.kind == "stream":
-            return level.feed.reopen(position.done, {**saved, "state": saved["state"] and unpack(saved["state"])})
+            return level.feed.reopen(position.done, {"last": None, "state": saved["state"] and unpack(saved["state"])})
         if position.kind != "DataLoader":
             return level.feed.reopen(position.done, None)
         if not isinstance(level.feed, Batches):

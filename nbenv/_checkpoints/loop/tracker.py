@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nbenv._base.errors import NbenvError
+from nbenv._base.modules import is_a
 from nbenv._base.words import MIB, listing
 from nbenv._checkpoints.folder import manifest as stored
 from nbenv._checkpoints.folder.manifest import Checkpoint
@@ -13,13 +14,14 @@ from nbenv._checkpoints.loop import object_settings
 from nbenv._checkpoints.loop.level import Level, Mark, Position, where
 from nbenv._checkpoints.loop.loop_files import Files
 from nbenv._checkpoints.loop.loop_saver import LoopSaver
+from nbenv._checkpoints.loop.readers import set_count
 from nbenv._checkpoints.loop.turns import Turn
 from nbenv._checkpoints.loop.way_back import FromRecord, WayBack
 from nbenv._checkpoints.ranks import own_rank
 from nbenv._checkpoints.resumer import Contents, Resumer
 from nbenv._checkpoints.state import global_rng
 from nbenv._checkpoints.state.state_errors import Misfit
-from nbenv._checkpoints.variables.frames import Locals, Scope
+from nbenv._checkpoints.variables.frames import Locals, Scope, visible_variables
 from nbenv._checkpoints.variables.kinds import Kind
 from nbenv._checkpoints.variables.loop_variables import ITEMS, NAMED, STREAM, Homes, Variables, is_appending
 from nbenv._checkpoints.variables.recording import Purpose, Record, Recorder
@@ -116,6 +118,12 @@ class Tracker:
         files = (node for node in nodes if node.kind is Kind.FILE and not self.variables.is_ignored(node))
         return [node.value for node in files if is_appending(node.value)]
 
+    def _bars_that_are_updated_by_hand(self) -> dict[str, Any]:
+        frames = [frame for frame in self._stack("an item").frames if "update" in frame.f_code.co_names]
+        readers = {key for level in self._levels for key in (*level.reading.bar_ids, *map(id, level.reading.bars))}
+        values = {name: value for frame in frames for name, value in visible_variables(frame).items()}
+        return {name: bar for name, bar in values.items() if is_a(bar, "tqdm.std", "tqdm") and id(bar) not in readers}
+
     # Marks
 
     def _has_time_for_marks(self) -> bool:
@@ -192,6 +200,7 @@ class Tracker:
             "ending": ending,
             "names": sorted(names, key=lambda name: not object_settings.has_settings(values.get(name))),
             "too_large": record.too_large,
+            "bars": {name: bar.n for name, bar in self._bars_that_are_updated_by_hand().items()},
             "outline": self._outline,
             "state": list(self._resumer.state.objects),
             "files": files,
@@ -225,6 +234,8 @@ class Tracker:
         way_back.restore(self.variables, self._stack("an item"), self._levels[-1].homes, is_final=is_final)
         self._resumer.follow_variables(self._levels[0].statements[-1].frame)
         if is_final:
+            for name, bar in self._bars_that_are_updated_by_hand().items():
+                set_count(bar, way_back.bars.get(name, bar.n))
             self._files.flush(self._held_files())
             self._files.cut_back(way_back.saved.step or 0, way_back.files, has_ended=has_ended)
 

@@ -35,6 +35,7 @@ class WayBack:
 
     def __init__(self, resumer: Resumer, saved: Saved, loaded: Loaded) -> None:
         self.resumer, self.saved, self.loaded = resumer, saved, loaded
+        self.bars: Mapping[str, float] = {}  # the counts of tqdm's, by variable
         self.files: Mapping[str, Any] = {"lengths": {}, "carried": []}
 
     def restore(self, variables: Variables, stack: Stack, homes: Homes | None, *, is_final: bool) -> None:
@@ -79,7 +80,7 @@ class FromRecord(WayBack):
         text, leaves = own["variables"]
         shared = first["variables"][1]
         self.record = Record(text, [shared[each[SHARED]] if _is_shared(each) else each for each in leaves])
-        self.too_large = own["too_large"]
+        self.too_large, self.bars = own["too_large"], own["bars"]
         self.positions = [Position.from_data(each) for each in own["positions"]]
         self.ending, self.files, self.names, self.outline = own["ending"], own["files"], own["names"], own["outline"]
 

@@ -534,7 +534,8 @@ def _is_weights(node: Node) -> bool:
 def _values_of(array: Any) -> Any:
     """Returns an array in a form that a state can hold, without its graph, and without the rest of a larger one."""
     if kinds.is_tensor(array):
-        values = array.detach().as_subclass(sys.modules["torch"].Tensor)
+        values, plain = array.detach(), sys.modules["torch"].Tensor
+        values = values if type(values) is plain else values.as_subclass(plain)
         is_part = arrays.span_of(values) and values.untyped_storage().nbytes() > 2 * values.nbytes
         return values.clone() if is_part else values
     values = array.view(sys.modules["numpy"].ndarray) if is_a(array, "numpy", "memmap") else array

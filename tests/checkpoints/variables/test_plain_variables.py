@@ -412,8 +412,11 @@ def test_a_users_bar_shows_the_true_count_and_ours_stays_away(programs):
             print("tick")
         for n in env.loop(inside := tqdm(range(4), file=io.StringIO())):
             print("tick")
-        result = outside.n, inside.n"""
-    for kills in ([3], [7]):
+        with tqdm(total=8, file=io.StringIO()) as by_hand:
+            for n in env.loop(range(4), progress=False):
+                print("tick"); by_hand.update(2)
+        result = outside.n, inside.n, by_hand.n"""
+    for kills in ([3], [7], [11]):
         assert "%" not in programs.require_exact(code, kills).said
 
 

@@ -226,6 +226,16 @@ for number, (when, row) in enumerate(env.loop(table.iterrows())):
     log = pd.concat([log, pd.DataFrame([{"when": when, "w": w.sum(), "parts": [number]}])], ignore_index=True)
 cells[0] = 7
 result = np.argwhere(Q).tolist(), column.sum(), w.tolist(), first, table.to_csv(), table.dtypes, table.index, log, log.dtypes, row, frames[3].tobytes()""",
+    "sparse gradients, and an optimizer with a closure": """
+table, picture, calls = nn.Embedding(9, 2, sparse=True), torch.randn(3, requires_grad=True), [0]
+sparse, lbfgs = torch.optim.SparseAdam(table.parameters()), torch.optim.LBFGS([picture], max_iter=2)
+for _ in env.loop(range(12)):
+    print("tick"); sparse.zero_grad(); table(torch.randint(9, (3,))).sum().backward(); sparse.step()
+    def closure():
+        lbfgs.zero_grad(); loss = picture.sin().sum(); loss.backward(); calls[0] += 1
+        return loss
+    lbfgs.step(closure)
+result = weights(table), picture.tolist(), calls""",
     "embedding a list": """
 embedder, texts, vectors = nn.Embedding(400_000, 4).eval(), [f"text {n}" for n in range(36)], []
 for start in env.loop(range(0, len(texts), 3)):
