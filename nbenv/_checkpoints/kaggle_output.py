@@ -139,13 +139,16 @@ def _needed(source: Path, target: Path, *, has_checkpoints: bool) -> Iterator[Pa
 
 
 def _checkpoints_needed(source: Path, target: Path) -> list[Path]:
-    """Chooses the best checkpoint and then the newest, unless the project has got further already."""
+    """Chooses the best checkpoint and those that a run can go on from, unless the project has got further."""
     found = [examine(step, path) for step, path in newest_first(source)]
     complete = [saved for saved in found if not saved.flaw]
     newest = (complete or found)[0]  # with none that is complete, restore() gets to say so, and does not start afresh
     best = best_of(complete, read_manifest(newest.path))
     reached = max((step for step, _ in newest_first(target)), default=-1)
-    chosen = dict.fromkeys(saved for saved in (best, newest) if saved)
+    manifests = {saved: manifest for saved in complete if (manifest := read_manifest(saved.path))}
+    finite = next((saved for saved, manifest in manifests.items() if not manifest.diverged), None)
+    of_a_loop = next((saved for saved, manifest in manifests.items() if manifest.loop), None)
+    chosen = dict.fromkeys(saved for saved in (best, finite, of_a_loop, newest) if saved)
     return [saved.path for saved in chosen if (saved.step or 0) >= reached]
 
 

@@ -277,13 +277,13 @@ class Resumer:
         if found and not own_rank():
             warn(edits.edits_warning(found, saved.path, has_config=self.folder.config is not None))
 
-    def start_afresh(self, *, is_loop: bool = False, expects_new_objects: bool = True) -> None:
-        """Tells the user that there is no checkpoint."""
+    def start_afresh(self, *, is_loop: bool = False, is_expected: bool = False, is_repeated: bool = False) -> None:
+        """Tells the user that there is no checkpoint. It `is_expected` for a later loop, whose objects are not new."""
         self.folder.claim_lineage()
         self.settings, self.folder.went_back_to = self._as_new(), None
-        used = [name for name, known in self._named.items() if known.is_used and expects_new_objects]
+        used = [name for name, known in self._named.items() if known.is_used and not is_expected]
         news = [] if own_rank() else start_notice.fresh_start_news(self.folder.path, self.folder.config, used)
-        if news or not self._is_quiet:
+        if news or not (self._is_quiet or is_repeated):
             say(" ".join([f"Starting afresh: there is no checkpoint in {self.folder.path}.", *news]))
         if is_loop:
             self.mark_used()

@@ -38,12 +38,12 @@ def resumed(saved: Saved, moment: float, kept: Sequence[str]) -> str:
     return f"Resumed from step {saved.step}{metric}, saved {age(moment)}: {saved.path}{lacks}"
 
 
-def loop_resumed(place: str, names: Sequence[str], too_large: Sequence[str], *, has_ended: bool) -> str:
+def loop_resumed(place: str, names: Sequence[str], left_out: Sequence[str], *, has_ended: bool) -> str:
     """Words the line that says where a loop goes on, and which of its variables are back."""
     restored = f" Restored {_few(names, _MOST_VARIABLES)}." if names else ""
     if not has_ended:
         return f"Resumed at {place}.{restored}"
-    unset = f" Too large to keep, and so not set: {_few(too_large)}." if too_large else ""
+    unset = f" Not kept, and so not set: {_few(left_out)}." if left_out else ""
     return f"Nothing is left to do: the loop has ended with {place}.{restored}{unset}"
 
 

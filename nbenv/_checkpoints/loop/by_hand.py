@@ -34,7 +34,7 @@ def variables_restorer(
         present = dict(named) or {**frame.f_globals, **(own.read() if own else {})}
         names = set(named or way_back.names)
         with way_back.explaining():
-            if lacking := sorted(names - {*way_back.names, *loaded_names(loaded)}):
+            if lacking := sorted(names - {*way_back.names, *_names_in(loaded)}):
                 raise Misfit(f"it has no {lacking[0]!r}, only {', '.join(map(repr, way_back.names))}")
             if only_models and not named:
                 names = {name for name in names if divergence.holds_arrays(present.get(name))}
@@ -48,7 +48,7 @@ def variables_restorer(
     return restore
 
 
-def loaded_names(loaded: Loaded) -> list[str]:
+def _names_in(loaded: Loaded) -> list[str]:
     return [name for name in loaded.state or () if name != LOOP]
 
 
@@ -63,7 +63,7 @@ def _restored(way_back: FromRecord, present: dict[str, Any], names: set[str]) ->
             node = variables.reach.add_scope(Scope(label, namespace))
             variables.reach.add_variables(node, list(namespace))
     variables.reach.walk()
-    restorer = Restorer(variables, way_back.record, [], None, is_final=True)
+    restorer = Restorer(variables, way_back.record, [], None, "at the checkpoint")
     restorer.restore(only=names)
     way_back.restore_handled(restorer)
     return {name: namespace[name] for name in names if name in namespace}

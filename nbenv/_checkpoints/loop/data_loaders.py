@@ -165,7 +165,7 @@ class Batches(Feed):
         batches = iter(base)
         indices = self._order() if self._seeds else batches._sampler_iter
         batches._sampler_iter = self._indices(indices, done, position)
-        return batches if self.iterable is base else self._noting_generators(batches, done)  # type: ignore[no-any-return]
+        return batches if self.iterable is base else self._noting_generators(batches, done)
 
     def _noting_generators(self, batches: Iterator[Any], done: int) -> Iterator[Any]:
         """Loads for a wrapper that reads one ahead, so that a resume can load that batch as it was loaded."""

@@ -89,18 +89,19 @@ class Loop(Generic[T]):
         ending: Ending = "raised"
         first_number, bar, clock = self._given.first_number, self._given.bar, time.monotonic
         try:
-            reading = readers.find_readers(self._given, sys._getframe(), is_direct=is_direct)
             outer = self._open_run()
+            known = outer.known_readers if outer else {}
+            reading = readers.find_readers(self._given, sys._getframe(), known, is_direct=is_direct)
             level = Level(_feed_for(self._given.iterable, is_outermost=outer is None), reading, self._options)
             if reading.is_collected:
                 say("This loop is not saved, since what its generator yields goes to no `for` statement.")
-                reading.let_go_of_counters()
+                reading.let_go_of_bars()
                 items = level.feed.open()
                 yield from items if first_number is None else enumerate(items, first_number)
                 return
             run, begin = (outer, partial(outer.begin_inner, level)) if outer else self._start_run(level)
             items = begin()
-            reading.let_go_of_counters()
+            reading.let_go_of_bars()
             for item in items:
                 yield item if first_number is None else (first_number + level.done, item)
                 level.done += 1

@@ -22,7 +22,7 @@ from nbenv._checkpoints.resumer import LOOP, Contents, Resumer
 from nbenv._checkpoints.state.snapshot import Snapshot
 from nbenv._checkpoints.state.state import State, pack_snapshot, write_packed
 from nbenv._checkpoints.variables import arrays, kinds
-from nbenv._checkpoints.variables.recording import Record
+from nbenv._checkpoints.variables.entries import Record
 from nbenv._machine.hardware import ram
 
 RANK_FOLDER = "nbenv-rank-{}"

@@ -7,16 +7,18 @@ import ctypes
 import gc
 import inspect
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from itertools import islice
 from types import CellType, FrameType, GeneratorType
 from typing import Any, NamedTuple, cast
 
 from nbenv._base.errors import NbenvError
 from nbenv._base.modules import is_a
 from nbenv._checkpoints.variables.bytecode import For, flow_of
-from nbenv._checkpoints.variables.frames import Locals, is_users, package_of
+from nbenv._checkpoints.variables.frames import Locals, callers, is_users, package_of
 
 _SEQUENCE_ITERATORS = ("list_iterator", "tuple_iterator", "range_iterator", "iterator")
+_MOST_READERS = 6  # frames, by which a place in the code is known
 _MEND = "Write `for item in env.loop(items):`. `enumerate()` and tqdm may go around it, and anything else inside it"
 
 
@@ -34,7 +36,7 @@ class Reading:
     def __init__(self, given: Unwrapped) -> None:
         self.given = given
         self.statements: list[For] = []  # the first reads the loop, and each further one reads a generator
-        self.counters: list[Iterator[Any]] = []
+        self.counted: list[FrameType] = []  # those of the generators that an `enumerate()` reads
         self.bar_frames: list[FrameType] = []
         self.is_collected = False  # a generator of the user's hands the items to something else than a `for`
         self.is_counted = given.first_number is not None
@@ -46,8 +48,9 @@ class Reading:
 
     def skip(self, count: int) -> None:
         """Has each `enumerate()` and each bar count the iterations that a resume leaves out."""
-        for counter in self.counters:
-            _add_to_count(counter, count)
+        for frame in self.counted if count else ():
+            for counter in _counters_around(frame):
+                _add_to_count(counter, count)
         for frame in self.bar_frames:
             own = Locals("tqdm", frame, ("n",))
             if "n" in (values := own.read()):
@@ -55,9 +58,9 @@ class Reading:
         for bar in {id(bar): bar for bar in self.bars}.values():
             set_count(bar, bar.n + count)
 
-    def let_go_of_counters(self) -> None:
-        """They hold the loop's generator, which would then outlive a `break`. A bar may hold one of them."""
-        self.counters.clear()
+    def let_go_of_bars(self) -> None:
+        """A bar may hold the loop's generator, which would then outlive a `break`."""
+        self.counted.clear()
         self.bar_ids = set(map(id, self.bars))
         self.bars.clear()
 
@@ -111,12 +114,14 @@ def starts_a_for(frame: FrameType) -> bool:
     return [each.name for each in flow.instructions[number : number + 2]] == ["GET_ITER", "FOR_ITER"]
 
 
-def find_readers(given: Unwrapped, own: FrameType, *, is_direct: bool) -> Reading:
+def find_readers(given: Unwrapped, own: FrameType, known: dict[object, bool], *, is_direct: bool) -> Reading:
     """Follows the frames from a loop's own generator to the `for` that does the work. Raises NbenvError for others.
 
     `is_direct` says that the generator went straight to a `for`, so that nothing written in C lies between.
+    `known` has the readers that have been found to be all right, each with whether it counts.
     """
     reading, read = Reading(given), own
+    site = tuple((frame.f_code, frame.f_lasti) for frame in islice(callers(own), _MOST_READERS))
     while frame := read.f_back:
         statement = For(frame)
         is_tqdms = package_of(frame.f_globals) == "tqdm" and frame.f_code.co_name == "__iter__"
@@ -124,11 +129,12 @@ def find_readers(given: Unwrapped, own: FrameType, *, is_direct: bool) -> Readin
             raise _no_comprehension(statement)
         if not is_tqdms and not (statement.is_one and (is_users(frame.f_globals) or not statement.yields)):
             break
-        counters = [] if is_direct else _counters_around(read)
-        if counters and reading.statements:
+        if (key := (site, read.f_code)) not in known:
+            known[key] = not is_direct and bool(_counters_around(read))
+        if known[key] and reading.statements:
             raise NbenvError(f"An enumerate() around a generator with a loop would start at 0 after a resume. {_MEND}.")
-        reading.counters += counters
-        reading.is_counted |= bool(counters)
+        reading.counted += [read] if known[key] else []
+        reading.is_counted |= known[key]
         if is_tqdms:
             reading.bar_frames.append(frame)
             reading.bars.append(Locals("tqdm", frame).read()["self"])

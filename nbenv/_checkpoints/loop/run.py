@@ -41,6 +41,7 @@ class Run:
     def __init__(self, resumer: Resumer, base: Path, turn: Turn, files: Files) -> None:
         self.resumer, self.base, self._turn, self._files = resumer, base, turn, files
         self.levels: list[Level] = []
+        self.known_readers: dict[object, bool] = {}
         self.thread, self.step = threading.get_ident(), 0
         self.needs_a_check = False  # something has happened that the end of this iteration must see to
         self._timer, self._progress = Timer.for_a_loop(is_on_drive=resumer.folder.is_on_drive), ProgressBar()
@@ -89,7 +90,12 @@ class Run:
             elif len(way_back.positions) == 1 and not self._has_ended(level, way_back):
                 self._progress.show(self.levels, self.step)
         else:
-            self.resumer.start_afresh(is_loop=True, expects_new_objects=is_first)
+            self.resumer.start_afresh(is_loop=True, is_expected=not is_first, is_repeated=self._turn.repeats > 0)
+            if self._turn.repeats == 1:
+                say(
+                    "This loop is running for the second time, and each time keeps checkpoints of its own. If a loop "
+                    "goes around it, wrap that too, and they all share a few."
+                )
             self._files.start_afresh()
             items = self._open(level)
         self._signals.install()
@@ -101,7 +107,7 @@ class Run:
         outer.inner_loops += 1
         outer.has_inner_loops, outer.check_at = True, 0.0
         self.levels.append(level)
-        self._tracker.begin_inner(is_resuming=self._way_back is not None)
+        self._tracker.begin_inner()
         if self._came_from:
             self._came_from.prepare(self.levels, self._tracker.variables)
         if self._way_back is None:
@@ -171,7 +177,7 @@ class Run:
         has_ended = way_back.ending == "left" or total == first.done or (way_back.ending and total is None)
         places = [(level.noun, first.done + (not has_ended), total)]
         places += [(each.noun or "iteration", each.done + 1, each.total) for each in inner]
-        return start_notice.loop_resumed(where(places), way_back.names, way_back.too_large, has_ended=bool(has_ended))
+        return start_notice.loop_resumed(where(places), way_back.names, way_back.left_out, has_ended=bool(has_ended))
 
     def _begin_iteration(self, level: Level, *, must_mark: bool) -> None:
         level.inner_loops, level.step_at_start = 0, self.step

@@ -68,11 +68,13 @@ class Starter:
     def start(self, level: Level) -> tuple[Run, Callable[[], Iterator[Any]]]:
         """Returns a new run, and the call that begins it."""
         first, registry, name = self._first, self._first.registry, level.options.name
-        has_state = bool(first.state.objects)
-        label = name or ("loop" if has_state else "_".join(level.statements[-1].targets).strip("_") or "loop")
+        has_state, statement = bool(first.state.objects), level.statements[-1]
+        label = name or ("loop" if has_state else "_".join(statement.targets).strip("_") or "loop")
         if outer := self.open_run(of_any_folder=True):  # which saves elsewhere, and may skip its first iterations
             label += "".join(f"-in-{each.done + 1}" for each in outer.levels)
-        turn = turns.next_turn(registry.turns.setdefault((self.base, label), []), label)
+        turn = turns.next_turn(
+            registry.turns.setdefault((self.base, label), []), label, (statement.flow.code, statement.head)
+        )
         registry.wait_for_saves()
         earlier = first.folder.watched(self._loops_of_release_0_3) if has_state and turn.key == label else None
         is_its_own, has_ended = (earlier[0] == (name or ""), (name or "") in earlier[1]) if earlier else (False, False)

@@ -21,10 +21,11 @@ from nbenv._checkpoints.ranks import own_rank
 from nbenv._checkpoints.resumer import Contents, Resumer
 from nbenv._checkpoints.state import global_rng
 from nbenv._checkpoints.state.state_errors import Misfit
+from nbenv._checkpoints.variables.entries import Record
 from nbenv._checkpoints.variables.frames import Locals, Scope, visible_variables
 from nbenv._checkpoints.variables.kinds import Kind
 from nbenv._checkpoints.variables.loop_variables import ITEMS, NAMED, STREAM, Homes, Variables, is_appending
-from nbenv._checkpoints.variables.recording import Purpose, Record, Recorder
+from nbenv._checkpoints.variables.recording import Purpose, Recorder
 from nbenv._checkpoints.variables.stack import Ahead, Stack
 from nbenv._checkpoints.variables.undoing import Undo
 
@@ -42,7 +43,7 @@ class Tracker:
     def __init__(self, resumer: Resumer, turn: Turn, levels: list[Level], files: Files, saver: LoopSaver) -> None:
         self._resumer, self._turn, self._levels, self._files, self._saver = resumer, turn, levels, files, saver
         self.variables = Variables()
-        self.must_mark = False
+        self.must_mark = self._is_resuming = False
         self.has_first_items = True  # those of the outermost loop are as they were before any iteration
         self.why_not_inside = ""
         self._began, self._marking = time.monotonic(), 0.0
@@ -54,6 +55,7 @@ class Tracker:
     def begin(self, way_back: WayBack | None) -> None:
         """Takes back what an earlier run of this cell has left, and finds the variables. Raises NbenvError."""
         level, variables, state = self._levels[0], self.variables, self._resumer.state
+        self._is_resuming = way_back is not None
         stuck = self._turn.undo.apply() if self._turn.undo else []
         if lost := [f"`{name}`" for name in stuck if not way_back or name not in (*way_back.names, "items")]:
             raise NbenvError(
@@ -78,13 +80,13 @@ class Tracker:
                     if difference := object_settings.difference(way_back.outline[name], self._outline[name]):
                         raise Misfit(f"its {name} {difference}")
 
-    def begin_inner(self, *, is_resuming: bool) -> None:
+    def begin_inner(self) -> None:
         level, began = self._levels[-1], time.monotonic()
         self.variables.ignore(level.options.ignore, level.statements)
-        if is_resuming or self._levels[-2].marks is not None:
+        if self._is_resuming or self._levels[-2].marks is not None:
             self.variables.find_in(stack := self._stack("perhaps an item"))
             level.homes = Homes(self.variables, stack)
-            if not is_resuming:
+            if not self._is_resuming:
                 level.homes.release()
         self._marking += time.monotonic() - began
 
@@ -110,7 +112,11 @@ class Tracker:
         return "perhaps an item" if self._levels[-1].feed.total is None else "an item"
 
     def _record(self, purpose: Purpose, ahead: Ahead) -> Record:
-        return Recorder(self.variables, self._stack(ahead), self._levels[-1].homes, purpose).record()
+        stack = self._stack(ahead)
+        record = Recorder(self.variables, stack, self._levels[-1].homes, purpose).record()
+        if not self._is_resuming and any(level.done for level in self._levels):
+            self.variables.let_go(record.old, stack)
+        return record
 
     def _held_files(self) -> list[Any]:
         homes = self._levels[-1].homes
@@ -199,7 +205,7 @@ class Tracker:
             "positions": [each.position(is_innermost=each is level).as_data() for each in levels],
             "ending": ending,
             "names": sorted(names, key=lambda name: not object_settings.has_settings(values.get(name))),
-            "too_large": record.too_large,
+            "left_out": record.left_out,
             "bars": {name: bar.n for name, bar in self._bars_that_are_updated_by_hand().items()},
             "outline": self._outline,
             "state": list(self._resumer.state.objects),
@@ -256,6 +262,7 @@ class Tracker:
         level.reading.skip(level.done)
 
     def arrive(self) -> None:
+        self._is_resuming = False
         for level in self._levels:
             if level.homes:
                 level.homes.release()

@@ -22,11 +22,13 @@ class Turn:
     source: str = ""
     execution: object = None  # of the cell that ran it last
     is_over: bool = False  # it ended without an error there
+    site: object = None  # its `for` statement
+    repeats: int = 0  # how often that has run before, in this run of the cell
     folder: Path | None = None
     undo: Undo | None = None
 
 
-def next_turn(turns: list[Turn], label: str) -> Turn:
+def next_turn(turns: list[Turn], label: str, site: object) -> Turn:
     """Returns the first turn of this cell that this run of the cell has not finished, or else a new one."""
     execution, cell_id = current_execution(), current_cell_id()
     # More epochs do not make it another cell.
@@ -41,6 +43,8 @@ def next_turn(turns: list[Turn], label: str) -> Turn:
     if turn is None:
         turns.append(turn := Turn(f"{label}-{len(turns) + 1}" if turns else label))
     turn.cell_id, turn.source, turn.execution, turn.is_over = cell_id, source, execution, False
+    turn.repeats = sum(each.is_over and (each.execution, each.site) == (execution, site) for each in turns)
+    turn.site = site
     return turn
 
 

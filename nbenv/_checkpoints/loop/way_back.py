@@ -16,8 +16,8 @@ from nbenv._checkpoints.resumer import LOOP, NEW_RUN, Loaded, Resumer, does_not_
 from nbenv._checkpoints.state import global_rng
 from nbenv._checkpoints.state.state import State
 from nbenv._checkpoints.state.state_errors import Damaged, Misfit
+from nbenv._checkpoints.variables.entries import Record
 from nbenv._checkpoints.variables.loop_variables import Homes, Variables
-from nbenv._checkpoints.variables.recording import Record
 from nbenv._checkpoints.variables.restoring import Restorer
 from nbenv._checkpoints.variables.stack import Stack
 from nbenv._machine.facts import Saved
@@ -30,7 +30,7 @@ class WayBack:
     ending: str | None = None  # "finished" or "left", if the outermost loop had ended
     has_more_to_give = False  # to the inner loops that begin after the resume
     must_be_saved_anew = False  # since it lies in another loop's folder
-    too_large: Sequence[str] = ()  # the temporaries that do not come back
+    left_out: Sequence[str] = ()  # the temporaries that do not come back
     names: list[str]  # of the variables that come back
 
     def __init__(self, resumer: Resumer, saved: Saved, loaded: Loaded) -> None:
@@ -80,12 +80,14 @@ class FromRecord(WayBack):
         text, leaves = own["variables"]
         shared = first["variables"][1]
         self.record = Record(text, [shared[each[SHARED]] if _is_shared(each) else each for each in leaves])
-        self.too_large, self.bars = own["too_large"], own["bars"]
+        self.left_out, self.bars = own["left_out"], own["bars"]
         self.positions = [Position.from_data(each) for each in own["positions"]]
         self.ending, self.files, self.names, self.outline = own["ending"], own["files"], own["names"], own["outline"]
 
     def restore(self, variables: Variables, stack: Stack, homes: Homes | None, *, is_final: bool) -> None:
-        restorer = Restorer(variables, self.record, stack.scopes, homes, is_final=is_final)
+        restorer = Restorer(
+            variables, self.record, stack.scopes, homes, "at the checkpoint" if is_final else "on the way"
+        )
         restorer.restore()
         self.restore_handled(restorer)
         global_rng.put_back(self.loaded.random)
@@ -96,7 +98,7 @@ class FromRecord(WayBack):
             state.put_back(self._read(state, self.saved.path))  # anew, since an object may keep what it is given
 
     def rewind(self, mark: Mark, variables: Variables, stack: Stack, homes: Homes | None) -> None:
-        Restorer(variables, Record(mark.text, mark.leaves), stack.scopes, homes, is_final=False).restore(is_mark=True)
+        Restorer(variables, Record(mark.text, mark.leaves), stack.scopes, homes, "at a mark").restore()
         global_rng.put_back(json.loads(mark.generators))
 
     def _read(self, state: State, folder: Path) -> Mapping[str, Any]:

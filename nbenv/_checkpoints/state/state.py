@@ -71,6 +71,8 @@ HANDLERS = Handlers(
     earlier=[numpy_handlers.ArraysInOwnFiles()],
 )
 
+_MAY_REFUSE = (numpy_handlers.Arrays, pandas_handlers.Tables, pandas_handlers.Indexes, python_handlers.Times)
+
 Packed = dict[str, str]  # each file's content, by its name
 
 
@@ -183,8 +185,14 @@ def unpack_into(objects: Mapping[str, Any], packed: Packed) -> None:
 
 
 def can_hold(value: Any) -> bool:
-    """Whether a state has a handler for a value, and the value is still there."""
-    return HANDLERS.of(value) is not None and not (jax_handlers.is_array(value) and value.is_deleted())
+    """Whether a state can hold a value that is no container."""
+    handler = HANDLERS.of(value)
+    if isinstance(handler, _MAY_REFUSE):
+        try:
+            Saver(HANDLERS, {}, Start(False)).save(value, KeyPath.of("value"))
+        except TypeError:
+            return False
+    return handler is not None and not (jax_handlers.is_array(value) and value.is_deleted())
 
 
 def generator_as_data(generator: object) -> list[Any]:

@@ -52,7 +52,7 @@ def copy_of(array: Any) -> Any:
         return array.detach().to("cpu", copy=True)
     if is_a(array, "mlx.core", "array"):
         return sys.modules["mlx.core"].array(array)
-    return copy.deepcopy(array)
+    return array.copy() if is_a(array, "numpy", "ndarray") and array.dtype.hasobject else copy.deepcopy(array)
 
 
 def fill(array: Any, values: Any) -> None:

@@ -2,6 +2,7 @@
 
 import bisect
 import dis
+import inspect
 import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
@@ -172,7 +173,8 @@ class For:
 
     @property
     def yields(self) -> bool:
-        return any(each.name in ("YIELD_VALUE", "YIELD_FROM") for each in self.body)
+        is_generator = self.flow.code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR)  # or it awaits
+        return bool(is_generator) and any(each.name in ("YIELD_VALUE", "YIELD_FROM") for each in self.body)
 
     @property
     def is_inside(self) -> bool:

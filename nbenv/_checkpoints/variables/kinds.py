@@ -47,6 +47,7 @@ _TABLE = (
         Kind.ARRAY,
         r"numpy\.ndarray|torch\.Tensor|mlx\.core\.array|pandas\.(.*\.)?(DataFrame|Series)|builtins\.bytearray",
     ),
+    (Kind.FIXED, r"random\.SystemRandom"),
     (Kind.GENERATOR, r"random\.Random|torch\._C\.Generator|numpy\.random\..*\.(Generator|RandomState|BitGenerator)"),
     (Kind.VALUE, r"builtins\.(str|int|float|bytes|complex|range)|enum\.Enum|pathlib\..*|datetime\..*|decimal\.Decimal"),
     (Kind.VALUE, r"fractions\.Fraction|numpy\.(generic|dtype)|torch\.(dtype|device|Size)|PIL\.Image\.Image"),

@@ -12,7 +12,7 @@ from nbenv._base.modules import is_a, namespace_of
 from nbenv._base.words import MIB
 from nbenv._checkpoints.state.class_handlers import is_record
 from nbenv._checkpoints.state.state_errors import a_kind
-from nbenv._checkpoints.state.walk import is_stateful
+from nbenv._checkpoints.state.walk import PLAIN, is_stateful
 from nbenv._checkpoints.variables import arrays, bytecode, kinds
 from nbenv._checkpoints.variables.bytecode import Fate, For
 from nbenv._checkpoints.variables.changes import Changes
@@ -145,28 +145,26 @@ class Variables:
             return "read"
         return stack.fate(scope, variable, goes_on=goes_on)
 
-    def let_go(self, referred_to: Iterable[Node]) -> None:
+    def let_go(self, referred_to: Iterable[Node], stack: Stack) -> None:
         """Stops keeping large values alive that the loop has dropped unchanged, such as JAX's first weights."""
-        nodes = self.reach.nodes
-        kept = {id(node.value) for node in (*referred_to, *self.reach.scopes.values())}
-        kept.update(key for key, watch in self.changes.watches.items() if watch.has_changed)
-        waiting = [nodes[key] for key in kept if key in nodes]
-        for node in waiting:
-            now = Node(node.value, node.kind, None, node.step)
-            for key in {id(item) for _, item in now.children()} & nodes.keys() - kept:
-                kept.add(key)
-                waiting.append(nodes[key])
-        dropped = [node for key, node in nodes.items() if key not in kept]
-        if (
-            sum(arrays.size_of(node.value) for node in dropped if node.kind in (Kind.ARRAY, Kind.VALUE))
-            > _WORTH_FREEING
-        ):
-            self.changes.wait()
-            for node in dropped:
-                self.changes.watches.pop(id(node.value), None)
-                self.always_saved.discard(id(node.value))
-                self.named_containers.discard(id(node.value))
-            self.reach.forget(dropped)
+        nodes, watches = self.reach.nodes, self.changes.watches
+        sizes = {
+            key: arrays.size_of(node.value) for key, node in nodes.items() if node.kind in (Kind.ARRAY, Kind.VALUE)
+        }
+        if sum(sizes.values()) <= _WORTH_FREEING:
+            return
+        changed = [watch.node.value for watch in watches.values() if watch.has_changed]
+        roots = [*(node.value for node in (*referred_to, *self.reach.scopes.values())), *stack.scopes, *changed]
+        for is_thorough in (False, True):  # the first is quick, since it looks neither into data nor into what is new
+            kept = _reachable(roots, nodes, is_thorough=is_thorough)
+            if sum(size for key, size in sizes.items() if key not in kept) <= _WORTH_FREEING:
+                return
+        self.changes.wait()
+        for key in nodes.keys() - kept:
+            watches.pop(key, None)
+            self.always_saved.discard(key)
+            self.named_containers.discard(key)
+        self.reach.forget([nodes[key] for key in nodes.keys() - kept])
 
     def by_name(self) -> dict[str, Any]:
         """Returns the present values of the variables that the loop's own code names."""
@@ -195,6 +193,17 @@ class Homes:
             node.attributes, node.content, node.links = {}, None, {}
             if node.kind in (Kind.HOLDER, Kind.TUPLE, Kind.ARRAY, Kind.VALUE, Kind.ITERATOR):
                 node.value = None
+
+
+def _reachable(roots: list[Any], known: Mapping[int, Node], *, is_thorough: bool) -> set[int]:
+    waiting, seen = list(roots), set(map(id, roots))
+    for value in waiting:
+        kind = known[id(value)].kind if id(value) in known else kinds.kind_of(value)
+        for _, item in Node(value, kind, None, ("", "")).children(of_data=is_thorough):
+            if id(item) not in seen and type(item) not in PLAIN and (is_thorough or id(item) in known):
+                seen.add(id(item))
+                waiting.append(item)
+    return seen
 
 
 def has_own_state(value: object) -> bool:

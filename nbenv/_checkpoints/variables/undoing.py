@@ -3,7 +3,8 @@
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from nbenv._checkpoints.state import global_rng, state
 from nbenv._checkpoints.state.walk import PLAIN, Pending
@@ -12,9 +13,15 @@ from nbenv._checkpoints.variables.changes import Watch
 from nbenv._checkpoints.variables.frames import Locals
 from nbenv._checkpoints.variables.kinds import Kind
 from nbenv._checkpoints.variables.loop_variables import ITEMS, Variables
-from nbenv._checkpoints.variables.reach import GONE, Node, is_same
+from nbenv._checkpoints.variables.reach import GONE, Node, Step, is_same
 
 _UNBOUND: Any = object()
+
+
+class _Change(NamedTuple):
+    variable: str
+    find: Callable[[], Any]  # the value that has changed, or None if it is gone
+    undo: Callable[[Any], bool]  # returns False if that cannot be done
 
 
 class Undo:
@@ -25,7 +32,7 @@ class Undo:
 
     def __init__(self, variables: Variables, first_generators: dict[str, Any]) -> None:
         self._generators = first_generators, global_rng.capture(())
-        self._changes: dict[int, list[tuple[str, Callable[[], bool]]]] = {}  # by the id of the nearest owner
+        self._changes: dict[int, list[_Change]] = {}  # by the id of the nearest owner
         for node in variables.reach.nodes.values():
             if node.kind is Kind.OUTPUT or type(node.value) is Locals or variables.is_ignored(node):
                 continue
@@ -36,35 +43,37 @@ class Undo:
 
     def apply(self) -> list[str]:
         """Returns the variables that are still as the run left them, since it is not known how they were before."""
-        stuck = [name for changes in list(self._changes.values()) for name, undo in changes if not undo()]
+        found = [(change, change.find()) for changes in list(self._changes.values()) for change in changes]
+        stuck = [change.variable for change, value in found if value is not None and not change.undo(value)]
         if global_rng.capture(()) == self._generators[1]:
             global_rng.put_back(self._generators[0])
         return list(dict.fromkeys(stuck))
 
-    def _add(self, node: Node, variable: str, undo: Callable[[], bool]) -> None:
+    def _add(self, node: Node, variable: str, undo: Callable[[Any], bool]) -> None:
+        change = _Change(variable, _finder(node), undo)
         for owner in reversed(node.lineage()[1:]):
             if id(owner.value) not in self._changes:
                 try:
                     weakref.finalize(owner.value, _drop, weakref.ref(self), id(owner.value)).atexit = False
                 except TypeError:  # a list or a dict cannot be followed
                     continue
-            self._changes.setdefault(id(owner.value), []).append((variable, undo))
+            self._changes.setdefault(id(owner.value), []).append(change)
             return
-        self._changes.setdefault(0, []).append((variable, undo))
+        self._changes.setdefault(0, []).append(change)
 
     def _note_variables(self, node: Node, ignored: set[str]) -> None:
-        scope, left = node.value, node.value.read()
+        left = node.value.read()
         for name in left.keys() - ignored:
             if (before := node.attributes.get(name, _UNBOUND)) is not left[name]:
-                self._add(node, name, _undoing_a_variable(scope, name, before, _Stamp(left[name])))
+                self._add(node, name, _undoing_a_variable(name, before, _Stamp(left[name])))
 
     def _note_value(self, node: Node, watch: Watch | None) -> None:
         value = node.value
         attributes, content = kinds.attributes_of(value, node.kind), kinds.content_of(value, node.kind)
         if not is_same(node.attributes, attributes):
-            self._add(node, node.variable, _undoing_attributes(value, node.kind, node.attributes, attributes))
+            self._add(node, node.variable, _undoing_attributes(node.kind, node.attributes, attributes))
         if not is_same(node.content, content):
-            self._add(node, node.variable, _undoing_content(value, node.content, _Stamp(value)))
+            self._add(node, node.variable, _undoing_content(node.content, _Stamp(value)))
         if watch and node.kind is not Kind.OPAQUE and watch.look(is_thorough=watch.copy is not None):
             self._add(node, node.variable, _undoing_values(value, node.kind, watch.copy))
 
@@ -93,15 +102,24 @@ def _outline(value: Any) -> object:
     return id(value), hash(tuple(map(id, content.values() if isinstance(content, dict) else content)))
 
 
-def _weakly(value: Any) -> Callable[[], Any]:
-    try:
-        return weakref.ref(value)
-    except TypeError:
-        return lambda: value
+def _finder(node: Node) -> Callable[[], Any]:
+    """Returns what finds a value again. A list or a dict is kept alive only if no global variable leads to it."""
+    value, (scope, *way) = node.value, node.lineage()
+    if way:
+        with suppress(TypeError):
+            return weakref.ref(value)
+    find = partial(_at_the_end_of, scope.value, [each.step for each in way], id(value))
+    return find if type(scope.value) is not Locals and find() is value else lambda: value
 
 
-def _undoing_a_variable(scope: Any, name: str, before: Any, left: _Stamp) -> Callable[[], bool]:
-    def undo() -> bool:
+def _at_the_end_of(value: Any, steps: list[Step], wanted: int) -> Any:
+    for step in steps:
+        value = dict(Node(value, kinds.kind_of(value), None, step).children()).get(step)
+    return value if id(value) == wanted else None
+
+
+def _undoing_a_variable(name: str, before: Any, left: _Stamp) -> Callable[[Any], bool]:
+    def undo(scope: Any) -> bool:
         if not left.fits(scope.namespace.get(name, _UNBOUND)):
             return True
         if before is not GONE:
@@ -111,36 +129,34 @@ def _undoing_a_variable(scope: Any, name: str, before: Any, left: _Stamp) -> Cal
     return undo
 
 
-def _undoing_attributes(value: Any, kind: Kind, before: dict[str, Any], now: dict[str, Any]) -> Callable[[], bool]:
+def _undoing_attributes(kind: Kind, before: dict[str, Any], now: dict[str, Any]) -> Callable[[Any], bool]:
     names = [name for name in {**before, **now} if before.get(name, _UNBOUND) is not now.get(name, _UNBOUND)]
     changes = {name: (before.get(name, _UNBOUND), _Stamp(now.get(name, _UNBOUND))) for name in names}
-    reference = _weakly(value)
 
-    def undo() -> bool:
-        live = kinds.attributes_of(reference(), kind)
+    def undo(value: Any) -> bool:
+        live = kinds.attributes_of(value, kind)
         first = {name: was for name, (was, left) in changes.items() if left.fits(live.get(name, _UNBOUND))}
         known = {name: was for name, was in first.items() if was is not GONE and was is not _UNBOUND}
-        kinds.set_attributes(reference(), known, [name for name, was in first.items() if was is _UNBOUND])
+        kinds.set_attributes(value, known, [name for name, was in first.items() if was is _UNBOUND])
         return not any(was is GONE for was in first.values())
 
     return undo
 
 
-def _undoing_content(value: Any, before: Any, left: _Stamp) -> Callable[[], bool]:
-    reference = _weakly(value)
+def _undoing_content(before: Any, left: _Stamp) -> Callable[[Any], bool]:
 
-    def undo() -> bool:
-        if not left.fits(reference()):
+    def undo(value: Any) -> bool:
+        if not left.fits(value):
             return True
         if any(item is GONE for item in (before.values() if isinstance(before, dict) else before)):
             return False
-        kinds.set_content(reference(), before)
+        kinds.set_content(value, before)
         return True
 
     return undo
 
 
-def _undoing_values(value: Any, kind: Kind, copy: Any) -> Callable[[], bool]:
+def _undoing_values(value: Any, kind: Kind, copy: Any) -> Callable[[Any], bool]:
     """For an array or a generator, and for data or a model of which there is only a sum."""
 
     def glance(value: Any) -> object:
@@ -148,15 +164,15 @@ def _undoing_values(value: Any, kind: Kind, copy: Any) -> Callable[[], bool]:
             return state.generator_as_data(value)
         return arrays.checksum(value, is_sampled=True) if kind is Kind.ARRAY else _outline(value)
 
-    reference, left = _weakly(value), glance(value)
+    left = glance(value)
 
-    def undo() -> bool:
-        if glance(reference()) != left:
+    def undo(value: Any) -> bool:
+        if glance(value) != left:
             return True
         if copy is not None and kind is Kind.GENERATOR:
-            state.revive(Pending(*copy), reference())
+            state.revive(Pending(*copy), value)
         elif copy is not None:
-            arrays.fill(reference(), arrays.copy_of(copy))
+            arrays.fill(value, arrays.copy_of(copy))
         return copy is not None
 
     return undo

@@ -65,10 +65,10 @@ def test_models_that_are_made_anew_are_saved_and_none_is_kept_alive(machine):
     needs.module("torch")
     kernel = machine.kernel()
     kernel.run(f"{FIRST}\nimport gc, torch, weakref")
-    making = "model = torch.nn.Linear({0}, {0}); optimizer = torch.optim.Adam(model.parameters())"
+    making = "model = torch.nn.Linear({0}, {0}); optimizer = torch.optim.Adam(model.parameters()); kept = []"
     training = """
 for epoch in {}.loop(range(3)):
-    model(torch.ones(model.in_features)).sum().backward(); optimizer.step()
+    model(torch.ones(model.in_features)).sum().backward(); optimizer.step(); kept.append(torch.ones(1))
     if epoch == 1 and os.path.exists('fail'): raise ValueError
 """
     # A state that was given before the model was made anew.
@@ -88,9 +88,11 @@ for epoch in {}.loop(range(3)):
     kernel.run(making.format(1200))
     kernel.run(training.format("env"), cell_id="loop")
     assert kernel.value("int(optimizer.state[model.bias]['step'])") == 3
-    kernel.run("alive = [weakref.ref(each) for each in (model.weight, optimizer.state[model.weight]['exp_avg'])]")
-    kernel.run("del model, optimizer; gc.collect()")
-    assert kernel.value("[each() is not None for each in alive]") == [False, False]
+    kernel.run(
+        "alive = [weakref.ref(each) for each in (model.weight, optimizer.state[model.weight]['exp_avg'], kept[0])]"
+    )
+    kernel.run("del model, optimizer, kept; gc.collect()")
+    assert kernel.value("[each() is not None for each in alive]") == [False] * 3
 
 
 def test_on_colab_what_the_loop_writes_in_the_working_folder_comes_back(colab):

@@ -244,6 +244,14 @@ EXACT = {
             with open(path, "a") as file: file.write(f"{n},")
             print("tick")
         result = open(path).read()""",
+    "a loop that awaits": """
+        import asyncio
+        async def label(texts):
+            labels = []
+            for text in env.loop(texts):
+                print("tick"); labels.append(await asyncio.sleep(0, text.upper()))
+            return labels
+        result = asyncio.run(label("abc"))""",
     "temporaries that cannot be saved, clocks and loggers": """
         import hashlib, logging, threading, time
         log, lock, seen, began = logging.getLogger("run"), threading.Lock(), [], time.time()

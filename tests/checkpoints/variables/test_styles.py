@@ -216,16 +216,17 @@ for step in env.loop(range(12)):
     optimizer.step(); scheduler.step(); optimizer.zero_grad()
 result = [each.tolist() for each in model.parameters() if each.requires_grad], outputs.logits.tolist()""",
     "NumPy and pandas": """
-import pandas as pd, PIL.Image
+import logging, pandas as pd, PIL.Image
 table = pd.DataFrame({"text": list("abcdefghijkl"), "kind": pd.Categorical(list("xy" * 6)), "n": pd.array([1, None] * 6)})
 table.index = pd.date_range("2026-01-01", periods=12, tz="Europe/Paris")
 Q, w, log, frames = np.zeros((400_000, 2)), np.zeros(3), pd.DataFrame(), []; first, column = w, Q[:, 1]
 for number, (when, row) in enumerate(env.loop(table.iterrows())):
     print("tick"); Q[np.random.randint(400_000), 1] += 1; w = w + np.random.rand(3); cells = Q[number]
+    grid, names = np.array([logging.Filter()]), np.array([[number], 'a'], object)
     table.loc[when, "upper"] = row["text"].upper(); frames.append(PIL.Image.new("RGB", (2, 2), number))
     log = pd.concat([log, pd.DataFrame([{"when": when, "w": w.sum(), "parts": [number]}])], ignore_index=True)
 cells[0] = 7
-result = np.argwhere(Q).tolist(), column.sum(), w.tolist(), first, table.to_csv(), table.dtypes, table.index, log, log.dtypes, row, frames[3].tobytes()""",
+result = np.argwhere(Q).tolist(), column.sum(), w.tolist(), first, table.to_csv(), table.dtypes, table.index, log, log.dtypes, row, names, frames[3].tobytes()""",
     "sparse gradients, and an optimizer with a closure": """
 table, picture, calls = nn.Embedding(9, 2, sparse=True), torch.randn(3, requires_grad=True), [0]
 sparse, lbfgs = torch.optim.SparseAdam(table.parameters()), torch.optim.LBFGS([picture], max_iter=2)
@@ -347,7 +348,7 @@ def test_a_temporary_that_is_too_large_for_the_last_save_is_unbound(programs):
     first, again = programs.run(START + code, folder := programs.new_folder()), programs.run(START + code, folder)
     assert first.result == "101000000"
     assert "NameError: name 'large' is not defined" in again.error
-    assert "Too large to keep, and so not set: large." in again.said
+    assert "Not kept, and so not set: large." in again.said
 
 
 @pytest.mark.parametrize(
@@ -418,3 +419,15 @@ for epoch in env.loop(range(4)):
             f"{making}{code}\nresult = {'step, weights(model), losses' if expected else 'step'}", folder
         )
         assert (outcome.error, outcome.result) == ("", repr(expected or (2, [0, 1])))
+
+
+def test_what_the_loop_has_dropped_is_freed(programs):
+    code = """
+import weakref
+params = {"w": torch.zeros(9_000_000)}; frozen = [torch.ones(9_000_000)]; first, freed = weakref.ref(params["w"]), []
+for n in env.loop(range(4)):
+    print("tick"); params = {"w": params["w"] + 1}; frozen = [frozen[0]]; freed.append(first() is None)
+result = freed[2:], params["w"].sum(), frozen[0].sum()"""
+    assert programs.run(START + code, every="1h").result.startswith("([True, True]")
+    assert programs.require_exact(START + code, [2, 2]).result.startswith("([True, True]")
+    assert size_of_the_last_checkpoint(programs, code) < 37_000_000

@@ -1,0 +1,332 @@
+"""Writes values as a table of entries, in which each refers to others by their numbers.
+
+A value that was there when the loop began is only the way to it. Any other is written whole. No code is written: a
+class or a function is only named.
+"""
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from nbenv._base.modules import is_a, namespace_of
+from nbenv._base.redaction import exported_secrets, without_exported_secrets
+from nbenv._base.words import MIB
+from nbenv._checkpoints.state import state
+from nbenv._checkpoints.state.walk import PLAIN, are_plain, is_stateful
+from nbenv._checkpoints.variables import arrays, kinds
+from nbenv._checkpoints.variables.kinds import Content, Kind
+from nbenv._checkpoints.variables.loop_variables import (
+    Homes,
+    Variables,
+    has_own_state,
+    is_appending,
+)
+from nbenv._checkpoints.variables.reach import GONE, Node
+
+SAME, LEFT = [-1], [-2]  # in place of a value: it is as the loop found it, or a resume leaves it as it is then
+LARGE, TINY = MIB, 4096  # bytes of one variable
+MANY = 256  # items
+_LARGEST_MARK = 2 * MIB
+_BYTES_OF_AN_ENTRY = 100  # which makes a limit on bytes one on time too
+_HARMLESS_MODULES = ("math", "operator", "_operator", "collections", "types", "argparse", "uuid", "statistics")
+
+
+@dataclass
+class Record:
+    """What a loop has changed, at one moment. Only the text and the leaves are stored."""
+
+    text: str  # JSON
+    leaves: list[Any]  # the arrays, and the other values that a state's handlers store
+    size: int = 0
+    names: list[str] = field(default_factory=list)  # of the variables that have changed, besides the temporaries
+    left_out: list[str] = field(default_factory=list)  # the temporaries that are too large, or cannot be saved
+    handled: dict[str, Any] = field(default_factory=dict)  # the objects that a state must save, by name
+    files: list[Any] = field(default_factory=list)  # those that are open to append to
+    awaiting_backward: set[str] = field(default_factory=set)
+    old: list[Node] = field(default_factory=list)  # the values of the loop's start that it refers to
+    gap: str | None = None  # a variable that the code after this mark reads, and that the mark lacks
+
+
+class Unsavable(Exception):
+    def __init__(self, value: object) -> None:
+        self.value, self.way = value, ""
+
+
+class TooLarge(Exception):
+    pass
+
+
+def find_named(module: str, name: str) -> Any:
+    """Returns a function or a class of a module that is loaded. Of Python's own, only harmless ones are given."""
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = namespace_of(found).get(part)
+    is_harmless = module in _HARMLESS_MODULES or (module == "builtins" and isinstance(found, type))
+    return found if is_harmless or module.partition(".")[0] not in sys.stdlib_module_names else None
+
+
+class Entries:
+    """The table of one record, while it is being written."""
+
+    def __init__(self, record: Record, variables: Variables, homes: Homes | None, *, is_mark: bool) -> None:
+        self._record, self._variables, self._homes, self._is_mark = record, variables, homes, is_mark
+        self.table: list[Any] = []
+        self.old: dict[int, Node] = {}  # by the entry's number
+        self.handled: list[tuple[int, str, Any]] = []  # what only a state can save, with its entry and its name
+        self.variable = ""  # the one that is being written, unless that is a temporary
+        self.has_left_out = False  # a part of it, for its size
+        self.has_secrets = bool(exported_secrets())
+        self._numbers: dict[int, tuple[int, Any]] = {}  # by id: the entry's number, and the value, so the id stays its
+        self._bases: dict[object, list[Any]] | None = None
+        self._limit = float("inf")
+
+    def all_or_nothing(self, write: Callable[[], Any], limit: float, on_failure: Callable[[Exception], None]) -> Any:
+        """Writes at most `limit` bytes. After a failure the record is as it was, and the result is LEFT."""
+        record = self._record
+        if self._is_mark:
+            limit = min(limit, LARGE, max(TINY, _LARGEST_MARK - record.size))
+        lists = (self.table, record.leaves, self.handled, record.files)
+        lengths, size, known = list(map(len, lists)), record.size, len(self._numbers)
+        self._limit = size + limit
+        try:
+            return write()
+        except (Unsavable, TooLarge, RecursionError) as error:
+            for each, length in zip(lists, lengths, strict=True):
+                del each[length:]
+            while len(self._numbers) > known:
+                self.old.pop(self._numbers.popitem()[1][0], None)
+            record.size = size
+            on_failure(Unsavable(error) if isinstance(error, RecursionError) else error)
+            return LEFT
+        finally:
+            self._limit = float("inf")
+
+    def reference(self, value: Any, *, may_be_left: bool = False) -> Any:
+        """Returns a number or a text as it is, and for anything else the number of its entry, in a list."""
+        if type(value) in PLAIN:
+            if type(value) is not str:
+                return value
+            if len(value) < MANY and not (self.has_secrets and without_exported_secrets(value) != value):
+                return value
+            return self.add(["leaf", self.leaf(value)])
+        if known := self._numbers.get(id(value)):
+            return [known[0]]
+        if (node := self._variables.reach.node_of(value)) and not self._is_written_anew(node):
+            return self.add_old(node)
+        kind = Kind.OUTPUT if id(value) in self._variables.ignored_ids else kinds.kind_of(value)
+        if may_be_left and (kind is Kind.OUTPUT or _has_no_content(value, kind)):
+            return LEFT
+        if kind is Kind.TUPLE:  # which exists only once its items do
+            entry = ["tuple", self._class(type(value)), self.content(kinds.content_of(value, kind))]
+            return [self._numbers[id(value)][0]] if id(value) in self._numbers else self.add(entry, value)
+        reference = self.add(None, value)
+        self.table[reference[0]] = self._entry(value, kind, reference[0])
+        return reference
+
+    def _is_written_anew(self, node: Node) -> bool:
+        """Whether a value that cannot be filled in place may be another in the next run."""
+        variables = self._variables
+        if node.kind not in (Kind.VALUE, Kind.TUPLE):
+            return False
+        if id(node.value) in variables.always_saved:
+            return True
+        if id(node.value) in variables.reach.nodes:
+            return False
+        owner = node.parent and node.parent.value
+        watch = variables.changes.watches.get(id(owner))
+        return id(owner) in variables.always_saved or bool(watch and watch.has_changed)
+
+    def add(self, entry: Any, value: Any = None) -> list[int]:
+        self._count(_BYTES_OF_AN_ENTRY)
+        self.table.append(entry)
+        if value is not None:
+            self._numbers[id(value)] = len(self.table) - 1, value
+        return [len(self.table) - 1]
+
+    def add_old(self, node: Node) -> list[int]:
+        # What is written anew has two entries, so the one for the way through it goes by its node.
+        key = node if node.value is GONE or self._is_written_anew(node) else node.value
+        if known := self._numbers.get(id(key)):
+            return [known[0]]
+        entry = ["old", self.add_old(node.parent)[0], *node.step] if node.parent else ["scope", node.step[1]]
+        reference = self.add(entry, key)
+        self.old[reference[0]] = node
+        return reference
+
+    def _count(self, size: int) -> None:
+        self._record.size += size
+        if self._record.size > self._limit:
+            raise TooLarge
+
+    def leaf(self, value: Any) -> int:
+        self._count(
+            8 * len(value) if type(value) is list else len(value) if type(value) is str else arrays.size_of(value)
+        )
+        is_shared = type(value) not in (list, str) and hasattr(value, "shape")
+        self._record.leaves.append(arrays.copy_of(value) if self._is_mark and is_shared else value)
+        return len(self._record.leaves) - 1
+
+    def content(self, content: Content) -> Any:
+        if isinstance(content, dict):
+            return {"keys": self.content(list(content)), "values": self.content(list(content.values()))}
+        if content and len(content) > MANY and are_plain(content):
+            return {"leaf": self.leaf(content)}
+        self._count(8 * len(content or ()))
+        return content and [self.reference(item) for item in content]
+
+    def _class(self, kind: type) -> Any:
+        if node := self._variables.reach.nodes.get(id(kind)):
+            return self.add_old(node)
+        if known := self._numbers.get(id(kind)):
+            return [known[0]]
+        return self.add(["class", kind.__module__, kind.__qualname__], kind)
+
+    def _home(self, value: Any) -> list[Any] | None:
+        node = self._homes and self._homes.reach.nodes.get(id(value))
+        return [each.step for each in node.lineage()] if node and node.type is type(value) else None
+
+    def _entry(self, value: Any, kind: Kind, number: int) -> list[Any]:
+        home = self._home(value)
+        if self._is_mark and self._is_too_large_for_a_mark(value, kind):
+            self.has_left_out = True
+            return ["present", {"requires_grad": value.requires_grad} if kinds.is_parameter(value) else {}]
+        if kind is Kind.VALUE and state.can_hold(value):
+            return ["leaf", self.leaf(value)]
+        if kind is Kind.ARRAY:
+            return self._array(value, home)
+        if kind is Kind.GENERATOR:
+            return ["generator", home, generator_state(value)]
+        if kind is Kind.HOLDER and (home or kinds.can_be_made(type(value))):
+            return self._object(value, home, number)
+        if type(value) is slice:
+            return ["slice", *map(self.reference, (value.start, value.stop, value.step))]
+        if kind is Kind.CODE and (entry := self._code(value, home)):
+            return entry
+        watch = self._homes and self._homes.changes.watches.get(id(value))
+        is_moving = kind is Kind.ITERATOR or (kind is Kind.FILE and not is_appending(value))
+        if home is None or is_moving or (watch and watch.look(is_thorough=True)):
+            raise Unsavable(value)
+        if kind is Kind.FILE:
+            self._record.files.append(value)
+        elif kind is Kind.HANDLED:
+            self.handled.append((number, self.variable, value))
+        elif kind is Kind.POSITIONED:
+            return ["positioned", home, self.reference(position_of(value))]
+        held = [self.reference(each, may_be_left=True) for each in kinds.links_of(value, kind).values()]
+        return ["home", home, held]
+
+    def _is_too_large_for_a_mark(self, value: Any, kind: Kind) -> bool:
+        is_an_array = kind in (Kind.ARRAY, Kind.VALUE)
+        is_large = is_an_array and self._record.size + arrays.size_of(value) > self._limit - TINY / 2
+        return is_large or kinds.is_parameter(value) or kind is Kind.HANDLED
+
+    def _object(self, value: Any, home: list[Any] | None, number: int) -> list[Any]:
+        attributes = {}
+        for name, item in kinds.attributes_of(value, Kind.HOLDER).items():
+            try:
+                is_left_out = self._is_mark and name == "state" and kinds.is_optimizer(value)
+                attributes[name] = self.add(["present", {}]) if is_left_out else self.reference(item, may_be_left=True)
+            except Unsavable as error:
+                error.way = f".{name}{error.way}"
+                if not (home and has_own_state(value) and error.value is item):
+                    raise
+                self.table[self._numbers[id(item)][0]] = ["home", None, []]
+                attributes[name] = LEFT
+                self.handled += [] if self._is_mark else [(number, self.variable, value)]
+        content = self.content(kinds.content_of(value, Kind.HOLDER))
+        maxlen = value.maxlen if is_a(value, "collections", "deque") else None
+        return ["object", home, self._class(type(value)), attributes, content, maxlen]
+
+    def _array(self, array: Any, home: list[Any] | None) -> list[Any]:
+        if is_a(array, "numpy", "ndarray") and array.dtype == object:
+            return ["objects", list(array.shape), self.content(array.ravel().tolist())]
+        span, is_parameter = arrays.span_of(array), kinds.is_parameter(array)
+        if span and not is_parameter and not getattr(array, "requires_grad", False):
+            for base, (_, start, end) in self._bases_of(span[0]):
+                is_there = id(base) in self._numbers or id(base) in self._variables.reach.nodes
+                if is_there and base is not array and start <= span[1] and span[2] <= end:
+                    return ["view", self.reference(base), span[1] - start, list(array.shape), arrays.strides_of(array)]
+        if span and arrays.can_be_viewed(array) and len(self._bases_of(span[0])) < 8:
+            self._bases_of(span[0]).append((array, span))
+        if not kinds.is_tensor(array):
+            return ["array", home, self.leaf(values_of(array)), {}, None]
+        if type(array).__name__ not in ("Tensor", "Parameter"):
+            raise Unsavable(array)
+        is_awaited = bool(self.variable) and not self._is_mark and arrays.awaits_backward(array)
+        if is_awaited:
+            self._record.awaiting_backward.add(self.variable)
+        attributes = {name: self.reference(item) for name, item in kinds.attributes_of(array, Kind.ARRAY).items()}
+        details = {"device": str(array.device), "is_parameter": is_parameter, "awaited": is_awaited and self.variable}
+        return ["array", home, self.leaf(values_of(array)), attributes, details]
+
+    def _bases_of(self, memory: object) -> list[Any]:
+        """Lists the arrays in a piece of memory, so that another one there can come back as a view of them."""
+        if self._bases is None:
+            self._bases = {}
+            for node in self._variables.reach.nodes.values():
+                span = arrays.span_of(node.value) if node.kind is Kind.ARRAY else None
+                if span and arrays.can_be_viewed(node.value):
+                    self._bases.setdefault(span[0], []).append((node.value, span))
+        return self._bases.setdefault(memory, [])
+
+    def _code(self, value: Any, home: list[Any] | None) -> list[Any] | None:
+        if isinstance(value, ModuleType):
+            return ["module", value.__name__]
+        module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", None)
+        if isinstance(module, str) and isinstance(name, str) and module != "__main__":
+            for way in (name, value.__name__):  # torch's own functions belong to a class that it hides
+                if find_named(module, way) is value:
+                    return ["named", module, way]
+        if isinstance(value, type):
+            return None if module in sys.stdlib_module_names else ["class", module, name]
+        if type(value) is weakref.ref:
+            return None if value() is None else ["weakref", self.reference(value())]
+        if home:
+            return None
+        if type(value) in (MethodType, BuiltinFunctionType) and getattr(value.__self__, value.__name__, None) == value:
+            return ["method", self.reference(value.__self__), value.__name__]
+        if type(value) is functools.partial:
+            return ["partial", *map(self.reference, (value.func, value.args, value.keywords))]
+        if type(value) is FunctionType and not value.__closure__:
+            alike = [code for code, _ in self._variables.reach.codes if code.co_name == value.__code__.co_name]
+            if places := [place for place, code in enumerate(alike) if code is value.__code__]:
+                defaults = map(self.reference, (value.__defaults__, value.__kwdefaults__))
+                return ["function", value.__code__.co_name, places[0], *defaults]
+        return None
+
+
+def _has_no_content(value: Any, kind: Kind) -> bool:
+    """Whether it is a tensor without values, as an offloaded weight is, or a grid of plots."""
+    if kind is not Kind.ARRAY:
+        return False
+    if kinds.is_tensor(value):
+        return bool(value.is_meta)
+    is_of_objects = is_a(value, "numpy", "ndarray") and value.dtype == object and value.size > 0
+    return is_of_objects and all(kinds.kind_of(item) is Kind.OUTPUT for item in value.flat)
+
+
+def values_of(array: Any) -> Any:
+    """Returns an array in a form that a state can hold, without its graph, and without the rest of a larger one."""
+    if kinds.is_tensor(array):
+        values, plain = array.detach(), sys.modules["torch"].Tensor
+        values = values if type(values) is plain else values.as_subclass(plain)
+        is_part = arrays.span_of(values) and values.untyped_storage().nbytes() > 2 * values.nbytes
+        return values.clone() if is_part else values
+    values = array.view(sys.modules["numpy"].ndarray) if is_a(array, "numpy", "memmap") else array
+    if not state.can_hold(values):
+        raise Unsavable(array)
+    return values
+
+
+def generator_state(generator: Any) -> Any:
+    if not state.can_hold(generator):
+        raise Unsavable(generator)
+    return state.generator_as_data(generator)
+
+
+def position_of(iterator: Any) -> Any:
+    return iterator.state_dict() if is_stateful(iterator) else iterator.get_state()

@@ -1,0 +1,278 @@
+"""Makes the values of a record's entries again, or finds them among those that the cells have made."""
+
+import functools
+import sys
+import weakref
+from collections.abc import Mapping, Sequence
+from itertools import chain, repeat
+from types import CellType, FunctionType
+from typing import Any, Literal, NoReturn
+
+from nbenv._base.errors import NbenvError
+from nbenv._base.modules import is_a
+from nbenv._checkpoints.state import class_handlers, state, torch_handlers
+from nbenv._checkpoints.state.pandas_handlers import is_table
+from nbenv._checkpoints.state.walk import PLAIN, Pending, is_stateful
+from nbenv._checkpoints.variables import arrays, kinds
+from nbenv._checkpoints.variables.entries import LEFT, SAME, find_named
+from nbenv._checkpoints.variables.frames import Scope
+from nbenv._checkpoints.variables.kinds import Content, Kind
+from nbenv._checkpoints.variables.loop_variables import Homes, Variables
+from nbenv._checkpoints.variables.reach import GONE, Missing, Node
+
+# On the way to a checkpoint, code is still to run that makes what is missing. So that is passed over, nothing is
+# unbound, and the record's arrays stay as they are for the next time.
+Moment = Literal["at a mark", "on the way", "at the checkpoint"]
+NO_VALUE: Any = object()  # in a place that holds none
+
+
+class Rebuilder:
+    """Gives each entry's value once. One that the code between two loops has made again is filled in place."""
+
+    def __init__(
+        self,
+        variables: Variables,
+        entries: list[Any],
+        leaves: list[Any],
+        scopes: Sequence[Scope],
+        homes: Homes | None,
+        moment: Moment,
+    ) -> None:
+        self._variables, self._entries, self._leaves, self._homes = variables, entries, leaves, homes
+        self._is_mark, self._is_final = moment == "at a mark", moment == "at the checkpoint"
+        self._scopes = {scope.label: Node(scope, Kind.HOLDER, None, ("scope", scope.label)) for scope in scopes}
+        for node in self._scopes.values():
+            node.attributes = {}
+        self._scopes |= variables.reach.scopes
+        self._nodes: dict[int, Node] = {}
+        self._values: dict[int, Any] = {}
+        self._claimed: set[int] = set()  # the ids of the values from `_at` that have been filled
+        self._goes_by_place = self._is_mark or "jax" in sys.modules  # what is in a value's place now may be needed
+        self.filled: list[Any] = []  # the optimizers and the loaders, which need more
+
+    def node(self, number: int) -> Node:
+        if number not in self._nodes:
+            tag, *rest = self._entries[number]
+            if tag == "scope" and rest[0] not in self._scopes:
+                raise Missing(f"it has the variables of a {rest[0]}, which is not there")
+            reach = self._variables.reach
+            self._nodes[number] = (
+                self._scopes[rest[0]] if tag == "scope" else reach.child(self.node(rest[0]), (rest[1], rest[2]))
+            )
+        return self._nodes[number]
+
+    def set_attributes(self, value: Any, live: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+        wanted = {name: live.get(name, NO_VALUE) if item is GONE else item for name, item in wanted.items()}
+        changed = {name: item for name, item in wanted.items() if live.get(name, NO_VALUE) is not item}
+        changed = {name: item for name, item in changed.items() if item is not NO_VALUE}
+        deleted = [name for name in live if wanted.get(name, NO_VALUE) is NO_VALUE]
+        if changed.get("grad") is not None and kinds.is_tensor(value):
+            changed["grad"] = changed["grad"].to(value.device)
+        if changed or deleted:
+            kinds.set_attributes(value, changed, deleted)
+        if kinds.is_optimizer(value) or (changed.get("_iterator") and kinds.is_loader(value)):
+            self.filled.append(value)
+
+    def slot(self, reference: Any, live: Any, *, is_optional: bool = False) -> Any:
+        """Returns what belongs in a place. That is what is there now, if the record leaves it out."""
+        if reference == LEFT:
+            return live
+        try:
+            return self.value(reference, live)
+        except Missing:
+            if self._is_final and not is_optional:
+                raise
+            return live
+
+    def content(self, saved: Any, like: Content, before: Content = None) -> Content:
+        if saved is None:
+            return None
+        if isinstance(saved, list):
+            hints = like if self._goes_by_place and isinstance(like, list) else []
+            return [self.value(each, hint) for each, hint in zip(saved, chain(hints, repeat(None)), strict=False)]
+        if "leaf" in saved:
+            return list(self._leaves[saved["leaf"]])
+        keys: Any = self.content(saved["keys"], None)
+        live = like if isinstance(like, dict) else {}
+        if "deleted" not in saved:
+            values: Any = self.content(
+                saved["values"], [live.get(key) for key in keys] if self._goes_by_place else None
+            )
+            return dict(zip(keys, values, strict=True))
+        assert isinstance(before, dict)
+        content = {
+            key: before.get(key, NO_VALUE) if each == SAME else self.slot(each, live.get(key, NO_VALUE))
+            for key, each in zip(keys, saved["values"], strict=True)
+        }
+        deleted = set(map(self.value, saved["deleted"]))
+        return content | {key: item for key, item in before.items() if key not in content and key not in deleted}
+
+    def value(self, reference: Any, like: Any = None) -> Any:
+        """Returns an entry's value. `like` is what is in its place now, from which JAX's arrays take their devices."""
+        if type(reference) in PLAIN:
+            return reference
+        [number] = reference
+        if number not in self._values:
+            known = len(self._values)
+            try:
+                self._values[number] = self._make(number, like)
+            except Missing:
+                while len(self._values) > known:  # they may hold this one, which is only half made
+                    self._values.popitem()
+                raise
+        return self._values[number]
+
+    def _make(self, number: int, like: Any) -> Any:
+        match self._entries[number]:
+            case ["old" | "scope", *_]:
+                return self.node(number).value
+            case ["leaf", leaf]:
+                return state.revive(self._leaves[leaf], like if is_a(like, "jax", "Array") else None)
+            case ["tuple", kind, items]:
+                kind, hints = self.value(kind), list(like) if isinstance(like, tuple) else None
+                base: Any = frozenset if issubclass(kind, frozenset) else tuple
+                return base.__new__(kind, self.content(items, hints))
+            case ["object", home, kind, attributes, content, maxlen]:
+                return self._object(number, self._at(home), self.value(kind), (attributes, content, maxlen), like)
+            case ["array", home, leaf, attributes, details]:
+                return self._array(self._at(home), state.revive(self._leaves[leaf]), attributes, details)
+            case ["present", attributes]:
+                if like is None or like is NO_VALUE:
+                    raise Missing("a mark leaves a large value as it is, and there is none")
+                kinds.set_attributes(like, attributes if kinds.is_parameter(like) else {}, [])
+                return like
+            case ["objects", shape, items]:
+                return sys.modules["numpy"].fromiter(self.content(items, None), object).reshape(shape)
+            case ["view", base, offset, shape, strides]:
+                return arrays.view_of(self.value(base), offset, shape, strides)
+            case ["generator", home, saved]:
+                return state.revive(Pending(*saved), self._at(home))
+            case ["positioned", home, position]:
+                set_position(iterator := self._required(home), self.value(position))
+                return iterator
+            case ["home", home, held]:
+                value = self._values[number] = self._required(home)
+                for reference in held:
+                    self.slot(reference, None)
+                return value
+            case entry:
+                return self._code(entry)
+
+    def _code(self, entry: list[Any]) -> Any:
+        found: Any = None
+        match entry:
+            case ["slice", *parts]:
+                return slice(*map(self.value, parts))
+            case ["weakref", target]:
+                return weakref.ref(self.value(target))
+            case ["method", owner, name]:
+                return getattr(self.value(owner), name)
+            case ["partial", function, arguments, keywords]:
+                return functools.partial(self.value(function), *self.value(arguments), **self.value(keywords))
+            case ["function", name, place, defaults, keywords]:
+                alike = [each for each in self._variables.reach.codes if each[0].co_name == name]
+                if place < len(alike):
+                    code, namespace = alike[place]
+                    found = FunctionType(code, namespace, None, self.value(defaults))
+                    found.__kwdefaults__ = self.value(keywords)
+            case ["module", name]:
+                found = sys.modules.get(name)
+            case ["named", module, name]:
+                found = find_named(module, name)
+            case ["class", module, name]:
+                is_pythons = module.partition(".")[0] in sys.stdlib_module_names
+                classes = () if is_pythons else class_handlers.classes_named(module, name)
+                found = find_named(module, name) or next(iter(classes), None)
+                found = CellType if (module, name) == ("builtins", "cell") else found
+        if found is None:
+            raise Missing(f"it needs {'.'.join(map(str, entry[1:3]))}, so define or import that before the loop")
+        return found
+
+    def _at(self, home: list[list[Any]] | None) -> Any:
+        """Returns what the code between the loops has made in a place, or None."""
+        node = self._homes.reach.scopes.get(home[0][1]) if home and self._homes else None
+        if not (node and home and self._homes):
+            return None
+        try:
+            for part, key in home[1:]:
+                node = self._homes.reach.child(node, (part, key))
+        except Missing:
+            return None
+        return None if self._variables.reach.node_of(node.value) else node.value
+
+    def _required(self, home: list[list[Any]] | None) -> Any:
+        if (value := self._at(home)) is None:
+            name = ".".join(str(key) for _, key in (home or [])[1:])
+            raise Missing(f"it has {name}, which the code before the inner loop has not made this time")
+        return value
+
+    def _is_free(self, value: Any) -> bool:
+        """Whether a value from `_at` has not been filled for another entry, and takes it for this one."""
+        is_free = id(value) not in self._claimed
+        self._claimed.add(id(value))
+        return is_free
+
+    def _object(self, number: int, made: Any, kind: type, parts: tuple[Any, Any, int | None], like: Any) -> Any:
+        attributes, content, maxlen = parts
+        if made is None and self._is_mark and not self._variables.reach.node_of(like):
+            made = like  # it has the large parts that the mark leaves out, and other values may be holding it
+        is_alike = type(made).__name__ == kind.__name__ and getattr(made, "maxlen", None) == maxlen
+        if not (is_alike and self._is_free(made)):
+            if not kinds.can_be_made(kind):
+                raise Missing(f"it has a {kind.__name__}, which the code before the inner loop has not made this time")
+            made = kinds.make_empty(kind, maxlen)
+        self._values[number] = made
+        model = like if self._goes_by_place and type(like) is type(made) else made
+        live, hints = kinds.attributes_of(made, Kind.HOLDER), kinds.attributes_of(model, Kind.HOLDER)
+        wanted = {
+            name: live.get(name, NO_VALUE) if each == LEFT else self.value(each, hints.get(name))
+            for name, each in attributes.items()
+        }
+        items = self.content(content, kinds.content_of(model, Kind.HOLDER))
+        self.set_attributes(made, live, wanted)
+        if items is not None:
+            kinds.set_content(made, items)
+        return made
+
+    def _array(self, made: Any, values: Any, attributes: dict[str, Any], details: dict[str, Any] | None) -> Any:
+        is_parameter = bool(details and details["is_parameter"])
+        if _can_take(made, values) and kinds.is_parameter(made) == is_parameter and self._is_free(made):
+            arrays.fill(made, values.copy() if is_table(values) else values)
+        else:
+            made = values if self._is_final else arrays.copy_of(values)
+            if details:
+                made = made.detach().to(torch_handlers.device_named(details["device"]) or "cpu")
+                made = sys.modules["torch"].nn.Parameter(made, requires_grad=False) if is_parameter else made
+        if attributes:
+            wanted = {name: self.value(each) for name, each in attributes.items()}
+            self.set_attributes(made, kinds.attributes_of(made, Kind.ARRAY), wanted)
+        if details and details["awaited"]:
+            made = made.detach().requires_grad_()
+            made.register_hook(functools.partial(_refuse_backward, details["awaited"]))
+            made = made.clone()
+        return made
+
+
+def _can_take(made: Any, values: Any) -> bool:
+    """Whether an array that has just been made can be filled. A part of a larger one would write over that."""
+    if is_table(made):
+        return type(made) is type(values)
+    if kinds.is_tensor(made) and kinds.is_tensor(values):
+        is_own = made.is_leaf and (kinds.is_parameter(made) or not torch_handlers.is_slice(made))
+    else:
+        is_own = type(made) is type(values) and arrays.can_change(made) and getattr(made, "base", None) is None
+    form = (
+        [(getattr(each, "shape", None), getattr(each, "dtype", None)) for each in (made, values)] if is_own else [0, 1]
+    )
+    return form[0] == form[1]
+
+
+def _refuse_backward(variable: str, gradient: object) -> NoReturn:
+    raise NbenvError(
+        f"`{variable}` came from a checkpoint without its graph, so this gradient would be wrong. Call backward() in "
+        "the iteration that computes a loss, and let the gradients add up."
+    )
+
+
+def set_position(iterator: Any, position: Any) -> None:
+    (iterator.load_state_dict if is_stateful(iterator) else iterator.set_state)(position)
