@@ -227,7 +227,9 @@ def test_sigterm_does_what_it_did_and_is_named(machine):
         def in_a_loop(number=signal.SIGTERM):
             for step in set_up().checkpoints({"a": []}).loop(range(9)): os.kill(os.getpid(), number)
         def usr1_in_a_loop(): in_a_loop(signal.SIGUSR1)
-        def after_a_loop(): list(set_up().checkpoints({"a": []}).loop(range(2))); terminate()
+        def after_a_loop():
+            for step in set_up().loop(range(2)): pass
+            terminate()
         outcomes = {}
         for case in (stuck, handler_before, handler_after, own_faulthandler, worker, held_up, in_a_loop, usr1_in_a_loop, after_a_loop):
             sys.argv[0] = case.__name__

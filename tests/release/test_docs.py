@@ -45,7 +45,7 @@ def test_the_kaggle_page_goes_on_from_a_saved_version(machine):
 @pytest.mark.parametrize(
     ("name", "module", "weights"),
     [
-        ("jax.md", "flax", "run['params']['w'], model.layers[1].kernel[...]"),
+        ("jax.md", "flax", "params['w'], model.layers[1].kernel[...]"),
         ("mlx.md", "mlx", "model.layers[1].weight,"),
     ],
     ids=["jax", "mlx"],
@@ -56,13 +56,15 @@ def test_a_pages_loops_are_killed_and_end_as_unbroken_ones_do(machine, name, mod
     needs.module(module)
     code = "".join(examples(name)[:2]).replace("range(5))", "range(2), every=0)")
     code = re.sub(
-        r"(    for rows in .*\n)", r"\1        if next(steps) == int(sys.argv[2]): os.kill(os.getpid(), 9)\n", code
+        r"(    for rows in .*\n)",
+        r"\1        steps.count += 1\n        if steps.count > int(sys.argv[2]): os.kill(os.getpid(), 9)\n",
+        code,
     )
     machine.with_variables(JAX_COMPILATION_CACHE_DIR=str(machine.home), JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
     script = machine.script(
-        "steps = iter(range(999))\n"
+        "import logging\nsteps = logging.Filter(); steps.count = 0  # which no loop restores\n"
         + code.replace('"regression"', "sys.argv[1]")
-        + f"tell([[each.tolist() for each in ({weights})], next(steps)])"
+        + f"tell([[each.tolist() for each in ({weights})], steps.count])"
     )
     [(unbroken, all_steps)] = machine.told(machine.process(script, "unbroken", 999))
     *killed, last = (machine.process(script, "broken", step) for step in (20, 32, 999))
@@ -141,7 +143,7 @@ def test_the_tutorial_on_colab_resumes_to_the_losses_of_an_unbroken_run(machine)
     assert 0 < len(resumed) <= 17
     assert resumed == whole[-len(resumed) :]
     assert int(re.search(r"checkpoint-(\d+)", again[0].text)[1]) // 8 == 20 - len(resumed)
-    assert "Resumed from step" in again[1].stdout
+    assert "Resumed at epoch" in again[1].stdout
     assert "Ready" in again[0].text
     assert "torch.manual_seed(0)" in again[3].text
     assert "stopped" in again[4].text

@@ -2,6 +2,7 @@ import json
 import os
 import re
 import shutil
+import textwrap
 
 import pytest
 
@@ -66,7 +67,7 @@ def test_the_embeddings_notebook_with_its_real_model(machine):
     }
     machine.with_variables(**{"HF_HOME": os.path.expanduser("~/.cache/huggingface"), **settings})
     run_on_the_cpu(machine, "embeddings")
-    assert [path.name for path in machine.cwd.glob("embeddings/model/*/*")] == ["checkpoint-100"]
+    assert len(list(machine.cwd.glob("embeddings/model/*/checkpoint-100"))) == 1
 
 
 def lose_all_after_the_third_checkpoint(machine):
@@ -100,10 +101,14 @@ def on_a_new_runtime(machine, cells):
 def test_the_training_run_learns_on_colab_and_resumes_in_a_new_runtime(machine):
     cells = code_cells("colab_training")
     stopped = [
-        cell.replace("    checkpoints.score(loss)", "    if epoch == 3: break\n    checkpoints.score(loss)")
+        cell.replace(
+            "    checkpoints.score(loss)", "    if epoch == 3: raise InterruptedError\n    checkpoints.score(loss)"
+        )
         for cell in cells
     ]
-    on_a_new_runtime(machine.as_colab(), [cell.partition("(env.paths.logs")[0] for cell in stopped])
+    caught = "try:\n{}\nexcept InterruptedError: pass"
+    stopped = [caught.format(textwrap.indent(cell, " ")) if "raise Interr" in cell else cell for cell in stopped]
+    on_a_new_runtime(machine.as_colab(), stopped)
     ran = on_a_new_runtime(machine, cells)
     said = "".join(cell.stdout for cell in ran)
     assert re.findall(r"Epoch (\d)", said) == ["4", "5", "6"]

@@ -1,4 +1,4 @@
-"""What `env.loop()` returns. docs/checkpoint-reference.md gives the rule by which a loop resumes."""
+"""What `env.loop()` returns. docs/loops.md gives the rule by which a loop resumes."""
 
 from __future__ import annotations
 

@@ -322,7 +322,7 @@ class Run:
         self._turn.is_over = ending != "raised" and not self._saver.has_failed
         try:
             registry.finish_save()
-            if self._way_back is None and (self._has_done_work or ending == "raised"):
+            if self._way_back is None and (self._has_done_work or level.done > level.done_at_start):
                 self._progress.show(self.levels, self._saver.saved_step, is_last=True)
             with failing_alone("Noting what a loop has changed"):
                 self._tracker.close(may_be_run_again=not self._turn.is_over or self._turn.execution is not None)

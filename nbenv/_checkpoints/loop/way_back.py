@@ -1,4 +1,4 @@
-"""A checkpoint that the loops are on their way back to. docs/checkpoint-reference.md describes the way."""
+"""A checkpoint that the loops are on their way back to. docs/loops.md describes the way."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence

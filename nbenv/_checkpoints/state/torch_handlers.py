@@ -97,7 +97,7 @@ class Tensors(Handler):
             saver.notes.devices[path.text] = str(value.device)
         if value.device.type == "xla" and not saver.is_trial:
             saver.other_bytes += value.nbytes
-            return value.cpu()  # only torch_xla could load it otherwise
+            return value.detach().cpu().requires_grad_(value.requires_grad)  # only torch_xla could load it otherwise
         saver.tensors.append(value)
         return value
 
