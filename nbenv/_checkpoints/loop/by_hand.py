@@ -9,7 +9,7 @@ from nbenv._checkpoints.loop.way_back import FromRecord
 from nbenv._checkpoints.resumer import LOOP, Loaded, Resumer
 from nbenv._checkpoints.state import global_rng
 from nbenv._checkpoints.state.state_errors import Misfit
-from nbenv._checkpoints.variables.frames import Scope, own_scope, users_frame
+from nbenv._checkpoints.variables.frames import Scope, own_scope, users_frame, visible_variables
 from nbenv._checkpoints.variables.loop_variables import GLOBALS, NAMED, Variables
 from nbenv._checkpoints.variables.restoring import Restorer
 from nbenv._machine.facts import Saved
@@ -26,19 +26,21 @@ def variables_restorer(
     named = resumer.state.objects
     if not loaded.state or LOOP not in loaded.state or (named and named.keys() <= set(loaded.state[LOOP]["state"])):
         return None
-    frame = users_frame()
+    frame, reached = users_frame(), loaded.state[LOOP]["reached"]
     own = own_scope("", frame)
 
     def restore() -> None:
         way_back = FromRecord(resumer, saved, loaded)
-        present = dict(named) or {**frame.f_globals, **(own.read() if own else {})}
-        names = set(named or way_back.names)
+        present, names = dict(named) or visible_variables(frame), set(named or way_back.names)
         with way_back.explaining():
-            if lacking := sorted(names - {*way_back.names, *_names_in(loaded)}):
+            if lacking := sorted(names - {*way_back.names, *reached}):
                 raise Misfit(f"it has no {lacking[0]!r}, only {', '.join(map(repr, way_back.names))}")
             if only_models and not named:
                 names = {name for name in names if divergence.holds_arrays(present.get(name))}
-            values = _restored(way_back, present, names)
+            for turn in (each for turns in resumer.registry.turns.values() for each in turns):
+                if turn.undo and turn.folder == saved.path.parent:  # the run may have changed more after this save
+                    turn.undo.apply(only=names)
+            values = _restored(way_back, dict(named) or visible_variables(frame), names)
             if named:
                 resumer.state.put_back(values, leaving=[name for name in named if values[name] is named[name]])
             else:
@@ -46,10 +48,6 @@ def variables_restorer(
         global_rng.put_back(loaded.random)
 
     return restore
-
-
-def _names_in(loaded: Loaded) -> list[str]:
-    return [name for name in loaded.state or () if name != LOOP]
 
 
 def _restored(way_back: FromRecord, present: dict[str, Any], names: set[str]) -> dict[str, Any]:

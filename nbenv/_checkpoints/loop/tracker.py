@@ -208,6 +208,7 @@ class Tracker:
             "left_out": record.left_out,
             "bars": {name: bar.n for name, bar in self._bars_that_are_updated_by_hand().items()},
             "outline": self._outline,
+            "reached": list(values),
             "state": list(self._resumer.state.objects),
             "files": files,
             "ranks": self._saver.ranks.count if self._saver.ranks else 1,

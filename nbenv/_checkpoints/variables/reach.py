@@ -37,6 +37,9 @@ class Node:
         self.links = kinds.links_of(value, kind)
         is_set = isinstance(self.content, list) and kinds.native_base(type(value)) in (set, frozenset)
         self.is_data = bool(self.content) and (len(self.content or ()) > _MANY or is_set)
+        # The attributes and the items that a checkpoint has changed. They count as changed even where they were so
+        # already as the loop began, which a new process would not find.
+        self.restored: set[Step] = set()
         self.has_places = not is_set  # a set has another order in each process
 
     def children(self, *, of_data: bool = False) -> Iterator[tuple[Step, Any]]:

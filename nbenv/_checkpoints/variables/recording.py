@@ -32,7 +32,7 @@ from nbenv._checkpoints.variables.loop_variables import (
     is_appending,
     refusal,
 )
-from nbenv._checkpoints.variables.reach import GONE, Node, is_same
+from nbenv._checkpoints.variables.reach import GONE, Node, Step, is_same
 from nbenv._checkpoints.variables.stack import Stack
 
 # A "mark" holds only the small values. It lets a resume run the code between two loops as it ran the first time.
@@ -85,7 +85,7 @@ class Recorder:
         }
         self._patches.append(patch)
         for name, value in now.items():
-            if before.get(name, GONE) is value:
+            if before.get(name, GONE) is value and ("attribute", name) not in node.restored:
                 continue
             self._entries.variable, changed[name] = name, LEFT
             if name in self._variables.ignored or not name.isidentifier():
@@ -143,7 +143,8 @@ class Recorder:
         has_changed = is_whole or bool(watch and not is_left_out and watch.look(is_thorough=not self._is_mark))
         is_named = id(value) in variables.always_saved
         attributes, content = kinds.attributes_of(value, node.kind), kinds.content_of(value, node.kind)
-        has_other_parts = not (is_same(node.attributes, attributes) and is_same(node.content, content))
+        is_as_it_was = is_same(node.attributes, attributes) and is_same(node.content, content)
+        has_other_parts = not is_as_it_was or bool(node.restored)
         is_handled = id(value) in variables.with_state_dict
         if node.kind is Kind.FILE and is_appending(value) and not variables.is_ignored(node):
             self._record.files.append(value)
@@ -174,7 +175,9 @@ class Recorder:
         if node.is_data and (has_changed or is_named) and not self._is_mark:
             is_whole = patch["data"] = self._patch_items_of_data(node)
         before: Any = {} if patch["whole"] else node.attributes
-        if changed := {name: item for name, item in attributes.items() if self._differs(node, before, name, item)}:
+        if changed := {
+            name: item for name, item in attributes.items() if self._differs(node, before, ("attribute", name), item)
+        }:
             patch["attributes"] = {name: self._slot(node, f".{name}", item) for name, item in changed.items()}
         if deleted := [name for name in before if name not in attributes]:
             patch["deleted"] = deleted
@@ -202,13 +205,13 @@ class Recorder:
         return has_tuples
 
     def _patch_content(self, node: Node, content: Content, patch: dict[str, Any], *, is_whole: bool) -> None:
-        is_named = id(node.value) in self._variables.named_containers
+        is_kept = id(node.value) in self._variables.named_containers or ("content", None) in node.restored
         if not isinstance(content, dict) or is_whole or (len(content) > MANY and are_plain(content.values())):
-            if is_whole or is_named or not is_same(node.content, content):
+            if is_whole or is_kept or not is_same(node.content, content):
                 patch["content"] = self._guarded(node, lambda: self._entries.content(content))
             return
         before: Any = node.content
-        changed = {key for key, item in content.items() if self._differs(node, before, key, item)}
+        changed = {key for key, item in content.items() if self._differs(node, before, ("item", key), item)}
         if not changed and is_same(before, content):
             return
 
@@ -223,9 +226,13 @@ class Recorder:
         values = [self._slot(node, f"[{_spell(k)}]", item) if k in changed else SAME for k, item in content.items()]
         patch["content"] = {"keys": keys[0], "values": values, "deleted": keys[1]}
 
-    def _differs(self, node: Node, before: dict[Any, Any], key: Any, item: Any) -> bool:
+    def _differs(self, node: Node, before: dict[Any, Any], step: Step, item: Any) -> bool:
         variables = self._variables
-        if before.get(key, GONE) is not item or id(node.value) in variables.named_containers:
+        if (
+            before.get(step[1], GONE) is not item
+            or step in node.restored
+            or id(node.value) in variables.named_containers
+        ):
             return True
         return id(item) in variables.always_saved and variables.reach.nodes[id(item)].kind is Kind.VALUE
 

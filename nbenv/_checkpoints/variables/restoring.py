@@ -10,11 +10,11 @@ from nbenv._checkpoints.state.pandas_handlers import is_table
 from nbenv._checkpoints.state.state_errors import Misfit, a_kind
 from nbenv._checkpoints.state.walk import Pending
 from nbenv._checkpoints.variables import arrays, kinds
-from nbenv._checkpoints.variables.entries import LEFT, Record
+from nbenv._checkpoints.variables.entries import LEFT, SAME, Record
 from nbenv._checkpoints.variables.frames import Scope
 from nbenv._checkpoints.variables.kinds import WRAPPED, Kind
 from nbenv._checkpoints.variables.loop_variables import ITEMS, STREAM, Homes, Variables
-from nbenv._checkpoints.variables.reach import GONE, Missing, Node, is_same
+from nbenv._checkpoints.variables.reach import GONE, Missing, Node, Step, is_same
 from nbenv._checkpoints.variables.rebuilding import NO_VALUE, Moment, Rebuilder, set_position
 
 
@@ -126,6 +126,8 @@ class Restorer:
             wanted[name] = self._rebuilder.slot(
                 reference, live.get(name, NO_VALUE), is_optional=is_optional or only is not None
             )
+            if reference != LEFT and self._is_final:
+                node.restored.add(("attribute", name))
         if only is not None:
             wanted = {name: (wanted if name in only else live).get(name, NO_VALUE) for name in {**live, **wanted}}
         ignored = self._variables.ignored if is_scope else ()
@@ -143,6 +145,8 @@ class Restorer:
             if self._is_final:
                 raise
             return
+        if saved is not None and self._is_final:
+            node.restored.update(_steps_in(saved, wanted))
         if isinstance(wanted, dict) and isinstance(live, dict):
             wanted = {key: live.get(key, NO_VALUE) if item is GONE else item for key, item in wanted.items()}
             wanted = {key: item for key, item in wanted.items() if item is not NO_VALUE}
@@ -152,6 +156,13 @@ class Restorer:
             kinds.set_content(node.value, wanted)
             if node.parent and kinds.is_optimizer(node.parent.value):
                 self._rebuilder.filled.append(node.parent.value)
+
+
+def _steps_in(saved: Any, content: Any) -> list[Step]:
+    """Lists the items that a patch has changed: some of a dict's, or all of the content."""
+    if not (isinstance(saved, dict) and "deleted" in saved):
+        return [("content", None)]
+    return [("item", key) for key, each in zip(content, saved["values"], strict=False) if each not in (SAME, LEFT)]
 
 
 def _settle(value: Any) -> None:

@@ -1,7 +1,7 @@
 """Takes back what a run has done to its variables, so that its cell can be run again without those above it."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -41,9 +41,10 @@ class Undo:
             elif node.parent:
                 self._note_value(node, variables.changes.watches.get(id(node.value)))
 
-    def apply(self) -> list[str]:
+    def apply(self, only: Collection[str] | None = None) -> list[str]:
         """Returns the variables that are still as the run left them, since it is not known how they were before."""
         found = [(change, change.find()) for changes in list(self._changes.values()) for change in changes]
+        found = [(change, value) for change, value in found if only is None or change.variable in only]
         stuck = [change.variable for change, value in found if value is not None and not change.undo(value)]
         if global_rng.capture(()) == self._generators[1]:
             global_rng.put_back(self._generators[0])

@@ -115,3 +115,26 @@ for epoch in env.loop(range(4), every=0):
         assert kernel.value(f"[{files}]") == [["1", "0123"], False]
     refused = kernel.attempt("for n in env.loop(range(3), every=0): open('huge.bin', 'w').truncate(1_100_000_000)")
     assert "Write huge.bin and the like in `env.paths.model`" in refused.error
+
+
+def test_going_back_to_a_step_and_on_from_there_leaves_checkpoints_that_a_new_kernel_can_use(machine):
+    making = "rates, waited, seen = {'lr': 1.0}, 0, []"
+    training = """
+for epoch in checkpoints.loop(range(6), every=0):
+    waited = 1 if epoch == 0 else waited
+    rates['lr'] /= 2 if epoch == 3 else 1
+    seen.append((waited, rates['lr']))
+    if epoch == 4 and os.path.exists('fail'): raise ValueError
+"""
+    cells = [FIRST, making, "checkpoints = env.checkpoints(keep=None)"]
+    kernel = machine.kernel()
+    for cell in (*cells, training):
+        kernel.run(cell, cell_id=cell[:9])
+    expected = kernel.value("seen")
+    assert kernel.value("checkpoints.restore(2), rates, seen") == [2, {"lr": 1}, expected[:2]]
+    (fail := machine.cwd / "fail").touch()
+    assert "Resumed at epoch 3 of 6" in kernel.attempt(training, cell_id=training[:9]).stdout
+    fail.unlink()
+    kernel = machine.kernel()
+    assert "Resumed at epoch 5 of 6" in [kernel.run(cell) for cell in (*cells, training)][-1].stdout
+    assert kernel.value("seen") == expected
