@@ -131,7 +131,7 @@ for epoch in checkpoints.loop(range(6), every=0):
     for cell in (*cells, training):
         kernel.run(cell, cell_id=cell[:9])
     expected = kernel.value("seen")
-    assert kernel.value("checkpoints.restore(2), rates, seen") == [2, {"lr": 1}, expected[:2]]
+    assert kernel.value("[checkpoints.restore(2), rates, seen]") == [2, {"lr": 1}, expected[:2]]
     (fail := machine.cwd / "fail").touch()
     assert "Resumed at epoch 3 of 6" in kernel.attempt(training, cell_id=training[:9]).stdout
     fail.unlink()

@@ -63,7 +63,7 @@ def runner(env, torch, monkeypatch):
                 before_epoch(loader, epoch)
                 for batch in wrap(checkpoints.loop, loader):
                     fuse()
-                    seen.append((repr(batch), torch.rand(1).item()))
+                    seen.append((repr(batch), torch.rand(1).item() + random.random()))
             return seen
 
         return run
