@@ -9,7 +9,7 @@ from nbenv._base.modules import is_a
 from nbenv._base.words import MIB
 from nbenv._checkpoints.state.pandas_handlers import is_table
 from nbenv._checkpoints.state.walk import PLAIN
-from nbenv._checkpoints.variables import arrays, changes, kinds
+from nbenv._checkpoints.variables import arrays, kinds, watches
 from nbenv._checkpoints.variables.kinds import Kind
 
 _MOST_ITEMS, _MOST_VALUES = 200, 20_000  # of one container, and of one variable
@@ -52,7 +52,7 @@ def _arrays_in(value: Any) -> Iterator[Any]:
         if kind is Kind.WRAPPER:
             parts = [*kinds.links_of(each, kind).values()]
         elif kind is Kind.HANDLED and not kinds.is_sharded(each):
-            parts = changes.weights_of(each)
+            parts = watches.weights_of(each)
         for part in parts:
             if type(part) not in PLAIN and id(part) not in seen:
                 seen.add(id(part))

@@ -1,4 +1,4 @@
-"""The files that a loop appends to, and those that it writes in a working folder that will be lost."""
+"""Brings back the files that a loop appends to, and those that it writes and that a rerun may not find as they were."""
 
 import json
 import os
@@ -7,15 +7,19 @@ import sys
 import tempfile
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from nbenv._base.errors import NbenvError
+from nbenv._base.output import warn
 from nbenv._base.redaction import exported_secrets
 from nbenv._base.system import System
 from nbenv._base.words import MIB, size
 from nbenv._checkpoints.folder.checkpoint_folder import CheckpointFolder
+from nbenv._checkpoints.loop.named_files import NamedFiles, Stamp, Written, stamp_of
 from nbenv._checkpoints.ranks import own_rank
+from nbenv._checkpoints.resumer import NEW_RUN
 from nbenv._checkpoints.variables.frames import callers, is_users, package_of
 from nbenv._machine.facts import Platform
 from nbenv._machine.mounts import read_mounts
@@ -27,16 +31,15 @@ NOTES = ".nbenv-appended.json"
 _MOST_CARRIED = 1_000_000_000  # bytes
 _LARGEST_APPENDED = 16 * MIB  # of a file in a kept folder that is carried too, in case the next run empties it
 _MOST_ENTRIES, _LARGEST_FOLDER = 20_000, 1000  # a folder with more files than this is data
+_FEW = 32, 16 * MIB  # files and bytes. So little is carried even if nothing shows that it is at risk
 _WRITE_FOR_THE_USER = ("pandas", "numpy", "jsonlines")
-
-Stamp = tuple[int, int]  # a file's size and time
 
 
 class Files:
     """Follows the files of one run. Each goes by its place in the project or in the working folder, which may move."""
 
-    def __init__(self, folder: CheckpointFolder, paths: Paths, platform: Platform) -> None:
-        self._folder, self._paths = folder, paths
+    def __init__(self, folder: CheckpointFolder, base: Path, paths: Paths, platform: Platform) -> None:
+        self._folder, self._base, self._paths = folder, base, paths
         self._roots = {"logs": paths.logs, "project": paths.project, "working folder": Path(os.path.realpath("."))}
         self.step: int | None = None  # of the newest checkpoint, or 0. None until the run has begun
         self._appended: set[Path] = set()
@@ -46,6 +49,7 @@ class Files:
         self._contents: dict[Path, bytes] = {}  # of the small ones among those
         self._copies: dict[Path, tuple[Stamp, Path]] = {}
         self._temporary: tempfile.TemporaryDirectory[str] | None = None
+        self.named = NamedFiles(paths, base)
         system, working = System(), self._roots["working folder"]
         mounts = read_mounts(system)
         is_lost = [judge(path, platform, mounts, system)[0] is False for path in (working, folder.path)]
@@ -105,8 +109,11 @@ class Files:
             file.flush()
             self._follow(Path(os.path.realpath(file.name)))
 
-    def take(self, *, with_content: bool) -> tuple[dict[str, Any], list[Path]]:
-        """Describes the files as they are now, and returns copies of those that go with the checkpoint."""
+    def take(self, texts: Iterable[str], *, is_last: bool) -> tuple[dict[str, Any], list[Path]]:
+        """Describes the files as they are now, and returns copies of those that go with the checkpoint.
+
+        `texts` are those that the loop's variables hold.
+        """
         lengths = {path: path.stat().st_size for path in sorted(self._appended) if path.is_file()} | self._owed
         written = (
             [] if self._at_start is None else [p for p, now in self._scan().items() if now != self._at_start.get(p)]
@@ -119,19 +126,31 @@ class Files:
                 "which is kept, or in `env.paths.scratch` if nothing needs them later."
             )
         small = [path for path, length in lengths.items() if length <= _LARGEST_APPENDED and path not in self._owed]
-        carried = list(filter(_has_no_secret, dict.fromkeys([*written, *small]))) if with_content else []
-        described = {
-            "lengths": {self._name(path): n for path, n in lengths.items()},
-            "carried": [*map(self._name, carried)],
-        }
+        described: dict[str, Any] = {"lengths": {self._name(path): n for path, n in lengths.items()}}
+        if own_rank():
+            return described | {"carried": [], "named": []}, []
+        self.named.look_again(texts)
+        carried = list(filter(_has_no_secret, dict.fromkeys([*written, *small])))
+        described["carried"] = list(map(self._name, carried))
+        carried += [path for path in self._named_to_carry(is_last) if path not in carried and _has_no_secret(path)]
+        numbers = {path: number for number, path in enumerate(carried)}
+        described["named"] = [[self._name(path), numbers.get(path), *each] for path, each in self.named.written.items()]
         return described, list(map(self._copy, carried))
+
+    def _named_to_carry(self, is_last: bool) -> list[Path]:
+        """After the last save, a later loop may write under the same name, as the next fold does."""
+        files = self.named.written
+        if len(files) <= _FEW[0] and sum(each.stamp[0] for each in files.values()) <= _FEW[1]:
+            return list(files)
+        chosen = [path for path, each in files.items() if each.is_at_risk or (is_last and each.has_fixed_name)]
+        return chosen if sum(files[path].stamp[0] for path in chosen) <= _MOST_CARRIED else []
 
     def _copy(self, path: Path) -> Path:
         """Copies a file aside, since the loop may write it again while the checkpoint is being written."""
         self._temporary = self._temporary or tempfile.TemporaryDirectory(prefix="nbenv-files-")
         stamp, copy = self._copies.get(path, (None, Path(self._temporary.name, str(len(self._copies)))))
-        if stamp != _stamp(path) or path.stat().st_size < MIB:  # file times are coarse
-            self._copies[path] = _stamp(path), shutil.copyfile(path, copy)
+        if stamp != stamp_of(path) or path.stat().st_size < MIB:  # file times are coarse
+            self._copies[path] = stamp_of(path), shutil.copyfile(path, copy)
         return copy
 
     def put_back(self, checkpoint: Path, described: Mapping[str, Any], *, has_ended: bool) -> None:
@@ -148,6 +167,38 @@ class Files:
                 shutil.copyfile(carried, path)
             if self._at_start is not None:
                 self._at_start.pop(path, None)
+
+    def put_back_named(self, checkpoint: Path, described: Mapping[str, Any], *, has_ended: bool) -> list[Path]:
+        """Brings the files back that the loop has written where its code says. Returns those that it cannot."""
+        lost = []
+        for name, number, *fields in described["named"]:
+            file, first_place = Written(*fields), self._path(name)
+            path = self.named.place_of(file) or first_place
+            if path == first_place and name in described["lengths"]:
+                continue
+            self.named.written[path] = file
+            if path.is_file() and stamp_of(path) == tuple(file.stamp):
+                continue
+            source = first_place if number is None else checkpoint / FOLDER / str(number)
+            is_allowed = self.named.place_of(file) or self._is_ours(path) or self._is_vacant(path)
+            if source != path and source.is_file() and is_allowed and path.suffix != ".py":
+                self._replace(path, source, may_have_grown=path == first_place)
+            elif not path.is_file() or ((file.is_at_risk or has_ended) and _is_newer(path, file.stamp)):
+                lost.append(path)
+        return lost
+
+    def _is_vacant(self, path: Path) -> bool:
+        return self.named.is_temporary(path) and not os.path.lexists(path)
+
+    def _replace(self, path: Path, source: Path, *, may_have_grown: bool) -> None:
+        """A file that has only been added to, as a library's log is, stays as it is."""
+        has_right_size = path.is_file() and (may_have_grown or path.stat().st_size == source.stat().st_size)
+        if has_right_size and _begins_with(path, source):
+            return
+        if path.is_file() and not self.named.is_temporary(path):
+            shutil.copyfile(path, self._base / f"{path.name}.replaced")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, path)
 
     def cut_back(self, step: int, described: Mapping[str, Any], *, has_ended: bool) -> None:
         """Cuts off what was appended after a checkpoint. After a loop's end, that may be anybody's, so it stays."""
@@ -197,7 +248,7 @@ class Files:
                 for entry in entries:
                     path = Path(entry.path)
                     if entry.is_file(follow_symlinks=False):
-                        found[path] = _stamp(path)
+                        found[path] = stamp_of(path)
                     elif path not in (*ours, *self._mount_points) and entry.is_dir(follow_symlinks=False):
                         waiting.append(path)
         return found
@@ -214,9 +265,22 @@ class Files:
         return self._roots[label] / rest if label else Path(rest)
 
 
-def _stamp(path: Path) -> Stamp:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
+def _begins_with(path: Path, start: Path) -> bool:
+    with path.open("rb") as file, start.open("rb") as other:
+        return all(file.read(len(piece)) == piece for piece in iter(partial(other.read, MIB), b""))
+
+
+def _is_newer(path: Path, stamp: Stamp) -> bool:
+    """Drive, and some disks, round a file's time."""
+    return path.stat().st_size != stamp[0] or path.stat().st_mtime_ns > stamp[1] + 2e9
+
+
+def warn_of_lost(files: list[Path]) -> None:
+    others = f" So are {len(files) - 1:,} more." if len(files) > 1 else ""
+    warn(
+        f"{files[0]}, which this loop wrote, is gone or was written again.{others} The checkpoint has no copy, and "
+        f"the loop will not repeat what it has done. {NEW_RUN}"
+    )
 
 
 def _has_no_secret(path: Path) -> bool:

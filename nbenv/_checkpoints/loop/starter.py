@@ -94,7 +94,7 @@ class Starter:
             current_execution(),
         )
         registry.used_last[self.base] = turn.folder
-        run = Run(resumer, self.base, turn, Files(resumer.folder, self._paths, self._platform))
+        run = Run(resumer, self.base, turn, Files(resumer.folder, self.base, self._paths, self._platform))
 
         def begin() -> Iterator[Any]:
             run.wait_for_the_ranks()

@@ -12,7 +12,7 @@ from nbenv._checkpoints.folder import manifest as stored
 from nbenv._checkpoints.folder.manifest import Checkpoint
 from nbenv._checkpoints.loop import object_settings
 from nbenv._checkpoints.loop.level import Level, Mark, Position, where
-from nbenv._checkpoints.loop.loop_files import Files
+from nbenv._checkpoints.loop.loop_files import Files, warn_of_lost
 from nbenv._checkpoints.loop.loop_saver import LoopSaver
 from nbenv._checkpoints.loop.readers import set_count
 from nbenv._checkpoints.loop.turns import Turn
@@ -74,6 +74,7 @@ class Tracker:
         objects = self._resumer.watch({name: each for name, each in read.items() if object_settings.has_settings(each)})
         self._outline = object_settings.outline(objects)
         self._files.flush(self._held_files())
+        self._files.named.begin(variables.texts())
         if isinstance(way_back, FromRecord):
             with way_back.explaining():
                 for name in self._outline.keys() & way_back.outline.keys() & {*way_back.names, *state.objects}:
@@ -196,7 +197,7 @@ class Tracker:
             return False
         on_start()
         self._files.flush(record.files)
-        files, copies = self._files.take(with_content=not own_rank())
+        files, copies = self._files.take(self.variables.present_texts(self._stack("an item")), is_last=bool(ending))
         metric, level.metric = level.metric, None
         values = self.variables.by_name()
         targets = {name for each in levels for statement in each.statements for name in statement.targets}
@@ -238,6 +239,9 @@ class Tracker:
         has_ended = way_back.ending is not None
         if not own_rank():
             self._files.put_back(way_back.saved.path, way_back.files, has_ended=has_ended)
+            lost = self._files.put_back_named(way_back.saved.path, way_back.files, has_ended=has_ended)
+            if lost and is_final:
+                warn_of_lost(lost)
         way_back.restore(self.variables, self._stack("an item"), self._levels[-1].homes, is_final=is_final)
         self._resumer.follow_variables(self._levels[0].statements[-1].frame)
         if is_final:

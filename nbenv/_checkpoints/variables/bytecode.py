@@ -4,7 +4,7 @@ import bisect
 import dis
 import inspect
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
@@ -17,6 +17,7 @@ _GOTO = ("JUMP_FORWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INT
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
 _PLAIN_RESULT = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_ATTR", "BUILD_TUPLE")
 _VARIABLE = r"(LOAD|STORE|DELETE)_(NAME|GLOBAL|FAST|DEREF|CLASSDEREF|CLOSURE|FROM_DICT_OR)"
+_BY_TEXT = ("globals", "locals", "eval", "exec")
 _WRITING_CALLS = frozenset({"at", "copyto", "fill", "inplace", "out", "place", "put", "putmask", "shuffle", "sort"})
 
 
@@ -243,11 +244,32 @@ def global_uses(code: CodeType) -> tuple[tuple[str, str], ...]:
 
 
 @lru_cache(maxsize=2048)
+def all_instructions(code: CodeType) -> tuple[Instruction, ...]:
+    """Lists the instructions of a function, and of all that is defined inside it, without the ways between them."""
+    found = (each for inner in nested_codes(code) for each in dis.get_instructions(inner))
+    return tuple(Instruction(each.opname, each.argval, None, ()) for each in found)
+
+
+def imported_by(instructions: Iterable[Instruction]) -> set[str]:
+    return {each.argument for each in instructions if each.name in ("IMPORT_NAME", "IMPORT_FROM")}
+
+
+def names_by_text(instructions: Iterable[Instruction], defined: Container[str]) -> bool:
+    """Whether code may reach any variable, through `globals()`, `eval()` or a magic such as `%time`."""
+    for name, argument, *_ in instructions:
+        if name in ("LOAD_NAME", "LOAD_GLOBAL") and argument in _BY_TEXT and argument not in defined:
+            return True
+        if name in ("LOAD_ATTR", "LOAD_METHOD") and argument == "run_line_magic":
+            return True
+    return False
+
+
+@lru_cache(maxsize=2048)
 def may_write_items(code: CodeType) -> bool:
     """Whether code has an `a[i] = ...`, or names one of the calls with which NumPy and pandas write in place."""
-    for each in (each for inner in nested_codes(code) for each in dis.get_instructions(inner)):
-        words = each.argval if type(each.argval) is tuple else (each.argval,)
-        if each.opname in ("STORE_SUBSCR", "STORE_SLICE") or _WRITING_CALLS & {w for w in words if type(w) is str}:
+    for each in all_instructions(code):
+        words = each.argument if type(each.argument) is tuple else (each.argument,)
+        if each.name in ("STORE_SUBSCR", "STORE_SLICE") or _WRITING_CALLS & {w for w in words if type(w) is str}:
             return True
     return False
 

@@ -25,7 +25,7 @@ from nbenv._checkpoints.variables.loop_variables import (
     has_own_state,
     is_appending,
 )
-from nbenv._checkpoints.variables.reach import GONE, Node
+from nbenv._checkpoints.variables.reach import GONE, Node, may_be_an_id
 
 SAME, LEFT = [-1], [-2]  # in place of a value: it is as the loop found it, or a resume leaves it as it is then
 LARGE, TINY = MIB, 4096  # bytes of one variable
@@ -109,7 +109,7 @@ class Entries:
         """Returns a number or a text as it is, and for anything else the number of its entry, in a list."""
         if type(value) in PLAIN:
             if type(value) is not str:
-                return value
+                return self.add(["number", value]) if may_be_an_id(value) else value
             if len(value) < MANY and not (self.has_secrets and without_exported_secrets(value) != value):
                 return value
             return self.add(["leaf", self.leaf(value)])
@@ -126,6 +126,14 @@ class Entries:
         reference = self.add(None, value)
         self.table[reference[0]] = self._entry(value, kind, reference[0])
         return reference
+
+    def resolve_ids(self) -> None:
+        """Has each number that is the `id()` of a known value refer to that value. It is called last."""
+        for entry in self.table:
+            if entry[0] == "number" and (known := self._numbers.get(entry[1])):
+                entry[:] = "id", [known[0]]
+            elif entry[0] == "number" and (node := self._variables.reach.nodes.get(entry[1])):
+                entry[:] = "id", self.add_old(node)
 
     def _is_written_anew(self, node: Node) -> bool:
         """Whether a value that cannot be filled in place may be another in the next run."""
@@ -173,10 +181,13 @@ class Entries:
     def content(self, content: Content) -> Any:
         if isinstance(content, dict):
             return {"keys": self.content(list(content)), "values": self.content(list(content.values()))}
-        if content and len(content) > MANY and are_plain(content):
+        if content and len(content) > MANY and are_plain(content) and not self._is_an_id(content[0]):
             return {"leaf": self.leaf(content)}
         self._count(8 * len(content or ()))
         return content and [self.reference(item) for item in content]
+
+    def _is_an_id(self, value: object) -> bool:
+        return type(value) is int and (value in self._variables.reach.nodes or value in self._numbers)
 
     def _class(self, kind: type) -> Any:
         if node := self._variables.reach.nodes.get(id(kind)):
@@ -207,7 +218,7 @@ class Entries:
         if kind is Kind.CODE and (entry := self._code(value, home)):
             return entry
         watch = self._homes and self._homes.changes.watches.get(id(value))
-        is_moving = kind is Kind.ITERATOR or (kind is Kind.FILE and not is_appending(value))
+        is_moving = kind in (Kind.ITERATOR, Kind.OUTSIDE) or (kind is Kind.FILE and not is_appending(value))
         if home is None or is_moving or (watch and watch.look(is_thorough=True)):
             raise Unsavable(value)
         if kind is Kind.FILE:

@@ -38,6 +38,7 @@ class Kind(enum.Enum):
     FILE = enum.auto()
     OUTPUT = enum.auto()  # it only shows or logs something, and is left alone
     FIXED = enum.auto()  # a loop only uses it, whatever it caches meanwhile
+    OUTSIDE = enum.auto()  # the loop may write through it to a file or to another process
     OPAQUE = enum.auto()
 
 
@@ -56,7 +57,9 @@ _TABLE = (
     (Kind.WRAPPER, r"torch\..*\.(OptimizedModule|DataParallel|DistributedDataParallel)"),
     (Kind.OUTPUT, r"(nbenv|tqdm|rich|matplotlib|logging|loguru|IPython|ipykernel|ipywidgets|livelossplot)\..*"),
     (Kind.OUTPUT, r"(wandb|mlflow|comet_ml|tensorboardX?|torch\.utils\.tensorboard|torch\.profiler)\..*"),
-    (Kind.FIXED, r"(_thread|threading|concurrent|multiprocessing|asyncio|socket|ssl|sqlite3|re|typing_extensions)\..*"),
+    (Kind.OUTSIDE, r"multiprocessing\.(managers\.BaseProxy|sharedctypes\..*)|_thread\._local|pyarrow\..*Writer"),
+    (Kind.OPAQUE, r"sqlite3\.(Connection|Cursor)"),
+    (Kind.FIXED, r"(_thread|threading|concurrent|multiprocessing|asyncio|socket|ssl|re|typing_extensions)\..*"),
     (Kind.FIXED, r"requests\.sessions\..*|(httpx|openai|anthropic)\.(.*Client|OpenAI|Anthropic)|urllib3\..*"),
     (Kind.FIXED, r"tokenizers\.Tokenizer|transformers\..*\.PreTrainedTokenizerBase|datasets\.arrow_dataset\.Dataset"),
     (Kind.FIXED, r"(pyarrow|h5py|zipfile|jaxlib|jax|mlx\.core|torch\.cuda\.streams)\..*|.*\.(ProcessGroup|DeviceMesh)"),
@@ -91,7 +94,17 @@ def kind_of(value: Any) -> Kind:
         return Kind.HANDLED
     if kind is Kind.FILE and any(value is each for each in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)):
         return Kind.OUTPUT
-    return kind
+    return Kind.OUTSIDE if kind is Kind.FIXED and _is_an_archive_being_written(value) else kind
+
+
+def _is_an_archive_being_written(value: Any) -> bool:
+    if is_a(value, "h5py", "HLObject"):
+        return bool(value) and value.file.mode != "r"
+    return is_a(value, "zipfile", "ZipFile") and value.fp is not None and value.mode != "r"
+
+
+def is_database(value: object) -> bool:
+    return is_a(value, "sqlite3", "Connection") or is_a(value, "sqlite3", "Cursor")
 
 
 @_once_for_each_class

@@ -2,9 +2,13 @@
 
 import datetime
 import io
+import sys
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import reduce
+from itertools import islice
+from pathlib import PurePath
+from types import FunctionType
 from typing import Any
 
 from nbenv._base.errors import NbenvError
@@ -15,15 +19,17 @@ from nbenv._checkpoints.state.state_errors import a_kind
 from nbenv._checkpoints.state.walk import PLAIN, is_stateful
 from nbenv._checkpoints.variables import arrays, bytecode, kinds
 from nbenv._checkpoints.variables.bytecode import Fate, For
-from nbenv._checkpoints.variables.changes import Changes
 from nbenv._checkpoints.variables.frames import Scope, is_users_class, visible_variables
 from nbenv._checkpoints.variables.kinds import Kind
 from nbenv._checkpoints.variables.reach import Node, Reach
 from nbenv._checkpoints.variables.stack import Stack
+from nbenv._checkpoints.variables.switches import Switches
+from nbenv._checkpoints.variables.watches import Changes
 
 GLOBALS, NAMED, ITEMS, STREAM = "globals", "state", "items", "stream"  # how the labels of scopes begin
 _CLOCKS = (time.time, time.time_ns, time.monotonic, time.perf_counter, time.process_time, datetime.datetime.now)
 _WORTH_FREEING = 32 * MIB
+_MOST_TEXTS = 250
 
 
 class Variables:
@@ -38,6 +44,7 @@ class Variables:
         self.always_saved: set[int] = set()
         self.named_containers: set[int] = set()
         self.with_state_dict: set[int] = set()  # the objects whose attributes cannot all be saved
+        self._modules_loaded = len(sys.modules)
 
     def find(self, statements: Sequence[For], others: Iterable[Scope], ignore: Collection[str]) -> None:
         """Starts from the names in a loop's body, and from all the values of the other scopes."""
@@ -59,11 +66,12 @@ class Variables:
                     node = reach.globals_node(frame.f_globals)
                 is_read = stack.fate(node.value, name) == "read"
                 reach.add_variables(node, [name], are_read=is_read and name not in self.ignored)
+            reach.add_hidden_uses(statement.body, frame.f_globals, scope)
             for instruction in statement.body:  # a function that the body defines may run at any later time
                 if isinstance(instruction.argument, type(code)) and not instruction.argument.co_name.startswith("<"):
                     reach.add_code(instruction.argument, frame.f_globals)
         reach.walk()
-        for scope in others:
+        for scope in (*others, Switches()):
             reach.add_variables(reach.add_scope(scope), scope.read())
         reach.walk()
 
@@ -96,9 +104,21 @@ class Variables:
             if self._is_out_of_sight(node) and not self.falls_back_on_state_dict(node):
                 raise refusal(node.name, node.value)
 
+    def require_no_new_module(self) -> None:
+        """Refuses a module with variables that the loop itself has imported, since they were not seen at its start."""
+        if self._modules_loaded == len(sys.modules):
+            return
+        for module in self.reach.imported_modules():
+            if _has_variables(vars(module)):
+                raise NbenvError(
+                    f"The loop imports {module.__name__}, so that module's variables cannot be followed. Add "
+                    f"`import {module.__name__}` before the loop."
+                )
+        self._modules_loaded = len(sys.modules)
+
     def _is_out_of_sight(self, node: Node) -> bool:
         """Whether a value has a position or a content that the loop may change, and that nothing could put back."""
-        if node.kind not in (Kind.ITERATOR, Kind.FILE, Kind.OPAQUE) or self.is_ignored(node):
+        if node.kind not in (Kind.ITERATOR, Kind.FILE, Kind.OUTSIDE, Kind.OPAQUE) or self.is_ignored(node):
             return False
         scope, *owners, _ = node.lineage()
         is_users_own = all(
@@ -109,6 +129,8 @@ class Variables:
         if node.kind is Kind.FILE:
             is_used = not node.value.closed and (node.value.writable() or is_users_own)
             return is_used and not is_appending(node.value)
+        if node.kind is Kind.OUTSIDE:
+            return is_users_own
         return node.kind is Kind.ITERATOR or (is_users_own and self.changes.watches[id(node.value)].total is None)
 
     def is_ignored(self, node: Node) -> bool:
@@ -166,6 +188,22 @@ class Variables:
             self.named_containers.discard(key)
         self.reach.forget([nodes[key] for key in nodes.keys() - kept])
 
+    def texts(self) -> dict[str, str]:
+        """Returns what may be a path, in the code and in the variables as they were, each by its name."""
+        constants = (each for code, _ in self.reach.codes for each in code.co_consts if _may_be_a_path(each))
+        found = {repr(each): each for each in islice(constants, _MOST_TEXTS)}
+        holders = [node for node in self.reach.nodes.values() if node.kind is Kind.HOLDER]
+        parts = ((node, step, value) for node in holders for step, value in node.children() if _may_be_a_path(value))
+        for node, step, value in islice(parts, _MOST_TEXTS):
+            if not self.is_ignored(child := Node(value, Kind.VALUE, node, step)):
+                found.setdefault(child.name, str(value))
+        return found
+
+    def present_texts(self, stack: Stack) -> list[str]:
+        scopes = (*(node.value for node in self.reach.scopes.values()), *stack.scopes)
+        values = (value for scope in scopes for name, value in scope.read().items() if name not in self.ignored)
+        return [str(value) for value in values if _may_be_a_path(value)][:_MOST_TEXTS]
+
     def by_name(self) -> dict[str, Any]:
         """Returns the present values of the variables that the loop's own code names."""
         scopes = [node.value for label, node in self.reach.scopes.items() if label.startswith((GLOBALS, "function"))]
@@ -206,6 +244,20 @@ def _reachable(roots: list[Any], known: Mapping[int, Node], *, is_thorough: bool
     return seen
 
 
+def _has_variables(namespace: dict[str, Any]) -> bool:
+    """Whether a module holds a value that can change, or has a function that assigns to one of its names."""
+    values = [value for name, value in namespace.items() if not name.startswith("__")]
+    found = {kinds.kind_of(value) for value in values if type(value).__module__ not in ("typing", "__future__")}
+    if found - {Kind.VALUE, Kind.TUPLE, Kind.CODE, Kind.OUTPUT, Kind.FIXED}:
+        return True
+    codes = [value.__code__ for value in values if type(value) is FunctionType and value.__globals__ is namespace]
+    return any(action == "STORE" for code in codes for action, _ in bytecode.global_uses(code))
+
+
+def _may_be_a_path(value: object) -> bool:
+    return isinstance(value, PurePath) or (type(value) is str and 0 < len(value) < 256 and value.isprintable())
+
+
 def has_own_state(value: object) -> bool:
     """Whether it has a `state_dict()`, and is none of the kinds whose attributes are known to say more."""
     is_known = is_a(value, "torch.nn", "Module") or kinds.is_optimizer(value) or kinds.is_loader(value)
@@ -244,6 +296,11 @@ def refusal(name: str, value: Any) -> NbenvError:
         return NbenvError(
             f"The loop draws from `{name}`, {a_kind(value)}, whose position cannot be saved. Loop over it, as in "
             f"`for item, other in env.loop(zip(items, {name})):`, or take its items from a list by a counter. {way_out}"
+        )
+    if kind is Kind.OUTSIDE or kinds.is_database(value):
+        return NbenvError(
+            f"`{name}` is {a_kind(value)} ({type(value).__module__}), and what the loop writes to it cannot be saved. "
+            f"Collect the results in a list or an array, and write them after the loop. {way_out}"
         )
     return NbenvError(
         f"`{name}` is {a_kind(value)} ({type(value).__module__}), which the loop may change, and which cannot be "

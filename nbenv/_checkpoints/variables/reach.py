@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -19,6 +20,7 @@ from nbenv._checkpoints.variables.kinds import WRAPPED, Content, Kind
 Step = tuple[str, Any]
 
 GONE: Any = object()  # in place of a value that has been let go of
+_SAVABLE = (Kind.TUPLE, Kind.HOLDER, Kind.ARRAY, Kind.GENERATOR, Kind.CODE, Kind.WRAPPER, Kind.HANDLED)
 _MANY = 1000  # items. A container that has more is data, which is summed up and not walked
 
 
@@ -50,9 +52,10 @@ class Node:
             return
         if isinstance(self.content, dict):
             for number, (key, value) in enumerate(self.content.items()):
-                if type(key) not in (str, int):
+                is_a_name = type(key) is str or (type(key) is int and not may_be_an_id(key))
+                if not is_a_name:
                     yield ("key", number), key
-                yield ("item", key) if type(key) in (str, int) else ("value", number), value
+                yield ("item", key) if is_a_name else ("value", number), value
         elif not are_plain(self.content):
             for number, value in enumerate(self.content):
                 yield ("item", number), value
@@ -96,6 +99,7 @@ class Reach:
         self._waiting: deque[Node] = deque()
         self._optimizers: deque[Node] = deque()  # they come last, so that a weight goes by its model's name
         self._modules: list[ModuleType] = []
+        self._imported: set[str] = set()  # the names in the code's own `import` statements
         self._seen_codes: set[int] = set()
         self._words: dict[str, None] = {}  # all the names in the code, of which any may be a module's attribute
         self._ways_into_data: dict[int, tuple[Node, Step]] | None = None
@@ -132,6 +136,36 @@ class Reach:
         self.read_by_functions.update((id(namespace), name) for name in read)
         self.add_variables(node, [name for _, name in uses], are_read=False)
         self.add_variables(node, read)
+        self.add_hidden_uses(bytecode.all_instructions(code), namespace)
+
+    def add_hidden_uses(
+        self, instructions: Sequence[bytecode.Instruction], namespace: dict[str, Any], own: Scope | None = None
+    ) -> None:
+        """Adds the modules that code imports for itself, and every variable if it finds them by a text."""
+        if imported := bytecode.imported_by(instructions) - self._imported:
+            self._imported |= imported
+            self._modules += self.imported_modules()
+        if bytecode.names_by_text(instructions, namespace):
+            for node in (self.globals_node(namespace), *([self.add_scope(own)] if own else [])):
+                self._add_every_variable(node)
+
+    def imported_modules(self) -> list[ModuleType]:
+        """Lists the user's modules that the code's own `import` statements lead to, and that are not followed yet."""
+        loaded = dict(sys.modules) if self._imported else {}
+        named = [each for name, each in loaded.items() if not self._imported.isdisjoint(_endings_of(name))]
+        users = [each for each in named if type(each) is ModuleType and is_users(vars(each))]
+        return [each for each in users if each not in self._modules]
+
+    def _add_every_variable(self, node: Node) -> None:
+        """Leaves out IPython's own, and what would only be refused, such as another cell's iterator."""
+        scope = node.value
+        if (known := scope.names) is None:
+            return
+        scope.names = None
+        node.attributes |= {name: each for name, each in scope.read().items() if name not in known}
+        for name, value in list(node.attributes.items()):
+            if name[0] != "_" and name not in ("In", "Out") and kinds.kind_of(value) in _SAVABLE:
+                self._add(value, node, ("attribute", name))
 
     def note_code(self, code: CodeType, namespace: dict[str, Any]) -> None:
         for inner in bytecode.nested_codes(code):
@@ -208,6 +242,16 @@ class Reach:
                         parts[key] = GONE  # type: ignore[index]
         self._children.clear()
         self._ways_into_data = None
+
+
+def may_be_an_id(value: object) -> bool:
+    """Whether a value may be what `id()` gives for an object, and so be another one in the next process."""
+    return type(value) is int and value > 1 << 24 and not value % 8
+
+
+def _endings_of(module: str) -> list[str]:
+    parts = module.split(".")
+    return [".".join(parts[start:]) for start in range(len(parts))]
 
 
 def is_same(before: Mapping[Any, Any] | list[Any] | None, now: Mapping[Any, Any] | list[Any] | None) -> bool:

@@ -128,6 +128,10 @@ class Rebuilder:
                 return self.node(number).value
             case ["leaf", leaf]:
                 return state.revive(self._leaves[leaf], like if is_a(like, "jax", "Array") else None)
+            case ["number", value]:
+                return value
+            case ["id", value]:
+                return id(self.value(value))
             case ["tuple", kind, items]:
                 kind, hints = self.value(kind), list(like) if isinstance(like, tuple) else None
                 base: Any = frozenset if issubclass(kind, frozenset) else tuple

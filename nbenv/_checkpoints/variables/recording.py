@@ -32,8 +32,9 @@ from nbenv._checkpoints.variables.loop_variables import (
     is_appending,
     refusal,
 )
-from nbenv._checkpoints.variables.reach import GONE, Node, Step, is_same
+from nbenv._checkpoints.variables.reach import GONE, Node, Step, is_same, may_be_an_id
 from nbenv._checkpoints.variables.stack import Stack
+from nbenv._checkpoints.variables.switches import SWITCHES
 
 # A "mark" holds only the small values. It lets a resume run the code between two loops as it ran the first time.
 Purpose = Literal["save", "save with temporaries", "mark", "mark at an end"]
@@ -55,6 +56,7 @@ class Recorder:
     def record(self) -> Record:
         """Raises NbenvError for a change that cannot be saved."""
         variables, record = self._variables, self._record
+        variables.require_no_new_module()
         if not self._is_mark:
             variables.changes.wait()
         scopes = variables.reach.scopes
@@ -69,6 +71,7 @@ class Recorder:
                 self._patch(node)
         self._add_temporaries()
         handled = [self._describe_handled(*each) for each in self._entries.handled]
+        self._entries.resolve_ids()
         names = [name for name in dict.fromkeys(record.names) if name]
         content = {"entries": self._entries.table, "patches": self._patches, "handled": handled}
         record.text, record.names = json.dumps(content, separators=(",", ":")), names
@@ -90,7 +93,7 @@ class Recorder:
             self._entries.variable, changed[name] = name, LEFT
             if name in self._variables.ignored or not name.isidentifier():
                 continue
-            if scope.label.startswith((ITEMS, STREAM)):
+            if scope.label.startswith((ITEMS, STREAM, SWITCHES)):
                 limit = _LARGEST_ITEMS if scope.label.startswith(ITEMS) else LARGE
                 changed[name] = self._attempt(value, limit, on_failure=lambda error: None)
             elif name in self._variables.clocks:
@@ -132,7 +135,7 @@ class Recorder:
             if failures:
                 del patch["attributes"][name]
                 patch["deleted"].append(name)
-                is_data = kinds.kind_of(value) not in (Kind.FILE, Kind.ITERATOR, Kind.CODE)
+                is_data = kinds.kind_of(value) not in (Kind.FILE, Kind.ITERATOR, Kind.CODE, Kind.OUTSIDE)
                 self._record.left_out += [name] if is_data else []
 
     def _patch(self, node: Node, *, is_whole: bool = False) -> None:
@@ -237,7 +240,8 @@ class Recorder:
         return id(item) in variables.always_saved and variables.reach.nodes[id(item)].kind is Kind.VALUE
 
     def _slot(self, node: Node, step: str, value: Any) -> Any:
-        if type(value) in PLAIN and not self._entries.has_secrets and not self._variables.ignored:
+        is_simple = type(value) in PLAIN and not may_be_an_id(value)
+        if is_simple and not self._entries.has_secrets and not self._variables.ignored:
             return value
         if self._variables.ignored and node.name + step in self._variables.ignored:
             return LEFT

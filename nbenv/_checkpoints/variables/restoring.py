@@ -16,6 +16,7 @@ from nbenv._checkpoints.variables.kinds import WRAPPED, Kind
 from nbenv._checkpoints.variables.loop_variables import ITEMS, STREAM, Homes, Variables
 from nbenv._checkpoints.variables.reach import GONE, Missing, Node, Step, is_same
 from nbenv._checkpoints.variables.rebuilding import NO_VALUE, Moment, Rebuilder, set_position
+from nbenv._checkpoints.variables.switches import Switches
 
 
 class Restorer:
@@ -45,6 +46,8 @@ class Restorer:
         ]
         for node, patch in (*patches.values(), *others):
             is_wanted = only is None or not node.parent or node.variable in only
+            if type(node.value) is Switches and not (self._is_mark or self._is_final):
+                continue  # should the way end in an error, the cell is not left without gradients
             if is_wanted and not patch.get("left") and not self._variables.is_ignored(node):
                 self._put_back(node, patch, only)
         for value in self._rebuilder.filled:

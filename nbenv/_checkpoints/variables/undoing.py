@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 from nbenv._checkpoints.state import global_rng, state
 from nbenv._checkpoints.state.walk import PLAIN, Pending
 from nbenv._checkpoints.variables import arrays, kinds
-from nbenv._checkpoints.variables.changes import Watch
 from nbenv._checkpoints.variables.frames import Locals
 from nbenv._checkpoints.variables.kinds import Kind
 from nbenv._checkpoints.variables.loop_variables import ITEMS, Variables
 from nbenv._checkpoints.variables.reach import GONE, Node, Step, is_same
+from nbenv._checkpoints.variables.switches import Switches
+from nbenv._checkpoints.variables.watches import Watch
 
 _UNBOUND: Any = object()
 
@@ -34,7 +35,7 @@ class Undo:
         self._generators = first_generators, global_rng.capture(())
         self._changes: dict[int, list[_Change]] = {}  # by the id of the nearest owner
         for node in variables.reach.nodes.values():
-            if node.kind is Kind.OUTPUT or type(node.value) is Locals or variables.is_ignored(node):
+            if node.kind is Kind.OUTPUT or type(node.value) in (Locals, Switches) or variables.is_ignored(node):
                 continue
             if not node.parent and not str(node.step[1]).startswith(ITEMS):
                 self._note_variables(node, variables.ignored)

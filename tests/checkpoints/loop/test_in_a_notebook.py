@@ -51,6 +51,24 @@ def test_run_all_with_two_loops_and_under_the_time_magic(either_stack):
     assert said.count("Nothing is left to do") == 2
 
 
+def test_what_a_magic_in_the_body_changes_comes_back(either_stack):
+    training = """
+def train():
+    global step
+    step += 1; losses.append(random.random())
+for epoch in env.loop(range(3)):
+    %time train()
+    !true"""
+    outcomes = []
+    for _ in range(2):
+        kernel = either_stack.kernel()
+        said = "".join(kernel.run(cell).stdout for cell in (FIRST, MAKING, training))
+        outcomes.append(kernel.value("[step, losses]"))
+    assert outcomes[0] == outcomes[1]
+    assert outcomes[0][0] == 3
+    assert "Nothing is left to do" in said
+
+
 def test_an_error_shows_its_advice_first_and_none_of_our_frames(either_stack):
     kernel = either_stack.kernel()
     kernel.run(FIRST)

@@ -50,6 +50,49 @@ EXACT = {
         for n in env.loop(range(3)):
             print("tick"); helpers.step(); helpers.log.append(remember(n)); Counted()
         result = helpers.steps, helpers.log, Counted.made, remember.calls""",
+    "a module that a function or the body imports": """
+        open("counts.py", "w").write("log = []"); open("more.py", "w").write("n = 0\\ndef step():\\n global n; n += 1")
+        open("pure.py", "w").write("from typing import List\\nSIZE = 2\\ndef twice(x): return SIZE * x")
+        import counts as _, more as _
+        def note(item):
+            import counts, pure
+            counts.log.append(pure.twice(item))
+        for n in env.loop(range(3)):
+            from more import step
+            print("tick"); note(n); step()
+        import counts, more
+        result = counts.log, more.n""",
+    "variables that are named by a text": """
+        even, odd, unrelated = [], [], iter("abc")
+        def keep(n): globals()[f"score_{n}"] = n
+        for n in env.loop(range(3)):
+            print("tick"); keep(n)
+        for m in env.loop(range(3)):
+            print("tick"); eval(["even", "odd"][m % 2]).append(m)
+        def fit():
+            seen = []
+            for k in env.loop(range(2)):
+                print("tick"); locals()["seen"].append(k)
+            return seen
+        result = score_0, score_1, score_2, even, odd, fit()""",
+    "dicts whose keys are the ids of objects": """
+        weights = [[float(n)] for n in range(300)]
+        first, scores = {id(each): [0.0] for each in weights[:2]}, []
+        for fold in env.loop(range(2)):
+            own = [[1.0]]; speeds = {}
+            for n in env.loop(range(2)):
+                print("tick"); first[id(weights[n])][0] += 1; stamp = 1 << 40
+                for each in (*weights, *own):
+                    speeds[id(each)] = speeds.get(id(each), 0) + 1; each[0] += speeds[id(each)]
+            scores.append(own)
+        result = weights, scores, [first[id(each)] for each in weights[:2]], len(speeds), stamp""",
+    "a database and an archive that are only read": """
+        import sqlite3, zipfile
+        with zipfile.ZipFile("texts.zip", "w") as made: made.writestr("a", "text")
+        archive, cursor, seen = zipfile.ZipFile("texts.zip"), sqlite3.connect(":memory:").cursor(), []
+        for n in env.loop(range(3)):
+            print("tick"); seen.append((archive.read("a"), cursor.execute("select ? + 1", [n]).fetchall()))
+        result = seen""",
     "objects that are changed, and objects that are made": """
         import collections, dataclasses, enum, types
         Step = collections.namedtuple("Step", "state reward")
@@ -360,6 +403,12 @@ REFUSED = {
     "run = {'sum': hashlib.md5()}\nfor n in env.loop(range(3)): run['sum'].update(b'a')": r"`run\['sum'\]`.*ignore=",
     "sums = []\nfor n in env.loop(range(3)): print('tick'); sums.append(hashlib.md5())": r'`sums` is a HASH.*\["sums"\]',
     "text = array.array('b')\nfor n in env.loop(range(3)): print('tick'); text.append(n)": "`text` is an array",
+    "out = zipfile.ZipFile('o', 'w')\nfor n in env.loop('ab'): out.writestr(n, n)": "`out` is a ZipFile.*after the loop",
+    "db = sqlite3.connect(':memory:'); db.execute('create table t(n)')\n"
+    "for n in env.loop('ab'): print('tick'); db.execute('insert into t values (1)')": "`db` is a Connection",
+    "count = multiprocessing.Value('i')\nfor n in env.loop('ab'): count.value += 1": "`count` is a Synchronized",
+    "own = threading.local()\nfor n in env.loop('ab'): own.last = n": "`own` is a _local",
+    "open('late.py', 'w').write('log = []')\nfor n in env.loop('ab'): import late": "Add `import late` before the loop",
     "result = [word for word in env.loop('abc')]": r"for word in env.loop\(...\):\n +results.append",
     "result = {n: 1 for n in env.loop('abc') if n}": "comprehension",
     "result = sum(n for n in env.loop(range(3)))": "comprehension",
@@ -381,7 +430,7 @@ REFUSED = {
 @pytest.mark.parametrize("every", [0, "1h"])
 @pytest.mark.parametrize("code", REFUSED)
 def test_what_cannot_come_back_is_refused_in_the_first_run(programs, code, every):
-    imports = "import array, csv, hashlib, heapq, itertools, multiprocessing.pool, tqdm\n"
+    imports = "import array, csv, hashlib, heapq, itertools, multiprocessing.pool, sqlite3, threading, tqdm, zipfile\n"
     refused = programs.run(imports + code, every=every)
     with pytest.raises(RuntimeError, match=f"(?s)^NbenvError: .*{REFUSED[code]}"):
         raise RuntimeError(refused.error)

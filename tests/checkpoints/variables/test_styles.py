@@ -294,6 +294,37 @@ for epoch in env.loop(range(3)):
         print("tick"); total += step(batch); mx.eval(state)
     means.append(total.item())
 result = means, model.layers[1].weight.tolist(), state[1] is optimizer.state""",
+    "hooks that are added, and gradients that are switched off": """
+model = network(); optimizer = torch.optim.SGD(model.parameters(), 0.1)
+def damp(layer, inputs, output): return output * 0.9
+for epoch in env.loop(range(4)):
+    torch.set_grad_enabled(True)
+    for x, y in env.loop(DataLoader(data, 12)):
+        print("tick"); optimizer.zero_grad(); F.cross_entropy(model(x), y).backward(); optimizer.step()
+    model[0].register_forward_hook(damp); torch.set_grad_enabled(False)
+    for x, y in env.loop(DataLoader(data, 12)):
+        print("tick"); last = model(x).numpy()
+result = weights(model), model(X).numpy().tolist()""",
+    "transfer learning with phases and a temporary folder": """
+import os, tempfile
+def train_model(model, optimizer, scheduler):
+    with tempfile.TemporaryDirectory() as folder:
+        path = os.path.join(folder, "best.pt"); torch.save(model.state_dict(), path); best = 0
+        for epoch in env.loop(range(3)):
+            for phase in ["train", "val"]:
+                model.train(phase == "train"); right = 0
+                for x, y in env.loop(DataLoader(data, 12, shuffle=True)):
+                    print("tick"); optimizer.zero_grad()
+                    with torch.set_grad_enabled(phase == "train"):
+                        scores = model(x); loss = F.cross_entropy(scores, y)
+                        if phase == "train": loss.backward(); optimizer.step()
+                    right += (scores.argmax(1) == y).sum()
+                if phase == "train": scheduler.step()
+                elif right > best: best = right + 24; torch.save(model.state_dict(), path)
+        model.load_state_dict(torch.load(path))
+    return model
+model = network(); optimizer = torch.optim.SGD(model.parameters(), 0.1)
+result = weights(train_model(model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1)))""",
     "Keras, one epoch at a time": """
 import keras
 keras.utils.set_random_seed(0); model = keras.Sequential([keras.Input([4]), keras.layers.Dropout(0.1), keras.layers.Dense(1)])
@@ -314,6 +345,17 @@ def test_it_is_exact_after_two_kills(programs, name):
 @pytest.mark.parametrize("name", ["a classifier with early stopping", "fine-tuning that rebuilds, grows and replaces"])
 def test_it_is_exact_wherever_it_is_killed(programs, name):
     programs.require_exact(START + STYLES[name], [2] * 14, [3] * 7)
+
+
+@pytest.mark.parametrize(
+    ("opening", "write"),
+    [
+        ("import h5py; out = h5py.File('o', 'w').create_dataset('x', (3,))", "out[n] = 1"),
+        ("import pyarrow.parquet as pq, pyarrow as pa; out = pq.ParquetWriter('o', pa.schema([]))", "out.write_table"),
+    ],
+)
+def test_a_table_that_a_rerun_would_empty_is_refused(programs, opening, write):
+    assert "write them after the loop" in programs.run(f"{opening}\nfor n in env.loop(range(3)): {write}").error
 
 
 def size_of_the_last_checkpoint(programs, code, **options):

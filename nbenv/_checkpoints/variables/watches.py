@@ -26,7 +26,8 @@ class Watch:
         self.is_array = node.kind is Kind.ARRAY
         self.size = arrays.size_of(node.value) if self.is_array else 0
         self.form = arrays.form_of(node.value) if self.is_array else ""
-        self.is_small = node.kind is Kind.GENERATOR or (self.is_array and self.size <= SMALL)
+        is_quick = node.kind is Kind.GENERATOR or kinds.is_database(node.value)
+        self.is_small = is_quick or (self.is_array and self.size <= SMALL)
         self.copy: Any = None
         self.total: int | None = None  # None if it cannot be summed up
         self._glance, self._device = self.glance(), getattr(node.value, "device", None) if self.is_array else None
@@ -50,6 +51,8 @@ class Watch:
         try:
             if self.is_array:
                 return arrays.checksum(value)
+            if kinds.is_database(value):
+                return int(getattr(value, "connection", value).total_changes)
             if node.kind is Kind.HANDLED:
                 return None if kinds.is_sharded(value) else _sum_of_weights(value)
             return arrays.digest(node.content) if node.is_data else arrays.digest(value, opens=True)

@@ -1,0 +1,107 @@
+"""The cells below a loop find the files that it has written, whatever the cells above it do to them in a rerun."""
+
+import os
+
+import pytest
+
+from tests.checkpoints.conftest import serving
+
+pytestmark = pytest.mark.spawns
+programs = serving()
+
+START = """
+import os, pathlib, shutil, tempfile, time
+def save(path, text): pathlib.Path(path).write_text(str(text))
+def load(path): return pathlib.Path(path).read_text()
+"""
+# More than is carried when nothing shows a risk.
+LARGE = START + "def save(path, text): pathlib.Path(path).write_text(str(text).ljust(17_000_000))\n"
+ANY_SIZE = {
+    "a temporary folder": """
+with tempfile.TemporaryDirectory() as folder:
+    best = os.path.join(folder, "best.pt"); save(best, "untrained")
+    for epoch in env.loop(range(3)):
+        print("tick")
+        if epoch == 0: save(best, epoch)
+    result = load(best).strip()""",
+    "a temporary folder for each fold": """
+result = []
+for fold in env.loop(range(1)):
+    folder = tempfile.mkdtemp()
+    for epoch in env.loop(range(3)):
+        print("tick")
+        if epoch == 0: save(f"{folder}/best.pt", epoch)
+    result.append(load(f"{folder}/best.pt").strip()); shutil.rmtree(folder)""",
+    "the cell above writes it first": """
+save("best.pt", "untrained")
+for epoch in env.loop(range(3)):
+    print("tick")
+    if epoch == 0: save("best.pt", epoch)
+result = load("best.pt").strip()""",
+    "each fold writes the same one": """
+result = []
+def fit(fold):
+    for epoch in env.loop(range(2)):
+        print("tick")
+        if epoch == 0: save(os.path.join("out", "best.pt"), fold)
+os.makedirs("out", exist_ok=True)
+for fold in range(2):
+    fit(fold); result.append(load("out/best.pt").strip())""",
+    "a folder that is named for the time": """
+import argparse
+args = argparse.Namespace(out=pathlib.Path(f"runs/{time.time_ns()}")); args.out.mkdir(parents=True)
+for n in env.loop(range(3)):
+    with open(args.out / "log.csv", "a") as log: log.write(str(n))
+    print("tick"); save(args.out / f"{n}.txt", n)
+result = [load(file).strip() for file in sorted(args.out.iterdir())]""",
+}
+EMPTIED = """
+shutil.rmtree("out", ignore_errors=True); os.mkdir("out")
+for n in env.loop(range(3)):
+    print("tick"); save(f"out/{n}.txt", n)
+result = sorted(os.listdir("out"))"""
+
+
+@pytest.mark.parametrize("start", [START, LARGE], ids=["small", "large"])
+@pytest.mark.parametrize("name", ANY_SIZE)
+def test_a_file_is_as_the_loop_wrote_it(programs, name, start):
+    programs.require_exact(start + ANY_SIZE[name], *([[2], [4]] if start is LARGE and "same" in name else [[2, 2]]))
+
+
+def test_a_few_small_files_come_back_into_a_folder_that_is_emptied_and_large_ones_are_named(programs):
+    programs.require_exact(START + EMPTIED)
+    programs.run(LARGE + EMPTIED, folder := programs.new_folder(), kill=3)
+    said = programs.run(LARGE + EMPTIED, folder).said
+    assert f"{folder / 'out/0.txt'}, which this loop wrote, is gone or was written again. So are 1 more." in said
+
+
+def test_the_file_that_was_there_is_kept(programs):
+    code = START + "for n in env.loop(range(2)): save('best.pt', n)\nresult = load('best.pt')"
+    programs.run(code, folder := programs.new_folder())
+    (folder / "best.pt").write_text("another run's")
+    assert programs.run(code, folder).result == "'1'"
+    assert (folder / "p/model/best.pt.replaced").read_text() == "another run's"
+
+
+def test_large_files_that_are_safe_where_they_are_stay_out_of_the_checkpoints(programs):
+    code = LARGE + "os.makedirs('out', exist_ok=True)\nfor n in env.loop(range(3)): save(f'out/{n}.pt', n)\nresult = 0"
+    programs.run(code, folder := programs.new_folder())
+    assert list(folder.glob("p/model/*/nbenv-files/*")) == []
+    assert "Warning" not in programs.run(code, folder).said
+
+
+def test_what_is_only_read_or_logged_to_or_written_by_others_is_left_alone(programs):
+    code = f"""{START}
+import logging
+logging.basicConfig(filename=(log := "train.log"), level=logging.INFO, format="%(message)s")
+for n in env.loop(range(2)):
+    logging.info(load("notes.txt") + log[0]); os.system("echo saved >> notebook.ipy" + chr(110) + "b")
+logging.info("after"); result = 0"""
+    (folder := programs.new_folder()).joinpath("notes.txt").write_text("first ")
+    os.utime(folder / "notes.txt", (0, 0))
+    programs.run(code, folder)
+    for name in ("notes.txt", "notebook.ipynb"):
+        (folder / name).write_text("edited")
+    assert programs.run(code, folder).result == "0"
+    assert [(folder / name).read_text() for name in ("notes.txt", "notebook.ipynb")] == ["edited"] * 2
+    assert (folder / "train.log").read_text().splitlines() == ["first t", "first t", "after", "after"]
