@@ -68,6 +68,13 @@ class Loop(Generic[T]):
             run.clear_bar()
         print(s, file=file, end=end)
 
+    def __enter__(self) -> Loop[T]:
+        """Allows `with env.loop(items) as loop:`, as tqdm does. The `for` statement opens and closes the loop."""
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
     def __iter__(self) -> Iterator[T]:
         return self._iterate(is_direct=readers.starts_a_for(sys._getframe(1)))
 

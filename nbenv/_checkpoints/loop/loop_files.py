@@ -1,11 +1,10 @@
-"""Brings back the files that a loop appends to, and those that it writes and that a rerun may not find as they were."""
+"""Puts the files that a loop has written into its checkpoints, if a rerun may not find them, and brings them back."""
 
-import json
 import os
 import shutil
-import sys
 import tempfile
-from collections.abc import Iterable, Mapping
+import time
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -17,125 +16,73 @@ from nbenv._base.redaction import exported_secrets
 from nbenv._base.system import System
 from nbenv._base.words import MIB, size
 from nbenv._checkpoints.folder.checkpoint_folder import CheckpointFolder
-from nbenv._checkpoints.loop.named_files import NamedFiles, Stamp, Written, stamp_of
+from nbenv._checkpoints.loop.appended_files import AppendedFiles
+from nbenv._checkpoints.loop.named_files import NamedFiles, Roots, Stamp, Written, stamp_of
 from nbenv._checkpoints.ranks import own_rank
 from nbenv._checkpoints.resumer import NEW_RUN
-from nbenv._checkpoints.variables.frames import callers, is_users, package_of
 from nbenv._machine.facts import Platform
 from nbenv._machine.mounts import read_mounts
 from nbenv._machine.report_records import Paths
 from nbenv._project.survey import judge
 
 FOLDER = "nbenv-files"
-NOTES = ".nbenv-appended.json"
 _MOST_CARRIED = 1_000_000_000  # bytes
 _LARGEST_APPENDED = 16 * MIB  # of a file in a kept folder that is carried too, in case the next run empties it
 _MOST_ENTRIES, _LARGEST_FOLDER = 20_000, 1000  # a folder with more files than this is data
+_CODE = (".py", ".pyc")
 _FEW = 32, 16 * MIB  # files and bytes. So little is carried even if nothing shows that it is at risk
-_WRITE_FOR_THE_USER = ("pandas", "numpy", "jsonlines")
 
 
 class Files:
-    """Follows the files of one run. Each goes by its place in the project or in the working folder, which may move."""
+    """The files of one run: those that it appends to, that its code names, or whose folder will be lost."""
 
     def __init__(self, folder: CheckpointFolder, base: Path, paths: Paths, platform: Platform) -> None:
-        self._folder, self._base, self._paths = folder, base, paths
-        self._roots = {"logs": paths.logs, "project": paths.project, "working folder": Path(os.path.realpath("."))}
-        self.step: int | None = None  # of the newest checkpoint, or 0. None until the run has begun
-        self._appended: set[Path] = set()
-        # A checkpoint alone may not change a file elsewhere. That gets its length back once the loop opens it.
-        self._owed: dict[Path, int] = {}
-        self._notes: dict[str, tuple[int, int]] = {}  # for each, a step, and its length before it was next opened
-        self._contents: dict[Path, bytes] = {}  # of the small ones among those
+        self._base, self._paths, self._roots = base, paths, Roots(paths)
+        self.appended = AppendedFiles(folder, self._roots)
+        self.iteration_began = time.time()  # the outermost loop's, whose code a resume may run again
+        self._set_aside: dict[Path, Path] = {}  # copies of the files that this code might write over
         self._copies: dict[Path, tuple[Stamp, Path]] = {}
         self._temporary: tempfile.TemporaryDirectory[str] | None = None
         self.named = NamedFiles(paths, base)
-        system, working = System(), self._roots["working folder"]
+        system, working = System(), self._roots.working
         mounts = read_mounts(system)
         is_lost = [judge(path, platform, mounts, system)[0] is False for path in (working, folder.path)]
         self._mount_points = [Path(mount.point) for mount in mounts]
         self._data: set[Path] = set()  # the folders that had very many files before the loop began
         self._at_start = self._scan(is_first=True) if is_lost == [True, False] else None
 
-    def note_opened(self, file: object) -> None:
-        """Is called as any code of the loop's thread opens a file to append to."""
-        frames = (each.f_globals for each in callers(sys._getframe(3)))
-        opener = next(each for each in frames if package_of(each) not in ("pathlib", "codecs", "io", "os"))
-        if isinstance(file, (str, bytes, os.PathLike)) and (
-            is_users(opener) or package_of(opener) in _WRITE_FOR_THE_USER
-        ):
-            self._follow(Path(os.path.realpath(os.fsdecode(file))))
-
-    def _follow(self, path: Path) -> None:
-        if path in self._owed:
-            self._cut(path, self._owed.pop(path))
-        if path not in self._appended and (path.is_file() or not path.exists()):
-            self._appended.add(path)
-            self._note_length(path)
-
-    def _note_length(self, path: Path) -> None:
-        """Writes down how long a file is that the newest checkpoint does not know, in case no other follows."""
-        if self.step is not None and not own_rank():
-            self._notes[self._name(path)] = self.step, path.stat().st_size if path.exists() else 0
-            with suppress(NbenvError):
-                self._folder.watched(self._write_notes)
-
-    def _write_notes(self) -> None:
-        self._folder.path.mkdir(parents=True, exist_ok=True)
-        (self._folder.path / NOTES).write_text(json.dumps(self._notes))
-
-    def start_afresh(self) -> None:
-        """Cuts off what a run has appended that ended before its first save."""
-        self._read_notes()
-        for name, (step, length) in self._notes.items():
-            if not step and self._is_ours(path := self._path(name)) and path.is_file() and path.stat().st_size > length:
-                self._cut(path, length)
-        self._notes, self.step = {}, 0
-        self.forget_notes()
-        for path in self._appended:
-            self._note_length(path)
-
-    def forget_notes(self) -> None:
-        with suppress(NbenvError):
-            self._folder.watched(lambda: (self._folder.path / NOTES).unlink(missing_ok=True))
-
-    def _read_notes(self) -> None:
-        with suppress(ValueError, NbenvError):
-            self._notes = self._folder.watched(lambda: json.loads((self._folder.path / NOTES).read_bytes()))
-
-    def flush(self, held: Iterable[Any]) -> None:
-        """Takes the files that the loop holds open to append to."""
-        for file in held:
-            file.flush()
-            self._follow(Path(os.path.realpath(file.name)))
-
-    def take(self, texts: Iterable[str], *, is_last: bool) -> tuple[dict[str, Any], list[Path]]:
+    def take(self, texts: Collection[str], *, is_last: bool) -> tuple[dict[str, Any], list[Path]]:
         """Describes the files as they are now, and returns copies of those that go with the checkpoint.
 
         `texts` are those that the loop's variables hold.
         """
-        lengths = {path: path.stat().st_size for path in sorted(self._appended) if path.is_file()} | self._owed
+        lengths = self.appended.lengths()
         written = (
             [] if self._at_start is None else [p for p, now in self._scan().items() if now != self._at_start.get(p)]
         )
         if (total := sum(path.stat().st_size for path in written)) > _MOST_CARRIED:
             largest = max(written, key=lambda path: path.stat().st_size)
             raise NbenvError(
-                f"The loop has written {size(total)} in {self._roots['working folder']}, which will be lost, and that "
+                f"The loop has written {size(total)} in {self._roots.working}, which will be lost, and that "
                 f"is too much to go with each checkpoint. Write {largest.name} and the like in `env.paths.model`, "
                 "which is kept, or in `env.paths.scratch` if nothing needs them later."
             )
-        small = [path for path, length in lengths.items() if length <= _LARGEST_APPENDED and path not in self._owed]
-        described: dict[str, Any] = {"lengths": {self._name(path): n for path, n in lengths.items()}}
+        name_of = self._roots.name_of
+        described: dict[str, Any] = {"lengths": {name_of(path): length for path, length in lengths.items()}}
+        described |= {"counts": self.appended.counts if lengths else {}, "iteration began": self.iteration_began}
         if own_rank():
             return described | {"carried": [], "named": []}, []
+        small = [path for path in lengths if lengths[path] <= _LARGEST_APPENDED and path in self.appended.paths]
+        copies = {path: self._copy(path) for path in (*written, *small) if _has_no_secret(path)}
+        described["carried"] = list(map(name_of, copies))
         self.named.look_again(texts)
-        carried = list(filter(_has_no_secret, dict.fromkeys([*written, *small])))
-        described["carried"] = list(map(self._name, carried))
-        carried += [path for path in self._named_to_carry(is_last) if path not in carried and _has_no_secret(path)]
-        numbers = {path: number for number, path in enumerate(carried)}
-        described["named"] = [[self._name(path), numbers.get(path), *each] for path, each in self.named.written.items()]
-        return described, list(map(self._copy, carried))
+        for path in self._named_to_carry(is_last):
+            with suppress(OSError):  # another thread may have removed it since
+                if path not in copies and _has_no_secret(path):
+                    copies[path] = self._copy(path)
+        numbers = {path: number for number, path in enumerate(copies)}
+        described["named"] = [[name_of(path), numbers.get(path), *each] for path, each in self.named.written.items()]
+        return described, list(copies.values())
 
     def _named_to_carry(self, is_last: bool) -> list[Path]:
         """After the last save, a later loop may write under the same name, as the next fold does."""
@@ -157,9 +104,9 @@ class Files:
         """Brings the files back that are missing, or that the run has written since. After its end it has not."""
         lengths = described["lengths"]
         for number, name in enumerate(described["carried"]):
-            path, carried = self._path(name), checkpoint / FOLDER / str(number)
-            if not self._is_ours(path) or path.suffix == ".py":
-                self._contents[path] = carried.read_bytes() if name in lengths else b""
+            path, carried = self._roots.path_of(name), checkpoint / FOLDER / str(number)
+            if not self._roots.hold(path) or path.suffix in _CODE:
+                self.appended.contents[path] = carried.read_bytes() if name in lengths else b""
                 continue
             is_whole = path.is_file() and (path.stat().st_size >= lengths[name] if name in lengths else has_ended)
             if not is_whole:
@@ -172,20 +119,29 @@ class Files:
         """Brings the files back that the loop has written where its code says. Returns those that it cannot."""
         lost = []
         for name, number, *fields in described["named"]:
-            file, first_place = Written(*fields), self._path(name)
-            path = self.named.place_of(file) or first_place
+            file, first_place = Written(*fields), self._roots.path_of(name)
+            place = self.named.place_of(file, first_place)
+            path = place or first_place
             if path == first_place and name in described["lengths"]:
                 continue
             self.named.written[path] = file
             if path.is_file() and stamp_of(path) == tuple(file.stamp):
                 continue
-            source = first_place if number is None else checkpoint / FOLDER / str(number)
-            is_allowed = self.named.place_of(file) or self._is_ours(path) or self._is_vacant(path)
-            if source != path and source.is_file() and is_allowed and path.suffix != ".py":
+            source = self._set_aside.get(path, first_place) if number is None else checkpoint / FOLDER / str(number)
+            is_ours = file.is_spelled or path in self._set_aside or path != first_place or not path.exists()
+            is_allowed = (place or self._roots.hold(path) or self._is_vacant(path)) and path.suffix not in _CODE
+            if source != path and source.is_file() and is_ours and is_allowed:
                 self._replace(path, source, may_have_grown=path == first_place)
             elif not path.is_file() or ((file.is_at_risk or has_ended) and _is_newer(path, file.stamp)):
                 lost.append(path)
         return lost
+
+    def set_aside(self, described: Mapping[str, Any]) -> None:
+        """Copies the files that the code between two loops may write with later weights on the way back."""
+        for path, file in self.named.written.items():
+            is_exposed = file.has_fixed_name or file.stamp[1] >= (described["iteration began"] - 2) * 1e9
+            if is_exposed and path not in self._set_aside and path.is_file():
+                self._set_aside[path] = self._copy(path)
 
     def _is_vacant(self, path: Path) -> bool:
         return self.named.is_temporary(path) and not os.path.lexists(path)
@@ -195,48 +151,15 @@ class Files:
         has_right_size = path.is_file() and (may_have_grown or path.stat().st_size == source.stat().st_size)
         if has_right_size and _begins_with(path, source):
             return
-        if path.is_file() and not self.named.is_temporary(path):
+        if path.is_file() and not self.named.is_temporary(path) and path not in self._set_aside:
             shutil.copyfile(path, self._base / f"{path.name}.replaced")
         path.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, path)
 
-    def cut_back(self, step: int, described: Mapping[str, Any], *, has_ended: bool) -> None:
-        """Cuts off what was appended after a checkpoint. After a loop's end, that may be anybody's, so it stays."""
-        self._read_notes()
-        noted = {name: length for name, (then, length) in self._notes.items() if then >= step}
-        lengths = noted if has_ended else noted | described["lengths"]
-        self.step = step
-        for name in {**described["lengths"], **lengths}:
-            path = self._path(name)
-            if name in lengths and (self._is_ours(path) or path in self._appended):
-                self._cut(path, lengths[name])
-            elif name in lengths:
-                self._owed[path] = lengths[name]
-            elif path.is_file() and (whole := self._contents.get(path)) and whole.startswith(path.read_bytes()):
-                path.write_bytes(whole)  # the code before a loop that has ended has begun it anew
-            elif path in self._appended:
-                self._note_length(path)
-            if name in lengths and self._is_ours(path):
-                self._appended.add(path)
-
-    def _cut(self, path: Path, length: int) -> None:
-        found = path.stat().st_size if path.is_file() else 0
-        if found < length <= len(self._contents.get(path, b"")):
-            path.write_bytes(self._contents[path][:length])
-        elif found < length:
-            raise NbenvError(
-                f"{path} had {length:,} bytes at the checkpoint, and has only {found:,}. Put it back first."
-            )
-        if found > length:
-            with path.open("r+b") as file, (self._folder.path / f"{path.name}.cut").open("ab") as kept:
-                file.seek(length)
-                shutil.copyfileobj(file, kept)
-                file.truncate(length)
-
     def _scan(self, *, is_first: bool = False) -> dict[Path, Stamp]:
         found: dict[Path, Stamp] = {}
         ours = (self._paths.project, self._paths.logs, self._paths.scratch)
-        waiting = [self._roots["working folder"]]
+        waiting = [self._roots.working]
         for folder in waiting:
             if folder in self._data:
                 continue
@@ -252,17 +175,6 @@ class Files:
                     elif path not in (*ours, *self._mount_points) and entry.is_dir(follow_symlinks=False):
                         waiting.append(path)
         return found
-
-    def _is_ours(self, path: Path) -> bool:
-        return ".." not in path.parts and any(path.is_relative_to(root) for root in self._roots.values())
-
-    def _name(self, path: Path) -> str:
-        label, root = next(((k, root) for k, root in self._roots.items() if path.is_relative_to(root)), ("", None))
-        return f"{label}:{(path.relative_to(root) if root else path).as_posix()}"
-
-    def _path(self, name: str) -> Path:
-        label, _, rest = name.partition(":")
-        return self._roots[label] / rest if label else Path(rest)
 
 
 def _begins_with(path: Path, start: Path) -> bool:

@@ -20,6 +20,10 @@ from nbenv._checkpoints.variables.frames import Locals, callers, is_users, packa
 _SEQUENCE_ITERATORS = ("list_iterator", "tuple_iterator", "range_iterator", "iterator")
 _MOST_READERS = 6  # frames, by which a place in the code is known
 _MEND = "Write `for item in env.loop(items):`. `enumerate()` and tqdm may go around it, and anything else inside it"
+_IN_PARTS = (
+    "Give the pool a part of the items in each iteration, as in `for start in env.loop(range(0, len(items), 100)):` "
+    "and `results += pool.map(work, items[start : start + 100])`"
+)
 
 
 class Unwrapped(NamedTuple):
@@ -89,6 +93,9 @@ def unwrap(iterable: Any) -> Unwrapped:
             break
     if isinstance(iterable, (set, frozenset)):
         raise TypeError("A set has another order each time that Python starts. Give loop() `sorted(...)` of it.")
+    name = iterable.__name__ if type(iterable) is GeneratorType else type(iterable).__name__
+    if name in ("as_completed", "IMapUnorderedIterator"):
+        raise NbenvError(f"These results come in another order each time. {_IN_PARTS}.")
     if not isinstance(iterable, Iterable) and not hasattr(type(iterable), "__getitem__"):
         advice = f", such as range({iterable})" if type(iterable) is int else ""
         raise TypeError(f"loop() needs something to iterate over{advice}, not {type(iterable).__name__}.")
@@ -154,11 +161,7 @@ def find_readers(given: Unwrapped, own: FrameType, known: dict[object, bool], *,
 def require_a_reader_that_may_ask_the_length(frame: FrameType) -> None:
     """Refuses a pool before it hands the loop to a thread, where an error would leave it waiting for ever."""
     if package_of(frame.f_globals) in ("multiprocessing", "multiprocess", "concurrent"):
-        raise NbenvError(
-            f"{_name_of(frame)} would read this loop ahead of the work. Give the pool a part of the items in each "
-            "iteration, as in `for start in env.loop(range(0, len(items), 100)):` and "
-            "`results += pool.map(work, items[start : start + 100])`."
-        )
+        raise NbenvError(f"{_name_of(frame)} would read this loop ahead of the work. {_IN_PARTS}.")
 
 
 def _counters_around(frame: FrameType) -> list[Any]:

@@ -96,7 +96,7 @@ class Run:
                     "This loop is running for the second time, and each time keeps checkpoints of its own. If a loop "
                     "goes around it, wrap that too, and they all share a few."
                 )
-            self._files.start_afresh()
+            self._files.appended.start_afresh()
             items = self._open(level)
         self._signals.install()
         return items
@@ -253,9 +253,9 @@ class Run:
         self._has_written = False
         if not self._tracker.save(self.step, ahead, ending, self._signals.stop_waiting, wait=is_urgent):
             return False
-        self._files.step, self._owes_a_save = self.step, False
+        self._files.appended.step, self._owes_a_save = self.step, False
         if ending:
-            self._files.forget_notes()
+            self._files.appended.forget_notes()
         else:
             self._timer.note_save(began, level.every, pause)
         if is_urgent and not ending:
@@ -345,7 +345,7 @@ class Run:
         if event != "open":
             self._program_started_at = self.step
         elif isinstance(arguments[2], int) and arguments[2] & O_APPEND:
-            self._files.note_opened(arguments[0])
+            self._files.appended.note_opened(arguments[0])
 
     def _is_running(self, level: Level) -> bool:
         statement = level.statements[-1]

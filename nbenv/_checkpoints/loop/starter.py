@@ -7,8 +7,9 @@ from typing import Any
 
 from nbenv._checkpoints.folder import manifest as stored
 from nbenv._checkpoints.loop import release_0_3, turns
+from nbenv._checkpoints.loop.appended_files import NOTES
 from nbenv._checkpoints.loop.level import Level
-from nbenv._checkpoints.loop.loop_files import NOTES, Files
+from nbenv._checkpoints.loop.loop_files import Files
 from nbenv._checkpoints.loop.run import Run
 from nbenv._checkpoints.loop.way_back import FromRecord, WayBack, no_position
 from nbenv._checkpoints.resumer import LOOP, Resumer, read_run

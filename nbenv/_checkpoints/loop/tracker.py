@@ -17,6 +17,7 @@ from nbenv._checkpoints.loop.loop_saver import LoopSaver
 from nbenv._checkpoints.loop.readers import set_count
 from nbenv._checkpoints.loop.turns import Turn
 from nbenv._checkpoints.loop.way_back import FromRecord, WayBack
+from nbenv._checkpoints.messages import say
 from nbenv._checkpoints.ranks import own_rank
 from nbenv._checkpoints.resumer import Contents, Resumer
 from nbenv._checkpoints.state import global_rng
@@ -73,7 +74,8 @@ class Tracker:
         read = {name: value for name, value in variables.by_name().items() if id(value) in variables.reach.nodes}
         objects = self._resumer.watch({name: each for name, each in read.items() if object_settings.has_settings(each)})
         self._outline = object_settings.outline(objects)
-        self._files.flush(self._held_files())
+        self._files.appended.flush(self._held_files())
+        self._files.appended.begin(variables.by_name())
         self._files.named.begin(variables.texts())
         if isinstance(way_back, FromRecord):
             with way_back.explaining():
@@ -154,6 +156,8 @@ class Tracker:
         is_slow = (level.pause or 0.0) >= _SLOW_ITERATION or level.pause is None
         is_wanted = must or ((level.has_inner_loops or is_slow) and self._has_time_for_marks())
         level.marks, level.size_of_marks = None, 0
+        if len(self._levels) == 1:
+            self._files.iteration_began = time.time()
         if is_wanted and all(outer.marks is not None for outer in self._levels[:-1]):
             level.marks, level.feed_at_start = [self._mark("mark", "an item")[0]], level.feed.position(level.done)
         else:
@@ -188,15 +192,22 @@ class Tracker:
     def save(
         self, step: int, ahead: Ahead | None, ending: str | None, on_start: Callable[[], None], *, wait: bool
     ) -> bool:
-        """Returns False if it has to wait for a `backward()`."""
+        """Returns False if it has to wait for a `backward()`, or if the code after the loop would lack a variable."""
         levels, level = self._levels, self._levels[-1]
         # A resume runs the code after each inner loop that it passes over, which may look at that loop's last batch.
         has_temporaries = ahead is not None or any(each.number for each in levels)
         record = self._record("save with temporaries" if has_temporaries else "save", ahead or self._ahead())
         if any(self._saver.gather(f"about to save step {step}", not ending and self._must_wait(record))):
             return False
+        is_asked_for = level.metric is not None or self._resumer.state.objects
+        if ending and any(self._saver.gather("about to end", bool(record.gap) and not is_asked_for)):
+            say(
+                f"The end of this loop is not saved, since `{record.gap}` cannot be, and the code below reads it. A "
+                "rerun repeats the iterations since the last save."
+            )
+            return False
         on_start()
-        self._files.flush(record.files)
+        self._files.appended.flush(record.files)
         files, copies = self._files.take(self.variables.present_texts(self._stack("an item")), is_last=bool(ending))
         metric, level.metric = level.metric, None
         values = self.variables.by_name()
@@ -242,13 +253,15 @@ class Tracker:
             lost = self._files.put_back_named(way_back.saved.path, way_back.files, has_ended=has_ended)
             if lost and is_final:
                 warn_of_lost(lost)
+            elif not is_final:
+                self._files.set_aside(way_back.files)
         way_back.restore(self.variables, self._stack("an item"), self._levels[-1].homes, is_final=is_final)
         self._resumer.follow_variables(self._levels[0].statements[-1].frame)
         if is_final:
             for name, bar in self._bars_that_are_updated_by_hand().items():
                 set_count(bar, way_back.bars.get(name, bar.n))
-            self._files.flush(self._held_files())
-            self._files.cut_back(way_back.saved.step or 0, way_back.files, has_ended=has_ended)
+            self._files.appended.flush(self._held_files())
+            self._files.appended.cut_back(way_back.saved.step or 0, way_back.files, way_back.names, has_ended=has_ended)
 
     def rewind(self, way_back: WayBack, mark: Mark) -> None:
         way_back.rewind(mark, self.variables, self._stack("an item"), self._levels[-1].homes)

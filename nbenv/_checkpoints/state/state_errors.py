@@ -25,7 +25,8 @@ def a_kind(value: object) -> str:
     name = type(value).__name__
     words = f"{'an' if name[0] in 'aeiouAEIOU' or name == 'ndarray' else 'a'} {name}"
     shape, dtype = getattr(value, "shape", None), getattr(value, "dtype", None)
-    return f"{words} of {dtype} with the shape {tuple(shape)}" if shape and isinstance(shape, tuple) else words
+    is_array = dtype is not None and isinstance(shape, tuple)
+    return f"{words} of {dtype} with the shape {tuple(shape)}" if is_array and shape else words
 
 
 def not_data(value: object, path: KeyPath) -> TypeError:

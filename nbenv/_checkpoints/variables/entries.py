@@ -9,7 +9,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from nbenv._base.modules import is_a, namespace_of
@@ -17,7 +17,7 @@ from nbenv._base.redaction import exported_secrets, without_exported_secrets
 from nbenv._base.words import MIB
 from nbenv._checkpoints.state import state
 from nbenv._checkpoints.state.walk import PLAIN, are_plain, is_stateful
-from nbenv._checkpoints.variables import arrays, kinds
+from nbenv._checkpoints.variables import arrays, kinds, library_objects
 from nbenv._checkpoints.variables.kinds import Content, Kind
 from nbenv._checkpoints.variables.loop_variables import (
     Homes,
@@ -48,7 +48,7 @@ class Record:
     files: list[Any] = field(default_factory=list)  # those that are open to append to
     awaiting_backward: set[str] = field(default_factory=set)
     old: list[Node] = field(default_factory=list)  # the values of the loop's start that it refers to
-    gap: str | None = None  # a variable that the code after this mark reads, and that the mark lacks
+    gap: str | None = None  # a variable that the code after a loop reads, and that the record lacks
 
 
 class Unsavable(Exception):
@@ -65,7 +65,8 @@ def find_named(module: str, name: str) -> Any:
     found: Any = sys.modules.get(module)
     for part in name.split("."):
         found = namespace_of(found).get(part)
-    is_harmless = module in _HARMLESS_MODULES or (module == "builtins" and isinstance(found, type))
+    is_plain_class = isinstance(found, type) and (module == "builtins" or issubclass(found, (BaseException, tuple)))
+    is_harmless = is_plain_class or module in _HARMLESS_MODULES
     return found if is_harmless or module.partition(".")[0] not in sys.stdlib_module_names else None
 
 
@@ -122,6 +123,7 @@ class Entries:
             return LEFT
         if kind is Kind.TUPLE:  # which exists only once its items do
             entry = ["tuple", self._class(type(value)), self.content(kinds.content_of(value, kind))]
+            entry.append({name: self.reference(each) for name, each in namespace_of(value).items()})
             return [self._numbers[id(value)][0]] if id(value) in self._numbers else self.add(entry, value)
         reference = self.add(None, value)
         self.table[reference[0]] = self._entry(value, kind, reference[0])
@@ -194,6 +196,8 @@ class Entries:
             return self.add_old(node)
         if known := self._numbers.get(id(kind)):
             return [known[0]]
+        if not _can_be_named(kind):
+            raise Unsavable(kind)
         return self.add(["class", kind.__module__, kind.__qualname__], kind)
 
     def _home(self, value: Any) -> list[Any] | None:
@@ -217,6 +221,8 @@ class Entries:
             return ["slice", *map(self.reference, (value.start, value.stop, value.step))]
         if kind is Kind.CODE and (entry := self._code(value, home)):
             return entry
+        if kind is Kind.OPAQUE and not home and (parts := library_objects.take_apart(value)):
+            return ["parts", self.reference(parts)]
         watch = self._homes and self._homes.changes.watches.get(id(value))
         is_moving = kind in (Kind.ITERATOR, Kind.OUTSIDE) or (kind is Kind.FILE and not is_appending(value))
         if home is None or is_moving or (watch and watch.look(is_thorough=True)):
@@ -255,6 +261,8 @@ class Entries:
     def _array(self, array: Any, home: list[Any] | None) -> list[Any]:
         if is_a(array, "numpy", "ndarray") and array.dtype == object:
             return ["objects", list(array.shape), self.content(array.ravel().tolist())]
+        if self._is_numpy_of_a_known_tensor(array):
+            return ["numpy", self.reference(array.base)]
         span, is_parameter = arrays.span_of(array), kinds.is_parameter(array)
         if span and not is_parameter and not getattr(array, "requires_grad", False):
             for base, (_, start, end) in self._bases_of(span[0]):
@@ -273,6 +281,13 @@ class Entries:
         attributes = {name: self.reference(item) for name, item in kinds.attributes_of(array, Kind.ARRAY).items()}
         details = {"device": str(array.device), "is_parameter": is_parameter, "awaited": is_awaited and self.variable}
         return ["array", home, self.leaf(values_of(array)), attributes, details]
+
+    def _is_numpy_of_a_known_tensor(self, array: Any) -> bool:
+        """Whether it is what `numpy()` gives for a tensor that was there before the loop, and so changes with that."""
+        tensor = array.base if is_a(array, "numpy", "ndarray") else None
+        span = arrays.span_of(tensor) if kinds.is_tensor(tensor) else None
+        is_known = span and any(id(base) in self._variables.reach.nodes for base, _ in self._bases_of(span[0]))
+        return bool(is_known) and array.__array_interface__ == array.base.numpy().__array_interface__
 
     def _bases_of(self, memory: object) -> list[Any]:
         """Lists the arrays in a piece of memory, so that another one there can come back as a view of them."""
@@ -293,21 +308,33 @@ class Entries:
                 if find_named(module, way) is value:
                     return ["named", module, way]
         if isinstance(value, type):
-            return None if module in sys.stdlib_module_names else ["class", module, name]
+            return ["class", module, name] if _can_be_named(value) else None
         if type(value) is weakref.ref:
             return None if value() is None else ["weakref", self.reference(value())]
-        if home:
-            return None
-        if type(value) in (MethodType, BuiltinFunctionType) and getattr(value.__self__, value.__name__, None) == value:
-            return ["method", self.reference(value.__self__), value.__name__]
-        if type(value) is functools.partial:
-            return ["partial", *map(self.reference, (value.func, value.args, value.keywords))]
         if type(value) is FunctionType and not value.__closure__:
             alike = [code for code, _ in self._variables.reach.codes if code.co_name == value.__code__.co_name]
             if places := [place for place, code in enumerate(alike) if code is value.__code__]:
                 defaults = map(self.reference, (value.__defaults__, value.__kwdefaults__))
                 return ["function", value.__code__.co_name, places[0], *defaults]
+        if home:
+            return None
+        if type(value) in (MethodType, BuiltinFunctionType) and _comes_from_the_class(value):
+            return ["method", self.reference(value.__self__), value.__name__]
+        if type(value) is functools.partial:
+            return ["partial", *map(self.reference, (value.func, value.args, value.keywords))]
         return None
+
+
+def _can_be_named(kind: type) -> bool:
+    is_pythons = kind.__module__.partition(".")[0] in sys.stdlib_module_names
+    return not is_pythons or kind is CellType or find_named(kind.__module__, kind.__qualname__) is kind
+
+
+def _comes_from_the_class(method: Any) -> bool:
+    """Whether an object has this method from the start, and not as one of its attributes."""
+    owner, name = method.__self__, method.__name__
+    is_an_attribute = not isinstance(owner, type) and name in namespace_of(owner)
+    return not is_an_attribute and bool(getattr(owner, name, None) == method)
 
 
 def _has_no_content(value: Any, kind: Kind) -> bool:

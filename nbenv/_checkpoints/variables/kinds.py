@@ -58,8 +58,11 @@ _TABLE = (
     (Kind.OUTPUT, r"(nbenv|tqdm|rich|matplotlib|logging|loguru|IPython|ipykernel|ipywidgets|livelossplot)\..*"),
     (Kind.OUTPUT, r"(wandb|mlflow|comet_ml|tensorboardX?|torch\.utils\.tensorboard|torch\.profiler)\..*"),
     (Kind.OUTSIDE, r"multiprocessing\.(managers\.BaseProxy|sharedctypes\..*)|_thread\._local|pyarrow\..*Writer"),
-    (Kind.OPAQUE, r"sqlite3\.(Connection|Cursor)"),
-    (Kind.FIXED, r"(_thread|threading|concurrent|multiprocessing|asyncio|socket|ssl|re|typing_extensions)\..*"),
+    (Kind.OPAQUE, r"sqlite3\.(Connection|Cursor)|(xgboost\.core|lightgbm\.basic)\.Booster|pandas\..*\.ExtensionArray"),
+    (Kind.TUPLE, r"torch\.return_types\..*"),
+    (Kind.FIXED, r"pandas\..*\.BaseGroupBy|weakref\.(Callable)?ProxyType|builtins\.weak(callable)?proxy"),
+    (Kind.FIXED, r"(_thread|threading|concurrent|multiprocessing|asyncio|socket|ssl|re)\..*"),
+    (Kind.FIXED, r"inspect\.Signature|typing_extensions\.(?!Protocol$).*"),
     (Kind.FIXED, r"requests\.sessions\..*|(httpx|openai|anthropic)\.(.*Client|OpenAI|Anthropic)|urllib3\..*"),
     (Kind.FIXED, r"tokenizers\.Tokenizer|transformers\..*\.PreTrainedTokenizerBase|datasets\.arrow_dataset\.Dataset"),
     (Kind.FIXED, r"(pyarrow|h5py|zipfile|jaxlib|jax|mlx\.core|torch\.cuda\.streams)\..*|.*\.(ProcessGroup|DeviceMesh)"),
@@ -208,7 +211,8 @@ def attributes_of(value: Any, kind: Kind) -> dict[str, Any]:
     if type(value) in (list, dict, tuple):
         return {}
     if kind is Kind.ARRAY:
-        return {"requires_grad": value.requires_grad, "grad": value.grad} if is_tensor(value) and value.is_leaf else {}
+        names = ("requires_grad", "grad", "_backward_hooks")[: 3 if is_parameter(value) else 2]
+        return {name: getattr(value, name) for name in names} if is_tensor(value) and value.is_leaf else {}
     if kind is Kind.CODE:
         is_class = issubclass(type(value), type) and is_users_class(value)
         is_function = type(value) is FunctionType and is_users(value.__globals__)

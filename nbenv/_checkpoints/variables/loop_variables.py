@@ -188,6 +188,15 @@ class Variables:
             self.named_containers.discard(key)
         self.reach.forget([nodes[key] for key in nodes.keys() - kept])
 
+    def sample_of_new_arrays(self, items: Any) -> list[float]:
+        """Takes some values from the first arrays in an inner loop's items that its outer iteration has made."""
+        reach = Reach(follows_code=False, ignored=self.reach.nodes.keys() | self.ignored_ids)
+        reach.add_variables(reach.add_scope(Scope(ITEMS, {"items": items})), ["items"])
+        reach.walk()
+        values = (arrays.as_numpy(node.value) for node in reach.nodes.values() if node.kind is Kind.ARRAY)
+        plain = (each for each in values if each is not None and each.dtype.kind in "biuf")
+        return [float(number) for each in islice(plain, 4) for number in arrays.sample_of(each)]
+
     def texts(self) -> dict[str, str]:
         """Returns what may be a path, in the code and in the variables as they were, each by its name."""
         constants = (each for code, _ in self.reach.codes for each in code.co_consts if _may_be_a_path(each))
@@ -283,9 +292,9 @@ def _clocks_in(codes: Iterable[tuple[Any, Mapping[str, Any]]]) -> set[str]:
     return {variable for variable, is_clock in verdicts.items() if is_clock}
 
 
-def refusal(name: str, value: Any) -> NbenvError:
-    """Says that a value cannot come back, and how to mend that."""
-    variable, kind = name.partition("[")[0], kinds.kind_of(value)
+def refusal(name: str, value: Any, way: str = "") -> NbenvError:
+    """Says that a value cannot come back, and how to mend that. `way` leads to it through what the loop has made."""
+    variable, kind, name = name.partition("[")[0], kinds.kind_of(value), name + way
     way_out = f'If the result does not depend on it, give loop() `ignore=["{variable}"]`.'
     if kind is Kind.FILE and hasattr(value, "name") and not value.closed and value.writable():
         return NbenvError(
@@ -295,7 +304,8 @@ def refusal(name: str, value: Any) -> NbenvError:
     if kind is Kind.ITERATOR or (kind is Kind.FILE and hasattr(value, "name")):
         return NbenvError(
             f"The loop draws from `{name}`, {a_kind(value)}, whose position cannot be saved. Loop over it, as in "
-            f"`for item, other in env.loop(zip(items, {name})):`, or take its items from a list by a counter. {way_out}"
+            f"`for item, other in env.loop(zip(items, {name})):`, with a generator that starts over if it may "
+            f"run out. Or take its items from a list by a counter. {way_out}"
         )
     if kind is Kind.OUTSIDE or kinds.is_database(value):
         return NbenvError(

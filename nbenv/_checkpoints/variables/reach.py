@@ -51,8 +51,9 @@ class Node:
         if not self.content or not self.has_places or (self.is_data and not of_data):
             return
         if isinstance(self.content, dict):
+            has_hooks = str(self.step[1]).endswith("_hooks")  # whose numbers count all that the process has made
             for number, (key, value) in enumerate(self.content.items()):
-                is_a_name = type(key) is str or (type(key) is int and not may_be_an_id(key))
+                is_a_name = type(key) is str or (type(key) is int and not may_be_an_id(key) and not has_hooks)
                 if not is_a_name:
                     yield ("key", number), key
                 yield ("item", key) if is_a_name else ("value", number), value

@@ -13,7 +13,7 @@ from nbenv._base.modules import is_a
 from nbenv._checkpoints.state import class_handlers, state, torch_handlers
 from nbenv._checkpoints.state.pandas_handlers import is_table
 from nbenv._checkpoints.state.walk import PLAIN, Pending, is_stateful
-from nbenv._checkpoints.variables import arrays, kinds
+from nbenv._checkpoints.variables import arrays, kinds, library_objects
 from nbenv._checkpoints.variables.entries import LEFT, SAME, find_named
 from nbenv._checkpoints.variables.frames import Scope
 from nbenv._checkpoints.variables.kinds import Content, Kind
@@ -132,10 +132,15 @@ class Rebuilder:
                 return value
             case ["id", value]:
                 return id(self.value(value))
-            case ["tuple", kind, items]:
+            case ["tuple", kind, items, attributes]:
                 kind, hints = self.value(kind), list(like) if isinstance(like, tuple) else None
-                base: Any = frozenset if issubclass(kind, frozenset) else tuple
-                return base.__new__(kind, self.content(items, hints))
+                base: Any = kinds.native_base(kind) if issubclass(kind, tuple) else frozenset
+                value = base.__new__(kind, self.content(items, hints))
+                for name, each in attributes.items():
+                    vars(value)[name] = self.value(each)
+                return value
+            case ["parts", parts]:
+                return library_objects.put_together(self.value(parts))
             case ["object", home, kind, attributes, content, maxlen]:
                 return self._object(number, self._at(home), self.value(kind), (attributes, content, maxlen), like)
             case ["array", home, leaf, attributes, details]:
@@ -147,6 +152,8 @@ class Rebuilder:
                 return like
             case ["objects", shape, items]:
                 return sys.modules["numpy"].fromiter(self.content(items, None), object).reshape(shape)
+            case ["numpy", tensor]:
+                return self.value(tensor).numpy(force=True)
             case ["view", base, offset, shape, strides]:
                 return arrays.view_of(self.value(base), offset, shape, strides)
             case ["generator", home, saved]:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any, Literal
 
+from nbenv._base.errors import NbenvError
 from nbenv._base.modules import is_a
 from nbenv._base.words import MIB
 from nbenv._checkpoints.state.walk import PLAIN, are_plain
@@ -52,6 +53,7 @@ class Recorder:
         self._patches: list[dict[str, Any]] = []
         self._temporaries: list[tuple[str, Any, bool, dict[str, Any]]] = []
         self._patched_items: set[int] = set()
+        self._tensors: dict[object, Any] = {}  # for each piece of memory, the first weight that has it
 
     def record(self) -> Record:
         """Raises NbenvError for a change that cannot be saved."""
@@ -67,7 +69,8 @@ class Recorder:
             if node.step[1] not in scopes:
                 self._patch_scope(node, {})
         for node in list(variables.reach.nodes.values()):
-            if node.parent and node.kind not in (Kind.VALUE, Kind.OUTPUT, Kind.FIXED):
+            is_watched = id(node.value) in variables.changes.watches
+            if node.parent and (is_watched or node.kind not in (Kind.VALUE, Kind.OUTPUT, Kind.FIXED)):
                 self._patch(node)
         self._add_temporaries()
         handled = [self._describe_handled(*each) for each in self._entries.handled]
@@ -96,23 +99,30 @@ class Recorder:
             if scope.label.startswith((ITEMS, STREAM, SWITCHES)):
                 limit = _LARGEST_ITEMS if scope.label.startswith(ITEMS) else LARGE
                 changed[name] = self._attempt(value, limit, on_failure=lambda error: None)
+                if changed[name] is LEFT and scope.label.startswith(ITEMS) and not self._is_mark:
+                    patch["sample"] = self._variables.sample_of_new_arrays(value)
             elif name in self._variables.clocks:
                 patch.setdefault("clocks", {})[name] = self._attempt(value, TINY, on_failure=lambda error: None)
             elif self._variables.fate(self._stack, scope, name) == "read":
-                changed[name] = self._variable_that_is_read(scope, name, value)
+                changed[name] = self._variable_that_is_read(scope, name, value, patch)
+                if name in patch["deleted"]:
+                    del changed[name]
             elif not self._is_mark:
                 is_kept = self._variables.fate(self._stack, scope, name, goes_on=True) == "kept"
                 self._temporaries.append((name, value, is_kept, patch))
 
-    def _variable_that_is_read(self, scope: Scope, name: str, value: Any) -> Any:
+    def _variable_that_is_read(self, scope: Scope, name: str, value: Any, patch: dict[str, Any]) -> Any:
         def fail(error: Exception) -> None:
             if self._purpose == "mark at an end":
                 if isinstance(error, Unsavable) or self._stack.is_about_to_return(scope):
                     self._record.gap = name
-            elif (
-                isinstance(error, Unsavable) and self._variables.fate(self._stack, scope, name, goes_on=True) == "read"
-            ):
-                raise refusal(name + error.way, error.value) from None
+            elif isinstance(error, Unsavable):
+                if self._variables.fate(self._stack, scope, name, goes_on=True) == "read":
+                    raise refusal(name, error.value, error.way) from None
+                if not self._is_mark:  # only the code after the loop reads it, and must not find an older value
+                    self._record.gap = name
+                    self._record.left_out.append(name)
+                    patch["deleted"].append(name)
 
         self._entries.has_left_out = False
         reference = self._attempt(value, float("inf"), on_failure=fail)
@@ -163,7 +173,14 @@ class Recorder:
             return
         if node.kind is Kind.OPAQUE and has_changed and not variables.falls_back_on_state_dict(node):
             raise refusal(node.name, value)
-        if node.kind is Kind.GENERATOR:
+        if watch and watch.is_compiled_anew():
+            raise NbenvError(
+                f"The loop has compiled `{node.name}` again, which a checkpoint cannot repeat. Write one loop for "
+                "each phase, and call compile() between them."
+            )
+        if node.kind is Kind.VALUE and has_changed:
+            patch["picture"] = self._guarded(node, lambda: self._entries.reference(value.copy()))
+        elif node.kind is Kind.GENERATOR:
             patch["generator"] = self._guarded(node, lambda: generator_state(value))
         elif node.kind is Kind.POSITIONED:
             patch["position"] = self._slot(node, "", position_of(value))
@@ -173,6 +190,9 @@ class Recorder:
                 node, lambda: self._entries.add(["leaf", self._entries.leaf(values_of(value))])
             )
             patch["device"] = str(value.device) if kinds.is_tensor(value) and watch and watch.has_moved else None
+            if kinds.is_parameter(value) and (span := arrays.span_of(value)):  # as after `a.data = b.data`
+                first = self._tensors.setdefault((span, value.shape, value.stride()), patch["of"])
+                patch |= {} if first is patch["of"] else {"shares": first}
         elif node.kind is Kind.HOLDER and type(value) is not node.type:  # as a lazy layer does at its first batch
             patch["class"] = self._slot(node, "", type(value))
         if node.is_data and (has_changed or is_named) and not self._is_mark:
@@ -254,7 +274,7 @@ class Recorder:
             if not isinstance(error, Unsavable) or self._variables.falls_back_on_state_dict(node):
                 return
             if self._purpose != "mark at an end":
-                raise refusal(node.name + step + error.way, error.value) from None
+                raise refusal(node.name + step, error.value, error.way) from None
             self._record.gap = node.name
 
         return self._entries.all_or_nothing(write, float("inf"), fail)

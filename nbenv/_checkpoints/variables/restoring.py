@@ -5,6 +5,7 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from nbenv._base.errors import NbenvError
 from nbenv._checkpoints.state import global_rng, state, torch_handlers
 from nbenv._checkpoints.state.pandas_handlers import is_table
 from nbenv._checkpoints.state.state_errors import Misfit, a_kind
@@ -52,6 +53,19 @@ class Restorer:
                 self._put_back(node, patch, only)
         for value in self._rebuilder.filled:
             _settle(value)
+        for node, patch in patches.values() if self._is_final else ():
+            if "sample" in patch:
+                self._require_the_same_sample(node.value.read()["items"], patch["sample"])
+
+    def _require_the_same_sample(self, items: Any, saved: list[float]) -> None:
+        """Another machine may round otherwise."""
+        now, numpy = self._variables.sample_of_new_arrays(items), sys.modules.get("numpy")
+        if len(now) != len(saved) or (numpy and not numpy.allclose(now, saved, 1e-3, 1e-4, equal_nan=True)):
+            raise NbenvError(
+                "The inner loop's items are not those of the checkpoint. They were too large to be saved, and are made "
+                "from something that the loop has changed since. Keep them in a global variable, which is saved, and "
+                "start over."
+            )
 
     def handled_objects(self) -> dict[str, Any]:
         """Returns what a state has to restore, by name, and puts back what their own states leave out."""
@@ -94,6 +108,8 @@ class Restorer:
         value, watch = node.value, self._variables.changes.watches.get(id(node.value))
         if "generator" in patch:
             state.revive(Pending(*patch["generator"]), value)
+        elif patch.get("picture", LEFT) != LEFT:
+            value.paste(self._rebuilder.value(patch["picture"]))
         elif patch.get("position", LEFT) != LEFT:
             set_position(value, self._rebuilder.value(patch["position"]))
         elif patch.get("values", LEFT) != LEFT:
@@ -101,12 +117,14 @@ class Restorer:
                 value.data = value.data.to(torch_handlers.device_named(patch["device"]) or "cpu")
             values = state.revive(self._leaves[self._entries[patch["values"][0]][1]])
             arrays.fill(value, values.copy() if is_table(values) else values)
+            if "shares" in patch:
+                value.data = self._rebuilder.value(patch["shares"]).data
         elif "values" not in patch and watch and watch.is_array and watch.copy is not None and not self._is_mark:
             if watch.sum_up() != watch.total:
                 arrays.fill(value, arrays.copy_of(watch.copy))
         elif patch.get("class", LEFT) != LEFT:
             value.__class__ = self._rebuilder.value(patch["class"])
-        if watch and not self._is_mark and ("values" in patch or "data" in patch):
+        if watch and not self._is_mark and not patch.keys().isdisjoint(("values", "data", "picture")):
             watch.has_changed = True
         if node.kind in (Kind.HOLDER, Kind.ARRAY, Kind.CODE):
             self._put_back_attributes(node, patch, None if node.parent else only)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from nbenv._base.modules import is_a
+from nbenv._base.modules import is_a, namespace_of
 from nbenv._base.threads import Background, stop_if_abandoned
 from nbenv._base.words import MIB
 from nbenv._checkpoints.state import state
@@ -28,6 +28,7 @@ class Watch:
         self.form = arrays.form_of(node.value) if self.is_array else ""
         is_quick = node.kind is Kind.GENERATOR or kinds.is_database(node.value)
         self.is_small = is_quick or (self.is_array and self.size <= SMALL)
+        self._compiled = self._compilation()
         self.copy: Any = None
         self.total: int | None = None  # None if it cannot be summed up
         self._glance, self._device = self.glance(), getattr(node.value, "device", None) if self.is_array else None
@@ -35,6 +36,13 @@ class Watch:
     @property
     def has_moved(self) -> bool:
         return bool(self.node.value.device != self._device)
+
+    def _compilation(self) -> object:
+        """Returns the settings of a Keras model's last `compile()`."""
+        return namespace_of(self.node.value).get("_compile_config") if self.node.kind is Kind.HANDLED else None
+
+    def is_compiled_anew(self) -> bool:
+        return self._compilation() is not self._compiled
 
     def glance(self) -> object:
         """Returns what is quick to read, and shows most changes."""
@@ -51,6 +59,8 @@ class Watch:
         try:
             if self.is_array:
                 return arrays.checksum(value)
+            if node.kind is Kind.VALUE:
+                return hash(value.tobytes())
             if kinds.is_database(value):
                 return int(getattr(value, "connection", value).total_changes)
             if node.kind is Kind.HANDLED:
@@ -120,6 +130,8 @@ def _needs_watching(node: Node) -> bool:
     if node.is_data:
         content = node.content or ()
         return not are_plain(content.values() if isinstance(content, dict) else content)
+    if node.kind is Kind.VALUE:  # a picture that is a variable by itself may be drawn on, and any other is data
+        return is_a(node.value, "PIL.Image", "Image") and len(node.lineage()) == 2
     if node.kind is Kind.ARRAY:
         return arrays.can_change(node.value)
     return node.kind in (Kind.GENERATOR, Kind.HANDLED, Kind.OPAQUE)

@@ -47,6 +47,13 @@ def fit(fold):
 os.makedirs("out", exist_ok=True)
 for fold in range(2):
     fit(fold); result.append(load("out/best.pt").strip())""",
+    "the code between two loops writes it": """
+weights = "0" * 2_000_000  # too large to be as they were on the way back
+for epoch in env.loop(range(2)):
+    save(f"epoch_{epoch}.pt", len(weights))
+    for n in env.loop(range(2)):
+        print("tick"); weights += "1"
+result = [load("epoch_%d.pt" % epoch).strip() for epoch in range(2)]""",
     "a folder that is named for the time": """
 import argparse
 args = argparse.Namespace(out=pathlib.Path(f"runs/{time.time_ns()}")); args.out.mkdir(parents=True)
@@ -95,13 +102,47 @@ def test_what_is_only_read_or_logged_to_or_written_by_others_is_left_alone(progr
 import logging
 logging.basicConfig(filename=(log := "train.log"), level=logging.INFO, format="%(message)s")
 for n in env.loop(range(2)):
-    logging.info(load("notes.txt") + log[0]); os.system("echo saved >> notebook.ipy" + chr(110) + "b")
+    logging.info(load("notes.txt") + log[0]); os.system("echo saved >> notebook.ipynb; echo saved > other_1.txt")
 logging.info("after"); result = 0"""
     (folder := programs.new_folder()).joinpath("notes.txt").write_text("first ")
     os.utime(folder / "notes.txt", (0, 0))
     programs.run(code, folder)
-    for name in ("notes.txt", "notebook.ipynb"):
+    others = ("notes.txt", "notebook.ipynb", "other_1.txt")
+    for name in others:
         (folder / name).write_text("edited")
     assert programs.run(code, folder).result == "0"
-    assert [(folder / name).read_text() for name in ("notes.txt", "notebook.ipynb")] == ["edited"] * 2
+    assert [(folder / name).read_text() for name in others] == ["edited"] * 3
     assert (folder / "train.log").read_text().splitlines() == ["first t", "first t", "after", "after"]
+
+
+@pytest.mark.parametrize("every", [0, "1h"], ids=["after a save", "before the first save"])
+@pytest.mark.parametrize(("done", "is_done"), [("set(lines)", "str(n) in done"), ("len(lines)", "n < done")])
+def test_a_loop_that_skips_what_its_file_has_loses_no_line(programs, done, is_done, every):
+    code = f"""{START}
+lines = load("out.txt").split() if os.path.exists("out.txt") else []
+done = {done}
+for n in env.loop(range(6)):
+    if {is_done}: continue
+    with open("out.txt", "a") as out: print(n, file=out)
+    print("tick")
+result = load("out.txt").split()"""
+    programs.require_exact(code, [3], [2, 2], every=every)
+
+
+def test_another_programs_file_in_the_loops_folder_is_not_written_over(programs):
+    code = f"""{START}
+os.makedirs("models", exist_ok=True)
+for n in env.loop(range(2)):
+    save("models/ours.pt", n); os.system("cd models; echo early > theirs.pt")
+result = 0"""
+    programs.run(code, folder := programs.new_folder())
+    (folder / "models/theirs.pt").write_text("late")
+    programs.run(code, folder)
+    assert (folder / "models/theirs.pt").read_text() == "late"
+
+
+def test_a_variable_that_now_leads_to_an_unrelated_file_moves_nothing(programs):
+    code = START + "path = {!r}\nfor n in env.loop(range(2)): save(path, n)\nresult = load(path)"
+    programs.run(code.format("best.pt"), folder := programs.new_folder())
+    (folder / "table.csv").write_text("rows")
+    assert programs.run(code.format("table.csv"), folder).result == "'rows'"

@@ -93,6 +93,14 @@ EXACT = {
         for n in env.loop(range(3)):
             print("tick"); seen.append((archive.read("a"), cursor.execute("select ? + 1", [n]).fetchall()))
         result = seen""",
+    "errors that were caught, and tuples of Python's own": """
+        import json, urllib.parse
+        errors = []
+        for text in env.loop(["", "{", "[]"]):
+            print("tick")
+            try: json.loads(text); open("nowhere")
+            except Exception as error: errors.append((error, urllib.parse.urlsplit(text)))
+        result = errors, errors[1][0].pos, errors[2][0].errno""",
     "objects that are changed, and objects that are made": """
         import collections, dataclasses, enum, types
         Step = collections.namedtuple("Step", "state reward")
@@ -345,6 +353,12 @@ REDONE = {
         else:
             seen.append("no break")
         result = seen""",
+    "a value that cannot be saved, and that only the code after the loop reads": """
+        import hashlib
+        digest = hashlib.md5()
+        for n in env.loop(range(3)):
+            print("tick"); digest = hashlib.md5(bytes([n]))
+        result = digest.hexdigest()""",
     "a return of something else": """
         def find():
             for n in env.loop(range(5)):
@@ -409,6 +423,9 @@ REFUSED = {
     "count = multiprocessing.Value('i')\nfor n in env.loop('ab'): count.value += 1": "`count` is a Synchronized",
     "own = threading.local()\nfor n in env.loop('ab'): own.last = n": "`own` is a _local",
     "open('late.py', 'w').write('log = []')\nfor n in env.loop('ab'): import late": "Add `import late` before the loop",
+    "jobs = [futures.ThreadPoolExecutor().submit(abs, 1)]\nfor job in env.loop(futures.as_completed(jobs)): pass": "order",
+    "for n in env.loop(multiprocessing.pool.ThreadPool(2).imap_unordered(abs, [1])): pass": "another order each time",
+    "pipes = []\nfor n in env.loop('ab'): pipes.append(queue.Queue())": r'ignore=\["pipes"\]',
     "result = [word for word in env.loop('abc')]": r"for word in env.loop\(...\):\n +results.append",
     "result = {n: 1 for n in env.loop('abc') if n}": "comprehension",
     "result = sum(n for n in env.loop(range(3)))": "comprehension",
@@ -430,7 +447,8 @@ REFUSED = {
 @pytest.mark.parametrize("every", [0, "1h"])
 @pytest.mark.parametrize("code", REFUSED)
 def test_what_cannot_come_back_is_refused_in_the_first_run(programs, code, every):
-    imports = "import array, csv, hashlib, heapq, itertools, multiprocessing.pool, sqlite3, threading, tqdm, zipfile\n"
+    imports = "import array, csv, hashlib, heapq, itertools, multiprocessing.pool, queue, sqlite3, threading\n"
+    imports += "import tqdm, zipfile\nfrom concurrent import futures\n"
     refused = programs.run(imports + code, every=every)
     with pytest.raises(RuntimeError, match=f"(?s)^NbenvError: .*{REFUSED[code]}"):
         raise RuntimeError(refused.error)
@@ -475,6 +493,17 @@ def test_a_users_bar_shows_the_true_count_and_ours_stays_away(programs):
         result = outside.n, inside.n, by_hand.n"""
     for kills in ([3], [7], [11]):
         assert "%" not in programs.require_exact(code, kills).said
+
+
+def test_a_loop_may_stand_in_a_with_statement(programs):
+    code = """
+        seen = []
+        with env.loop(range(3)) as loop:
+            for n in loop:
+                print("tick"); seen.append(n); loop.set_postfix(n=n)
+        result = seen"""
+    programs.run(code, folder := programs.new_folder(), kill=3)
+    assert programs.run(code, folder)[:3] == ("[0, 1, 2]", "", 1)
 
 
 def test_a_secret_is_in_no_file_and_comes_back(programs):

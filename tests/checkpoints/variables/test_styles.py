@@ -9,8 +9,9 @@ from tests.checkpoints.conftest import serving
 pytestmark = pytest.mark.full
 programs = serving(
     "import numpy, pandas, PIL.Image, torch, torch._dynamo, accelerate, peft, transformers.models.bert.modeling_bert,"
-    "jax, optax, equinox, flax.linen, flax.nnx, flax.training.train_state, torchmetrics",
-    needed=("torch", "accelerate", "peft", "flax", "equinox"),
+    "jax, optax, equinox, flax.linen, flax.nnx, flax.training.train_state, torchmetrics, lightgbm, sklearn.ensemble,"
+    "xgboost",
+    needed=("torch", "accelerate", "peft", "flax", "equinox", "lightgbm", "sklearn", "xgboost"),
 )
 
 START = """
@@ -325,6 +326,38 @@ def train_model(model, optimizer, scheduler):
     return model
 model = network(); optimizer = torch.optim.SGD(model.parameters(), 0.1)
 result = weights(train_model(model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1)))""",
+    "hooks for each epoch, a metric for each epoch, and memory that comes to be shared": """
+import torchmetrics
+model, target, outputs, history, tops = network(), network(), {}, [], []
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+def keeping(name): return lambda layer, inputs, output: outputs.update({name: output.detach()})
+for epoch in env.loop(range(4)):
+    handle, mean = model[0].register_forward_hook(keeping(epoch)), torchmetrics.MeanMetric()
+    for n, (x, y) in enumerate(env.loop(DataLoader(data, 8))):
+        print("tick"); optimizer.zero_grad(); (loss := F.cross_entropy(model(x), y)).backward(); optimizer.step()
+        mean.update(loss.item()); tops.append(x.topk(1))
+        if (epoch, n) == (0, 0): target[0].bias.data = model[0].bias.data; model[4].bias.register_hook(lambda g: -g)
+    handle.remove(); history += [mean.compute(), model[4].bias.detach().numpy()]
+result = weights(model, target), outputs, history, tops[0].indices""",
+    "groups of a table, and a picture that is drawn on": """
+import pandas, PIL.Image
+table = pandas.DataFrame({"key": list("abcdefghijkl") * 2, "word": list("xyz") * 8})
+sheet, words = PIL.Image.new("L", (12, 1)), []
+for n, (key, group) in enumerate(env.loop(table.groupby("key"))):
+    print("tick"); words.append(group.word.unique()); sheet.paste(n + 1, (n, 0, n + 1, 1))
+result = words, sheet.tobytes()""",
+    "k-fold that keeps its forests and its boosters": """
+import lightgbm, scipy.stats, xgboost
+from sklearn import ensemble, linear_model, model_selection, neighbors
+x, y, models, tests, online = X.numpy(), Y.numpy(), [], [], linear_model.SGDClassifier()
+fixed = [xgboost.XGBClassifier(n_estimators=2).fit(x, y), lightgbm.LGBMClassifier(verbose=-1).fit(x, y)]
+makers = [lambda: ensemble.RandomForestClassifier(2), lambda: ensemble.GradientBoostingClassifier(n_estimators=2),
+          lambda: neighbors.KNeighborsClassifier(2), lambda: xgboost.XGBClassifier(n_estimators=2),
+          lambda: lightgbm.LGBMClassifier(n_estimators=2, min_child_samples=2, verbose=-1)]
+for fold, (train, test) in enumerate(env.loop(model_selection.KFold(10, shuffle=True).split(x))):
+    print("tick"); models.append(makers[fold % 5]().fit(x[train], y[train])); online.partial_fit(x, y, classes=[0, 1])
+    tests.append(scipy.stats.ttest_ind(*(each.predict_proba(x)[:, 0] for each in fixed))); prior = scipy.stats.norm(fold)
+result = [each.predict_proba(x).tolist() for each in models], online.coef_.tolist(), [each.df for each in tests]""",
     "Keras, one epoch at a time": """
 import keras
 keras.utils.set_random_seed(0); model = keras.Sequential([keras.Input([4]), keras.layers.Dropout(0.1), keras.layers.Dense(1)])
@@ -356,6 +389,26 @@ def test_it_is_exact_wherever_it_is_killed(programs, name):
 )
 def test_a_table_that_a_rerun_would_empty_is_refused(programs, opening, write):
     assert "write them after the loop" in programs.run(f"{opening}\nfor n in env.loop(range(3)): {write}").error
+
+
+def test_a_keras_model_that_is_compiled_again_is_refused(programs):
+    code = STYLES["Keras, one epoch at a time"].replace('print("tick");', 'model.compile("sgd", "mae");')
+    assert "The loop has compiled `model` again" in programs.run(START + code).error
+
+
+@pytest.mark.parametrize(("made_from", "error"), [("epoch", ""), ("model.bias.detach()", "items are not those")])
+def test_large_items_that_the_way_back_makes_again_must_be_the_same(programs, made_from, error):
+    code = f"""{START}
+model, seen = nn.Linear(1, 1), []
+for epoch in env.loop(range(1)):
+    for (x,) in env.loop(DataLoader(TensorDataset(torch.ones(5_000_000) + {made_from}), 2)):
+        print("tick"); model.bias.data += 1; seen.append(x.sum().item())
+        if len(seen) == 3: break
+result = seen"""
+    programs.run(code, folder := programs.new_folder(), kill=2)
+    resumed = programs.run(code, folder)
+    assert error in resumed.error
+    assert resumed.result == (None if error else "[2.0, 2.0, 2.0]")
 
 
 def size_of_the_last_checkpoint(programs, code, **options):
