@@ -64,12 +64,15 @@ STALL = """
         stall = time.perf_counter() - began
         done.result(); shutil.rmtree(env.paths.data / "dcp")
         return stall
+    spare = torch.empty(125_000_000).fill_(0).split(2_500_000)
+    def only_a_copy():
+        for place, weights in zip(spare, model): place.copy_(weights.detach())
     rounds, note = [], Times()
-    for number in env.loop(range(13), every=0, progress=False, ignore=["dcp"]):
+    for number in env.loop(range(13), every=0, progress=False, ignore=["dcp", "spare"]):
         note()
         if number:
             env.flush(); os.sync()  # the first waits for the save
-            rounds.append([note.all[-1] - note.all[-2], seconds(by_hand), with_dcp()])
+            rounds.append([note.all[-1] - note.all[-2], seconds(by_hand), with_dcp(), seconds(only_a_copy)])
             os.remove(env.paths.data / "plain.pt")
         with torch.no_grad():
             for weights in model: weights += 1
@@ -128,10 +131,11 @@ def main() -> None:
                 f"Speed kept, {name} ({medians(rounds)[0] * 1000:.2f} ms a batch)", speed * 100, " %", at_least=least
             )
         first, *later = machine.run(START + STALL)
-        ours, plain, dcps = medians(later)
+        ours, plain, dcps, copying = medians(later)
         print(f"500 MB: torch.save with fsync takes {plain:.2f} s")
         verdict("A loop's stall, against that", ours / plain, " x", at_most=0.1)
-        verdict("The same at its first save, into new memory", first[0] / plain, " x")
+        verdict("Only copying the weights to other memory, against that", copying / plain, " x")
+        verdict("A loop's stall at its first save, into new memory", first[0] / plain, " x")
         verdict("The stall of torch's async_save, against that", dcps / plain, " x", at_least=ours / plain)
         found, growth = machine.run(START + FINDING)
         (reads, save), (assigns, _), (rows, _) = (medians(rounds[1:]) for rounds in found.values())
