@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 from collections.abc import Collection, Iterable, Mapping
@@ -11,19 +12,20 @@ from typing import Any
 
 from nbenv._base.errors import NbenvError
 from nbenv._checkpoints.folder.checkpoint_folder import CheckpointFolder
-from nbenv._checkpoints.loop.named_files import Roots
+from nbenv._checkpoints.loop.file_names import FileNames
 from nbenv._checkpoints.ranks import own_rank
 from nbenv._checkpoints.variables.frames import callers, is_users, package_of
 
 NOTES = ".nbenv-appended.json"
+_OPEN_FOR_THE_CALLER = ("pathlib", "codecs", "io", "os", "gzip", "bz2", "lzma")
 _WRITE_FOR_THE_USER = ("pandas", "numpy", "jsonlines")
 
 
 class AppendedFiles:
     """Follows the files that the user's code opens with `"a"` in one run."""
 
-    def __init__(self, folder: CheckpointFolder, roots: Roots) -> None:
-        self._folder, self._roots = folder, roots
+    def __init__(self, folder: CheckpointFolder, names: FileNames) -> None:
+        self._folder, self._names = folder, names
         self.step: int | None = None  # of the newest checkpoint, or 0. None until the run has begun
         self.paths: set[Path] = set()
         self.contents: dict[Path, bytes] = {}  # the checkpoint's copies of those that it may not put back by itself
@@ -31,18 +33,11 @@ class AppendedFiles:
         self._owed: dict[Path, int] = {}
         self._notes: dict[str, tuple[int, int]] = {}  # for each, a step, and its length before it was next opened
         self.counts: dict[str, int] = {}  # by variable, as the loop began: its length, or the number that it held
-        self._sets: set[str] = set()  # those variables that hold a set or a dict
-
-    def begin(self, variables: Mapping[str, Any]) -> None:
-        for name, value in variables.items():
-            if type(value) in (int, list, set, frozenset, dict):
-                self.counts[name] = value if type(value) is int else len(value)
-        self._sets = {name for name in self.counts if type(variables[name]) not in (int, list)}
 
     def note_opened(self, file: object) -> None:
         """Is called as any code of the loop's thread opens a file to append to."""
-        frames = (each.f_globals for each in callers(sys._getframe(3)))
-        opener = next(each for each in frames if package_of(each) not in ("pathlib", "codecs", "io", "os"))
+        frames = (each.f_globals for each in callers(sys._getframe(4)))
+        opener = next(each for each in frames if package_of(each) not in _OPEN_FOR_THE_CALLER)
         if isinstance(file, (str, bytes, os.PathLike)) and (
             is_users(opener) or package_of(opener) in _WRITE_FOR_THE_USER
         ):
@@ -62,12 +57,13 @@ class AppendedFiles:
             self._cut(path, self._owed.pop(path))
         if path not in self.paths and (path.is_file() or not path.exists()):
             self.paths.add(path)
+            self._names.note_writing(path)
             self._note_length(path)
 
     def _note_length(self, path: Path) -> None:
         """Writes down how long a file is that the newest checkpoint does not know, in case no other follows."""
         if self.step is not None and not own_rank():
-            self._notes[self._roots.name_of(path)] = self.step, path.stat().st_size if path.exists() else 0
+            self._notes[self._names.name_of(path)] = self.step, path.stat().st_size if path.exists() else 0
             with suppress(NbenvError):
                 self._folder.watched(self._write_notes)
 
@@ -89,10 +85,10 @@ class AppendedFiles:
     def start_afresh(self) -> None:
         """Cuts off what a run has appended that ended before its first save."""
         counts = self._read_notes()
-        lengths = {self._roots.path_of(name): length for name, (step, length) in self._notes.items() if not step}
-        if not self._skips_what_is_written(counts, lengths):
+        lengths = {self._names.path_of(name): length for name, (step, length) in self._notes.items() if not step}
+        if not self.skips_what_is_written(counts, ()):
             for path, length in lengths.items():
-                if self._roots.hold(path) and path.is_file() and path.stat().st_size > length:
+                if self._names.hold(path) and path.is_file() and path.stat().st_size > length:
                     self._cut(path, length)
         self._notes, self.step = {}, 0
         self.forget_notes()
@@ -104,13 +100,12 @@ class AppendedFiles:
         counts = self._read_notes() | described["counts"]
         noted = {name: length for name, (then, length) in self._notes.items() if then >= step}
         lengths = noted if has_ended else noted | described["lengths"]
-        counts = {name: count for name, count in counts.items() if name not in restored}
-        if self._skips_what_is_written(counts, [*map(self._roots.path_of, lengths)]):
+        if self.skips_what_is_written(counts, restored):
             lengths = {}
         self.step = step
         for name in {**described["lengths"], **lengths}:
-            path = self._roots.path_of(name)
-            if name in lengths and (self._roots.hold(path) or path in self.paths):
+            path = self._names.path_of(name)
+            if name in lengths and (self._names.hold(path) or path in self.paths):
                 self._cut(path, lengths[name])
             elif name in lengths:
                 self._owed[path] = lengths[name]
@@ -118,19 +113,16 @@ class AppendedFiles:
                 path.write_bytes(whole)  # the code before a loop that has ended has begun it anew
             elif path in self.paths:
                 self._note_length(path)
-            if self._roots.hold(path) and (name in lengths or not has_ended):
+            if self._names.hold(path) and (name in lengths or not has_ended):
                 self.paths.add(path)
 
-    def _skips_what_is_written(self, before: Mapping[str, int], paths: Collection[Path]) -> bool:
-        """Whether the cells have read from these files what is done, so that lines that were cut would be lost.
+    def skips_what_is_written(self, before: Mapping[str, int], restored: Collection[str]) -> bool:
+        """Whether the cells may have read from the files what is done, so that lines that were cut would be lost.
 
-        That shows in a variable that is larger than it was in the last run: a set, or a count of a file's lines.
+        That shows in a variable that is larger than it was in the last run, such as a set or the last id.
         """
-        grown = {name: count for name, count in self.counts.items() if count > before.get(name, count)}
-        if not grown or not self._sets.isdisjoint(grown):
-            return bool(grown)
-        lines = [_count_lines(path) for path in paths if path.is_file()]
-        return any(abs(count - each) <= 1 for count in grown.values() for each in lines)  # one may be a heading
+        grown = (name for name, count in self.counts.items() if count > before.get(name, count))
+        return any(re.split(r"[.\[]", name)[0] not in restored for name in grown)
 
     def _cut(self, path: Path, length: int) -> None:
         found = path.stat().st_size if path.is_file() else 0
@@ -140,13 +132,8 @@ class AppendedFiles:
             raise NbenvError(
                 f"{path} had {length:,} bytes at the checkpoint, and has only {found:,}. Put it back first."
             )
-        if found > length:
+        if found > length and not self._names.is_shared(path):  # the lines since may be another experiment's
             with path.open("r+b") as file, (self._folder.path / f"{path.name}.cut").open("ab") as kept:
                 file.seek(length)
                 shutil.copyfileobj(file, kept)
                 file.truncate(length)
-
-
-def _count_lines(path: Path) -> int:
-    with path.open("rb") as file:
-        return sum(1 for _ in file)

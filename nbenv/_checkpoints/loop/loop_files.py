@@ -4,9 +4,10 @@ import os
 import shutil
 import tempfile
 import time
+import zlib
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,9 @@ from nbenv._base.system import System
 from nbenv._base.words import MIB, size
 from nbenv._checkpoints.folder.checkpoint_folder import CheckpointFolder
 from nbenv._checkpoints.loop.appended_files import AppendedFiles
-from nbenv._checkpoints.loop.named_files import NamedFiles, Roots, Stamp, Written, stamp_of
+from nbenv._checkpoints.loop.file_names import FileNames
+from nbenv._checkpoints.loop.written_files import WRITES_WEIGHTS, Stamp, Written, WrittenFiles, stamp_of
+from nbenv._checkpoints.messages import say
 from nbenv._checkpoints.ranks import own_rank
 from nbenv._checkpoints.resumer import NEW_RUN
 from nbenv._machine.facts import Platform
@@ -34,22 +37,35 @@ _FEW = 32, 16 * MIB  # files and bytes. So little is carried even if nothing sho
 
 
 class Files:
-    """The files of one run: those that it appends to, that its code names, or whose folder will be lost."""
+    """The files of one run: those that it appends to, that it writes, or whose folder will be lost."""
 
     def __init__(self, folder: CheckpointFolder, base: Path, paths: Paths, platform: Platform) -> None:
-        self._base, self._paths, self._roots = base, paths, Roots(paths)
-        self.appended = AppendedFiles(folder, self._roots)
+        self._base, self._paths, self._names = base, paths, FileNames(paths, folder, base)
+        self.appended = AppendedFiles(folder, self._names)
         self.iteration_began = time.time()  # the outermost loop's, whose code a resume may run again
         self._set_aside: dict[Path, Path] = {}  # copies of the files that this code might write over
         self._copies: dict[Path, tuple[Stamp, Path]] = {}
         self._temporary: tempfile.TemporaryDirectory[str] | None = None
-        self.named = NamedFiles(paths, base)
-        system, working = System(), self._roots.working
+        self.written = WrittenFiles(self._names, [paths.scratch])
+        system, working = System(), self._names.working
         mounts = read_mounts(system)
         is_lost = [judge(path, platform, mounts, system)[0] is False for path in (working, folder.path)]
         self._mount_points = [Path(mount.point) for mount in mounts]
         self._data: set[Path] = set()  # the folders that had very many files before the loop began
         self._at_start = self._scan(is_first=True) if is_lost == [True, False] else None
+
+    def hear(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """Takes one of Python's audit events, which the loop's own work has raised."""
+        flags = arguments[2] if event == "open" and isinstance(arguments[2], int) else 0
+        with suppress(OSError):  # which would make the user's own call fail
+            if event == "os.rename":
+                self.written.note_renamed(*arguments[:2])
+            elif event == WRITES_WEIGHTS:
+                self.written.note_opened(arguments[0], os.O_WRONLY, is_weights=True)
+            elif flags & os.O_APPEND:
+                self.appended.note_opened(arguments[0])
+            else:
+                self.written.note_opened(arguments[0], flags)
 
     def take(self, texts: Collection[str], *, is_last: bool) -> tuple[dict[str, Any], list[Path]]:
         """Describes the files as they are now, and returns copies of those that go with the checkpoint.
@@ -63,34 +79,40 @@ class Files:
         if (total := sum(path.stat().st_size for path in written)) > _MOST_CARRIED:
             largest = max(written, key=lambda path: path.stat().st_size)
             raise NbenvError(
-                f"The loop has written {size(total)} in {self._roots.working}, which will be lost, and that "
+                f"The loop has written {size(total)} in {self._names.working}, which will be lost, and that "
                 f"is too much to go with each checkpoint. Write {largest.name} and the like in `env.paths.model`, "
                 "which is kept, or in `env.paths.scratch` if nothing needs them later."
             )
-        name_of = self._roots.name_of
+        name_of = self._names.name_of
         described: dict[str, Any] = {"lengths": {name_of(path): length for path, length in lengths.items()}}
-        described |= {"counts": self.appended.counts if lengths else {}, "iteration began": self.iteration_began}
+        described |= {
+            "counts": self.appended.counts if lengths or self.written.files else {},
+            "iteration began": self.iteration_began,
+        }
         if own_rank():
-            return described | {"carried": [], "named": []}, []
+            return described | {"carried": [], "written": []}, []
         small = [path for path in lengths if lengths[path] <= _LARGEST_APPENDED and path in self.appended.paths]
         copies = {path: self._copy(path) for path in (*written, *small) if _has_no_secret(path)}
         described["carried"] = list(map(name_of, copies))
-        self.named.look_again(texts)
-        for path in self._named_to_carry(is_last):
+        files = self.written.as_they_are(texts)
+        for path in self._worth_carrying(files, texts, is_last=is_last):
             with suppress(OSError):  # another thread may have removed it since
                 if path not in copies and _has_no_secret(path):
                     copies[path] = self._copy(path)
         numbers = {path: number for number, path in enumerate(copies)}
-        described["named"] = [[name_of(path), numbers.get(path), *each] for path, each in self.named.written.items()]
+        files |= {path: Written(self.written.parts_of(path), False, True, False) for path in lengths}
+        described["written"] = [[name_of(path), numbers.get(path), *each] for path, each in files.items()]
         return described, list(copies.values())
 
-    def _named_to_carry(self, is_last: bool) -> list[Path]:
+    def _worth_carrying(self, files: Mapping[Path, Written], texts: Collection[str], *, is_last: bool) -> list[Path]:
         """After the last save, a later loop may write under the same name, as the next fold does."""
-        files = self.named.written
         if len(files) <= _FEW[0] and sum(each.stamp[0] for each in files.values()) <= _FEW[1]:
             return list(files)
-        chosen = [path for path, each in files.items() if each.is_at_risk or (is_last and each.has_fixed_name)]
-        return chosen if sum(files[path].stamp[0] for path in chosen) <= _MOST_CARRIED else []
+        spelled = {os.path.basename(text) for text in (*texts, *self.written.texts.values())}
+        fixed = [path for path in files if path.name in spelled or not any(map(str.isdigit, path.name))]
+        chosen = [path for path in fixed if is_last or files[path].is_written_above or self._is_temporary(path)]
+        is_little = len(chosen) <= _FEW[0] and sum(files[path].stamp[0] for path in chosen) <= _MOST_CARRIED
+        return chosen if is_little else []
 
     def _copy(self, path: Path) -> Path:
         """Copies a file aside, since the loop may write it again while the checkpoint is being written."""
@@ -104,8 +126,8 @@ class Files:
         """Brings the files back that are missing, or that the run has written since. After its end it has not."""
         lengths = described["lengths"]
         for number, name in enumerate(described["carried"]):
-            path, carried = self._roots.path_of(name), checkpoint / FOLDER / str(number)
-            if not self._roots.hold(path) or path.suffix in _CODE:
+            path, carried = self._names.path_of(name), checkpoint / FOLDER / str(number)
+            if not self._names.hold(path) or path.suffix in _CODE:
                 self.appended.contents[path] = carried.read_bytes() if name in lengths else b""
                 continue
             is_whole = path.is_file() and (path.stat().st_size >= lengths[name] if name in lengths else has_ended)
@@ -115,51 +137,80 @@ class Files:
             if self._at_start is not None:
                 self._at_start.pop(path, None)
 
-    def put_back_named(self, checkpoint: Path, described: Mapping[str, Any], *, has_ended: bool) -> list[Path]:
-        """Brings the files back that the loop has written where its code says. Returns those that it cannot."""
+    def put_back_written(
+        self, checkpoint: Path, described: Mapping[str, Any], restored: Collection[str], *, has_ended: bool
+    ) -> list[Path]:
+        """Brings back the files that the loop has written. Returns those that are not as it left them."""
         lost = []
-        for name, number, *fields in described["named"]:
-            file, first_place = Written(*fields), self._roots.path_of(name)
-            place = self.named.place_of(file, first_place)
-            path = place or first_place
-            if path == first_place and name in described["lengths"]:
-                continue
-            self.named.written[path] = file
-            if path.is_file() and stamp_of(path) == tuple(file.stamp):
+        goes_back = not has_ended and not self.appended.skips_what_is_written(described["counts"], restored)
+        for name, number, *fields in described["written"]:
+            file, first_place = Written(*fields), self._names.path_of(name)
+            path = self.written.place_of(file, first_place)
+            if name not in described["lengths"]:
+                self.written.files[path] = file._replace(parts=self.written.parts_of(path))
+            elif path == first_place:
                 continue
             source = self._set_aside.get(path, first_place) if number is None else checkpoint / FOLDER / str(number)
-            is_ours = file.is_spelled or path in self._set_aside or path != first_place or not path.exists()
-            is_allowed = (place or self._roots.hold(path) or self._is_vacant(path)) and path.suffix not in _CODE
-            if source != path and source.is_file() and is_ours and is_allowed:
-                self._replace(path, source, may_have_grown=path == first_place)
-            elif not path.is_file() or ((file.is_at_risk or has_ended) and _is_newer(path, file.stamp)):
+            has_source = source != path and source.is_file()
+            if path.is_file() and (stamp_of(path) == tuple(file.stamp) or (has_source and _are_alike(path, source))):
+                continue
+            # What the loop adds to by writing it anew goes back, as a file that it appends to is cut back.
+            is_ahead = goes_back and file.is_updated and not self._names.is_shared(path)
+            if has_source and self._may_write(path, file, is_ahead=is_ahead):
+                self._replace(path, source, is_weights=file.is_weights)
+            elif not path.exists() or (not file.is_updated and self._is_spoiled(path, file)):
                 lost.append(path)
         return lost
 
+    def _is_spoiled(self, path: Path, file: Written) -> bool:
+        """Whether the cells above or another loop have written over it. Anybody else's change is their own."""
+        is_above = file.is_written_above and self.written.is_made_above(path)
+        return is_above or self._names.is_another_loops(path)
+
+    def _may_write(self, path: Path, file: Written, *, is_ahead: bool) -> bool:
+        """A checkpoint alone may not change a file that neither lies in our folders nor is named by the loop."""
+        is_allowed = self._names.hold(path) or self.written.is_named(path)
+        if path.suffix in _CODE or path.is_symlink() or ".." in path.parts:
+            return False
+        if not path.exists():
+            return is_allowed or self._is_temporary(path)
+        # In a folder that is named for the time, the cells above may have begun a log anew.
+        is_new_log = tuple(file.stamp) == (0, 0) and self.written.is_made_above(path)
+        if path in self._set_aside or (is_allowed and (is_new_log or is_ahead)):
+            return True
+        has_grown = path.stat().st_size > file.stamp[0] and self._names.is_another_loops(path)
+        if file.is_updated or (has_grown and not file.is_weights):  # it may hold other runs' results
+            return False
+        return is_allowed and self._is_spoiled(path, file)
+
     def set_aside(self, described: Mapping[str, Any]) -> None:
         """Copies the files that the code between two loops may write with later weights on the way back."""
-        for path, file in self.named.written.items():
-            is_exposed = file.has_fixed_name or file.stamp[1] >= (described["iteration began"] - 2) * 1e9
+        for path, file in list(self.written.files.items()):
+            is_fixed = file.is_weights and not any(map(str.isdigit, path.name))
+            is_exposed = is_fixed or file.stamp[1] >= (described["iteration began"] - 2) * 1e9
             if is_exposed and path not in self._set_aside and path.is_file():
                 self._set_aside[path] = self._copy(path)
 
-    def _is_vacant(self, path: Path) -> bool:
-        return self.named.is_temporary(path) and not os.path.lexists(path)
+    def _is_temporary(self, path: Path) -> bool:
+        return path.is_relative_to(os.path.realpath(tempfile.gettempdir())) and not self._names.hold(path)
 
-    def _replace(self, path: Path, source: Path, *, may_have_grown: bool) -> None:
-        """A file that has only been added to, as a library's log is, stays as it is."""
-        has_right_size = path.is_file() and (may_have_grown or path.stat().st_size == source.stat().st_size)
-        if has_right_size and _begins_with(path, source):
-            return
-        if path.is_file() and not self.named.is_temporary(path) and path not in self._set_aside:
-            shutil.copyfile(path, self._base / f"{path.name}.replaced")
+    def _replace(self, path: Path, source: Path, *, is_weights: bool) -> None:
+        """Keeps the file that is there, unless this process has made it, and so the cells can make it again."""
+        if path.is_file() and path not in self._set_aside and not self.written.is_made_above(path):
+            kept = self._base / f"{path.name}.replaced-{_checksum(path):08x}"
+            if not kept.exists():
+                shutil.copyfile(path, kept)
+                say(f"{path} is again as this loop wrote it. The file that was there is now {kept}.")
         path.parent.mkdir(parents=True, exist_ok=True)
+        if is_weights:  # tensors that were loaded from it may still be mapped to it
+            path.unlink(missing_ok=True)
         shutil.copyfile(source, path)
+        self._names.note_writing(path)
 
     def _scan(self, *, is_first: bool = False) -> dict[Path, Stamp]:
         found: dict[Path, Stamp] = {}
         ours = (self._paths.project, self._paths.logs, self._paths.scratch)
-        waiting = [self._roots.working]
+        waiting = [self._names.working]
         for folder in waiting:
             if folder in self._data:
                 continue
@@ -177,20 +228,19 @@ class Files:
         return found
 
 
-def _begins_with(path: Path, start: Path) -> bool:
-    with path.open("rb") as file, start.open("rb") as other:
-        return all(file.read(len(piece)) == piece for piece in iter(partial(other.read, MIB), b""))
+def _checksum(path: Path) -> int:
+    with path.open("rb") as file:
+        return reduce(lambda total, piece: zlib.crc32(piece, total), iter(partial(file.read, MIB), b""), 0)
 
 
-def _is_newer(path: Path, stamp: Stamp) -> bool:
-    """Drive, and some disks, round a file's time."""
-    return path.stat().st_size != stamp[0] or path.stat().st_mtime_ns > stamp[1] + 2e9
+def _are_alike(path: Path, other: Path) -> bool:
+    return path.stat().st_size == other.stat().st_size and _checksum(path) == _checksum(other)
 
 
 def warn_of_lost(files: list[Path]) -> None:
     others = f" So are {len(files) - 1:,} more." if len(files) > 1 else ""
     warn(
-        f"{files[0]}, which this loop wrote, is gone or was written again.{others} The checkpoint has no copy, and "
+        f"{files[0]}, which this loop wrote, is gone or was written again.{others} nbenv cannot put that back, and "
         f"the loop will not repeat what it has done. {NEW_RUN}"
     )
 

@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator
 from functools import cache
 from itertools import chain, islice
-from os import O_APPEND
 from pathlib import Path
+from types import FrameType
 from typing import Any, Literal
 
 from nbenv._base.errors import NbenvError
@@ -23,15 +23,17 @@ from nbenv._checkpoints.loop.signals import Signals
 from nbenv._checkpoints.loop.tracker import Tracker
 from nbenv._checkpoints.loop.turns import Turn
 from nbenv._checkpoints.loop.way_back import WayBack, no_position
+from nbenv._checkpoints.loop.written_files import WRITES_WEIGHTS
 from nbenv._checkpoints.messages import say
 from nbenv._checkpoints.registry import CurrentRegistry
 from nbenv._checkpoints.resumer import Resumer
-from nbenv._checkpoints.variables.frames import callers
+from nbenv._checkpoints.variables.frames import callers, is_users, package_of
 from nbenv._checkpoints.variables.stack import Ahead
 
 Ending = Literal["finished", "left", "left otherwise", "raised"]  # "left" is a `break` that leads where the end does
 
 _STARTS_A_PROGRAM = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.spawn")
+_HEARD = frozenset({"open", "os.rename", WRITES_WEIGHTS, *_STARTS_A_PROGRAM})
 _LONG_WITHOUT_A_SAVE = 600.0  # seconds
 
 
@@ -339,13 +341,13 @@ class Run:
             level.is_open = False
 
     def hear(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """Is called as this process opens a file or starts a program."""
+        """Is called as this process opens or renames a file, or starts a program."""
         if threading.get_ident() != self.thread:
             return
-        if event != "open":
+        if event in _STARTS_A_PROGRAM:
             self._program_started_at = self.step
-        elif isinstance(arguments[2], int) and arguments[2] & O_APPEND:
-            self._files.appended.note_opened(arguments[0])
+        elif not _is_our_own_doing(sys._getframe(2)):
+            self._files.hear(event, arguments)
 
     def _is_running(self, level: Level) -> bool:
         statement = level.statements[-1]
@@ -375,12 +377,22 @@ def _require_the_same_items(level: Level, position: Position, *, has_sum: bool =
         raise NoPosition(f"the {position.done:,} items that it had done are no longer the first ones, in that order")
 
 
+def _is_our_own_doing(frame: FrameType) -> bool:
+    """Whether nbenv, and not the user's code, has led to a call, as when a checkpoint is written."""
+    for caller in callers(frame):
+        if package_of(caller.f_globals) == "nbenv" and caller.f_code.co_name != "announce_and_write":
+            return True
+        if is_users(caller.f_globals):
+            return False
+    return False
+
+
 @cache
 def _listen_once(current_registry: CurrentRegistry) -> None:
     """Tells the open loops of each file that is opened and each program that is started. Python never drops a hook."""
 
     def hear(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" or event in _STARTS_A_PROGRAM:
+        if event in _HEARD:
             for run in current_registry().runs:
                 run.hear(event, arguments)
 

@@ -74,9 +74,9 @@ class Tracker:
         read = {name: value for name, value in variables.by_name().items() if id(value) in variables.reach.nodes}
         objects = self._resumer.watch({name: each for name, each in read.items() if object_settings.has_settings(each)})
         self._outline = object_settings.outline(objects)
+        self._files.appended.counts = variables.counts()
+        self._files.written.begin(variables.texts())
         self._files.appended.flush(self._held_files())
-        self._files.appended.begin(variables.by_name())
-        self._files.named.begin(variables.texts())
         if isinstance(way_back, FromRecord):
             with way_back.explaining():
                 for name in self._outline.keys() & way_back.outline.keys() & {*way_back.names, *state.objects}:
@@ -250,7 +250,9 @@ class Tracker:
         has_ended = way_back.ending is not None
         if not own_rank():
             self._files.put_back(way_back.saved.path, way_back.files, has_ended=has_ended)
-            lost = self._files.put_back_named(way_back.saved.path, way_back.files, has_ended=has_ended)
+            lost = self._files.put_back_written(
+                way_back.saved.path, way_back.files, way_back.names, has_ended=has_ended
+            )
             if lost and is_final:
                 warn_of_lost(lost)
             elif not is_final:

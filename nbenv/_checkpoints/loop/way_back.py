@@ -36,7 +36,7 @@ class WayBack:
     def __init__(self, resumer: Resumer, saved: Saved, loaded: Loaded) -> None:
         self.resumer, self.saved, self.loaded = resumer, saved, loaded
         self.bars: Mapping[str, float] = {}  # the counts of tqdm's, by variable
-        self.files: Mapping[str, Any] = {"lengths": {}, "carried": [], "named": [], "counts": {}}
+        self.files: Mapping[str, Any] = {"lengths": {}, "carried": [], "written": [], "counts": {}}
 
     def restore(self, variables: Variables, stack: Stack, homes: Homes | None, *, is_final: bool) -> None:
         """Puts back the variables and the generators as the checkpoint has them."""

@@ -186,7 +186,17 @@ class Entries:
         if content and len(content) > MANY and are_plain(content) and not self._is_an_id(content[0]):
             return {"leaf": self.leaf(content)}
         self._count(8 * len(content or ()))
-        return content and [self.reference(item) for item in content]
+        try:
+            return content and [self.reference(item) for item in content]
+        except Unsavable as error:
+            error.way = f"[...]{error.way}"
+            raise
+
+    def values(self, array: Any) -> Any:
+        """Writes what an array that was there before the loop now holds."""
+        if is_a(array, "numpy", "ndarray") and array.dtype == object and not state.can_hold(array):
+            return self.reference(array.copy())
+        return self.add(["leaf", self.leaf(values_of(array))])
 
     def _is_an_id(self, value: object) -> bool:
         return type(value) is int and (value in self._variables.reach.nodes or value in self._numbers)
@@ -259,6 +269,8 @@ class Entries:
         return ["object", home, self._class(type(value)), attributes, content, maxlen]
 
     def _array(self, array: Any, home: list[Any] | None) -> list[Any]:
+        if is_a(array, "numpy.ma", "MaskedArray"):
+            return ["parts", self.reference(library_objects.take_apart(array))]
         if is_a(array, "numpy", "ndarray") and array.dtype == object:
             return ["objects", list(array.shape), self.content(array.ravel().tolist())]
         if self._is_numpy_of_a_known_tensor(array):

@@ -15,10 +15,15 @@ _BOOSTERS = ("xgboost.core", "lightgbm.basic")
 
 def take_apart(value: Any) -> tuple[Any, ...] | None:
     """Returns a word for how to make the value, and its parts. It returns None for any other kind of object."""
-    if isinstance(value, BaseException) and kinds.native_base(type(value)).__module__ == "builtins":
-        return "error", type(value), value.args, dict(vars(value))
+    base = kinds.native_base(type(value))
+    if isinstance(value, BaseException) and base.__module__ == "builtins":
+        attributes = kinds.attributes_of(value, kinds.Kind.HOLDER).items()
+        given = {name: each for name, each in attributes if each is not None or not hasattr(base, name)}
+        return "error", type(value), value.args, given
     if is_a(value, "pandas.api.extensions", "ExtensionArray"):
         return "column", sys.modules["pandas"].Series(value)
+    if is_a(value, "numpy.ma", "MaskedArray"):
+        return "masked", value.data, value.mask, value.fill_value
     if _is_a_booster(type(value)):
         return "booster", type(value), value.__getstate__()
     if _is_compiled_in_sklearn(type(value)):
@@ -36,10 +41,12 @@ def put_together(parts: tuple[Any, ...]) -> Any:
         case ("error", type() as kind, arguments, attributes) if issubclass(kind, BaseException):
             value = kinds.native_base(kind).__new__(kind, *arguments)
             value.args = arguments
-            vars(value).update(attributes)
+            kinds.set_attributes(value, attributes, [])
             return value
         case ("column", column):
             return column.array
+        case ("masked", values, mask, fill):
+            return sys.modules["numpy"].ma.MaskedArray(values, mask, fill_value=fill)
         case ("booster", kind, state) if _is_a_booster(kind):
             value = object.__new__(kind)
             value.__setstate__(state)

@@ -23,7 +23,7 @@ from nbenv._checkpoints.variables.frames import Scope, is_users_class, visible_v
 from nbenv._checkpoints.variables.kinds import Kind
 from nbenv._checkpoints.variables.reach import Node, Reach
 from nbenv._checkpoints.variables.stack import Stack
-from nbenv._checkpoints.variables.switches import Switches
+from nbenv._checkpoints.variables.switches import SWITCHES, Switches
 from nbenv._checkpoints.variables.watches import Changes
 
 GLOBALS, NAMED, ITEMS, STREAM = "globals", "state", "items", "stream"  # how the labels of scopes begin
@@ -201,11 +201,22 @@ class Variables:
         """Returns what may be a path, in the code and in the variables as they were, each by its name."""
         constants = (each for code, _ in self.reach.codes for each in code.co_consts if _may_be_a_path(each))
         found = {repr(each): each for each in islice(constants, _MOST_TEXTS)}
-        holders = [node for node in self.reach.nodes.values() if node.kind is Kind.HOLDER]
+        holders = [node for node in self.reach.nodes.values() if node.kind in (Kind.HOLDER, Kind.CODE)]
         parts = ((node, step, value) for node in holders for step, value in node.children() if _may_be_a_path(value))
         for node, step, value in islice(parts, _MOST_TEXTS):
             if not self.is_ignored(child := Node(value, Kind.VALUE, node, step)):
                 found.setdefault(child.name, str(value))
+        return found
+
+    def counts(self) -> dict[str, int]:
+        """Returns the whole numbers and the lengths of the variables, and of the attributes of the user's objects."""
+        owners = [node for node in self.reach.nodes.values() if not node.parent or is_users_class(node.type)]
+        found = {}
+        for owner in owners[:_MOST_TEXTS]:
+            for name, value in owner.attributes.items() if owner.step[1] != SWITCHES else ():
+                is_array = kinds.kind_of(value) is Kind.ARRAY and bool(getattr(value, "shape", None))
+                if type(value) in (int, list, set, frozenset, dict) or is_array:
+                    found[f"{owner.name}.{name}".lstrip(".")] = value if type(value) is int else len(value)
         return found
 
     def present_texts(self, stack: Stack) -> list[str]:
@@ -301,7 +312,7 @@ def refusal(name: str, value: Any, way: str = "") -> NbenvError:
             f"`{name}` is a file that a rerun would empty. Open it to append, as in "
             f'`open({str(value.name)!r}, "a")`, and a resume cuts it back to its length at the checkpoint. {way_out}'
         )
-    if kind is Kind.ITERATOR or (kind is Kind.FILE and hasattr(value, "name")):
+    if kind is Kind.ITERATOR or (kind is Kind.FILE and hasattr(value, "name") and not value.closed):
         return NbenvError(
             f"The loop draws from `{name}`, {a_kind(value)}, whose position cannot be saved. Loop over it, as in "
             f"`for item, other in env.loop(zip(items, {name})):`, with a generator that starts over if it may "

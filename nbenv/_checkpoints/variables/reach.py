@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import importlib
 import operator
 import sys
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -156,6 +158,13 @@ class Reach:
         named = [each for name, each in loaded.items() if not self._imported.isdisjoint(_endings_of(name))]
         users = [each for each in named if type(each) is ModuleType and is_users(vars(each))]
         return [each for each in users if each not in self._modules]
+
+    def import_as_the_code_will(self, module: str) -> None:
+        """Runs the code's own `import` statements for a module's package ahead of their time."""
+        for name in sorted(self._imported):
+            if name.partition(".")[0] == module.partition(".")[0]:
+                with suppress(ImportError):
+                    importlib.import_module(name)
 
     def _add_every_variable(self, node: Node) -> None:
         """Leaves out IPython's own, and what would only be refused, such as another cell's iterator."""

@@ -171,6 +171,8 @@ class Rebuilder:
 
     def _code(self, entry: list[Any]) -> Any:
         found: Any = None
+        if entry[0] in ("module", "named", "class") and entry[1] not in sys.modules:
+            self._variables.reach.import_as_the_code_will(entry[1])
         match entry:
             case ["slice", *parts]:
                 return slice(*map(self.value, parts))

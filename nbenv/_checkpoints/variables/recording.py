@@ -21,7 +21,6 @@ from nbenv._checkpoints.variables.entries import (
     Unsavable,
     generator_state,
     position_of,
-    values_of,
 )
 from nbenv._checkpoints.variables.frames import Scope
 from nbenv._checkpoints.variables.kinds import Content, Kind
@@ -186,9 +185,7 @@ class Recorder:
             patch["position"] = self._slot(node, "", position_of(value))
         elif node.kind is Kind.ARRAY and (has_changed or is_named) and arrays.can_change(value):
             patch["form"] = watch.form if watch else arrays.form_of(value)
-            patch["values"] = self._guarded(
-                node, lambda: self._entries.add(["leaf", self._entries.leaf(values_of(value))])
-            )
+            patch["values"] = self._guarded(node, lambda: self._entries.values(value))
             patch["device"] = str(value.device) if kinds.is_tensor(value) and watch and watch.has_moved else None
             if kinds.is_parameter(value) and (span := arrays.span_of(value)):  # as after `a.data = b.data`
                 first = self._tensors.setdefault((span, value.shape, value.stride()), patch["of"])

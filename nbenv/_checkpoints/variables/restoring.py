@@ -26,7 +26,7 @@ class Restorer:
     def __init__(
         self, variables: Variables, record: Record, scopes: Sequence[Scope], homes: Homes | None, moment: Moment
     ) -> None:
-        self._variables, self._record, self._leaves = variables, json.loads(record.text), record.leaves
+        self._variables, self._record = variables, json.loads(record.text)
         self._is_mark, self._is_final = moment == "at a mark", moment == "at the checkpoint"
         self._entries = self._record["entries"]
         self._rebuilder = Rebuilder(variables, self._entries, record.leaves, scopes, homes, moment)
@@ -115,7 +115,7 @@ class Restorer:
         elif patch.get("values", LEFT) != LEFT:
             if patch["device"]:
                 value.data = value.data.to(torch_handlers.device_named(patch["device"]) or "cpu")
-            values = state.revive(self._leaves[self._entries[patch["values"][0]][1]])
+            values = self._rebuilder.value(patch["values"])
             arrays.fill(value, values.copy() if is_table(values) else values)
             if "shares" in patch:
                 value.data = self._rebuilder.value(patch["shares"]).data

@@ -415,7 +415,7 @@ REFUSED = {
     "out = open('o', 'w')\nfor n in env.loop(range(3)): print(n, file=out)": r"`out` is a file.*open\('o', \"a\"\)",
     "out = csv.writer(open('o', 'w'))\nfor n in env.loop(range(3)): out.writerow([n])": "`out` is a file",
     "run = {'sum': hashlib.md5()}\nfor n in env.loop(range(3)): run['sum'].update(b'a')": r"`run\['sum'\]`.*ignore=",
-    "sums = []\nfor n in env.loop(range(3)): print('tick'); sums.append(hashlib.md5())": r'`sums` is a HASH.*\["sums"\]',
+    "sums = []\nfor n in env.loop(range(3)): print('tick'); sums.append(hashlib.md5())": r'`sums\[...\]` is.*\["sums"\]',
     "text = array.array('b')\nfor n in env.loop(range(3)): print('tick'); text.append(n)": "`text` is an array",
     "out = zipfile.ZipFile('o', 'w')\nfor n in env.loop('ab'): out.writestr(n, n)": "`out` is a ZipFile.*after the loop",
     "db = sqlite3.connect(':memory:'); db.execute('create table t(n)')\n"

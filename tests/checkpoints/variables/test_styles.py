@@ -339,6 +339,30 @@ for epoch in env.loop(range(4)):
         if (epoch, n) == (0, 0): target[0].bias.data = model[0].bias.data; model[4].bias.register_hook(lambda g: -g)
     handle.remove(); history += [mean.compute(), model[4].bias.detach().numpy()]
 result = weights(model, target), outputs, history, tops[0].indices""",
+    "folds that write the same files, with only their epochs wrapped": """
+import os, safetensors.torch
+class Settings: out, name = "runs", "linear"
+path, result = os.path.join(Settings.out, Settings.name, "best"), []
+os.makedirs(os.path.dirname(path), exist_ok=True)
+for fold in range(3):
+    model = nn.Linear(1, 1)
+    for epoch in env.loop(range(4)):
+        print("tick"); model.bias.data += 1
+        if epoch == 1: torch.save(model.state_dict(), path); safetensors.torch.save_file(model.state_dict(), path + "2")
+    result += [torch.load(path), safetensors.torch.load_file(path + "2")]""",
+    "a search whose results are kept, and a fitted model that is only read": """
+from sklearn import ensemble, model_selection, tree
+x, y, results = X.numpy(), Y.numpy(), []
+fitted = ensemble.GradientBoostingClassifier(n_estimators=2).fit(x, y)
+def predict(n):
+    from sklearn.svm import SVC
+    return SVC(C=n + 1).fit(x, y)
+for n in env.loop(range(10)):
+    print("tick"); search = model_selection.GridSearchCV(tree.DecisionTreeClassifier(), {"max_depth": [1, 2]}, cv=2)
+    results.append((search.fit(x, y).cv_results_["param_max_depth"], fitted.score(np.random.permutation(x), y), predict(n)))
+    try: x.sum(axis=3)
+    except Exception as error: results.append(error)
+result = [str(each) for each in results]""",
     "groups of a table, and a picture that is drawn on": """
 import pandas, PIL.Image
 table = pandas.DataFrame({"key": list("abcdefghijkl") * 2, "word": list("xyz") * 8})

@@ -32,6 +32,12 @@ for fold in env.loop(range(1)):
         print("tick")
         if epoch == 0: save(f"{folder}/best.pt", epoch)
     result.append(load(f"{folder}/best.pt").strip()); shutil.rmtree(folder)""",
+    "a name with the time in it, under which it is moved": """
+stamp = str(time.time_ns())
+for epoch in env.loop(range(3)):
+    print("tick")
+    if epoch == 0: save("partial", epoch); os.replace("partial", f"best_{stamp}.pt")
+result = load(f"best_{stamp}.pt").strip()""",
     "the cell above writes it first": """
 save("best.pt", "untrained")
 for epoch in env.loop(range(3)):
@@ -82,12 +88,37 @@ def test_a_few_small_files_come_back_into_a_folder_that_is_emptied_and_large_one
     assert f"{folder / 'out/0.txt'}, which this loop wrote, is gone or was written again. So are 1 more." in said
 
 
-def test_the_file_that_was_there_is_kept(programs):
-    code = START + "for n in env.loop(range(2)): save('best.pt', n)\nresult = load('best.pt')"
+def test_a_file_that_an_earlier_fold_replaces_is_kept_once(programs):
+    code, folder = START + ANY_SIZE["each fold writes the same one"], programs.new_folder()
+    said = [programs.run(code, folder).said for _ in range(3)]
+    assert [file.read_text() for file in folder.glob("p/model/best.pt.replaced-*")] == ["1"]
+    assert ["The file that was there is now" in each for each in said] == [False, True, False]
+
+
+def test_what_the_user_has_changed_since_stays_as_it_is(programs):
+    code = START + "for n in env.loop(range(2)): save('labels.txt', 'guessed'); save(f'{n}.txt', n)\nresult = 0"
     programs.run(code, folder := programs.new_folder())
-    (folder / "best.pt").write_text("another run's")
-    assert programs.run(code, folder).result == "'1'"
-    assert (folder / "p/model/best.pt.replaced").read_text() == "another run's"
+    (folder / "labels.txt").write_text("fixed")
+    (folder / "1.txt").unlink()
+    (folder / "1.txt").symlink_to("0.txt")
+    assert "Warning" not in programs.run(code, folder).said
+    assert [(folder / name).read_text() for name in ("labels.txt", "0.txt")] == ["fixed", "0"]
+
+
+@pytest.mark.parametrize("is_read_in_the_loop", [True, False])
+def test_experiments_that_share_a_table_and_a_log_lose_none_of_each_others_rows(programs, is_read_in_the_loop):
+    reading = "rows = load('table').split() if os.path.exists('table') else []"
+    code = f"""{START}{reading}
+for n in env.checkpoints(config={{"name": NAME}}).loop(range(3)):
+    {reading if is_read_in_the_loop else ""}
+    save("table", " ".join(sorted({{*rows, NAME}})))
+    with open("log", "a") as log: log.write(NAME)
+    print("tick")
+result = load("table"), load("log")"""
+    folder = programs.new_folder()
+    for name, kill in (("a", 2), ("b", None), ("a", None), ("c", None), ("b", None)):
+        outcome = programs.run(code.replace("NAME", repr(name)), folder, kill=kill)
+    assert outcome.result == "('a b c', 'aabbbaaccc')"
 
 
 def test_large_files_that_are_safe_where_they_are_stay_out_of_the_checkpoints(programs):
@@ -116,10 +147,15 @@ logging.info("after"); result = 0"""
 
 
 @pytest.mark.parametrize("every", [0, "1h"], ids=["after a save", "before the first save"])
-@pytest.mark.parametrize(("done", "is_done"), [("set(lines)", "str(n) in done"), ("len(lines)", "n < done")])
+@pytest.mark.parametrize(
+    ("done", "is_done"),
+    [("set(lines)", "str(n) in done"), ("len(lines)", "n < done"), ("Done(lines)", "str(n) in done.ids")],
+)
 def test_a_loop_that_skips_what_its_file_has_loses_no_line(programs, done, is_done, every):
     code = f"""{START}
 lines = load("out.txt").split() if os.path.exists("out.txt") else []
+class Done:
+    def __init__(self, ids): self.ids = set(ids)
 done = {done}
 for n in env.loop(range(6)):
     if {is_done}: continue
@@ -146,3 +182,20 @@ def test_a_variable_that_now_leads_to_an_unrelated_file_moves_nothing(programs):
     programs.run(code.format("best.pt"), folder := programs.new_folder())
     (folder / "table.csv").write_text("rows")
     assert programs.run(code.format("table.csv"), folder).result == "'rows'"
+
+
+def test_a_list_that_is_read_and_written_anew_for_each_item_has_each_once(programs):
+    code = """
+for n in env.loop(range(4)):
+    save("rows", (load("rows") if os.path.exists("rows") else "") + str(n)); print("tick")
+result = load("rows")"""
+    programs.require_exact(START + code, [3], [4])
+
+
+def test_a_compressed_log_is_cut_back(programs):
+    programs.require_exact("""
+        import gzip
+        for n in env.loop(range(3)):
+            with gzip.open("log.gz", "at") as log: log.write(str(n))
+            print("tick")
+        result = gzip.open("log.gz", "rt").read()""")

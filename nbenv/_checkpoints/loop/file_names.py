@@ -1,0 +1,59 @@
+"""Names the files of a project's loops in a way that outlasts a move, and remembers which loop wrote each one last."""
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from nbenv._base.errors import NbenvError
+from nbenv._checkpoints.folder.checkpoint_folder import CheckpointFolder
+from nbenv._checkpoints.ranks import own_rank
+from nbenv._machine.report_records import Paths
+
+_WRITERS = ".nbenv-writers.json"
+_MOST_NOTED, _MOST_KEPT = 64, 1000  # files: of one run, and of the project
+
+
+class FileNames:
+    """Names a file by its place in the project or in the working folder. `base` has the folders of related loops."""
+
+    def __init__(self, paths: Paths, folder: CheckpointFolder, base: Path) -> None:
+        self.working, self._folder, self._list = Path(os.path.realpath(".")), folder, paths.model / _WRITERS
+        self._roots = {"logs": paths.logs, "project": paths.project, "working folder": self.working}
+        self._base, self._loop = self.name_of(base), self.name_of(folder.path)
+        self._noted: set[Path] = set()
+
+    def hold(self, path: Path) -> bool:
+        return ".." not in path.parts and any(path.is_relative_to(root) for root in self._roots.values())
+
+    def name_of(self, path: Path) -> str:
+        label, root = next(((k, root) for k, root in self._roots.items() if path.is_relative_to(root)), ("", None))
+        return f"{label}:{(path.relative_to(root) if root else path).as_posix()}"
+
+    def path_of(self, name: str) -> Path:
+        label, _, rest = name.partition(":")
+        return self._roots[label] / rest if label else Path(rest)
+
+    def note_writing(self, path: Path) -> None:
+        if path in self._noted or len(self._noted) >= _MOST_NOTED or own_rank():
+            return
+        self._noted.add(path)
+        writers = self._read()
+        _, base = writers.pop(self.name_of(path), (None, self._base))
+        writers[self.name_of(path)] = self._loop, base if base == self._base else ""
+        with suppress(NbenvError):
+            self._folder.watched(lambda: self._list.write_text(json.dumps([*writers.items()][-_MOST_KEPT:])))
+
+    def is_shared(self, path: Path) -> bool:
+        """Whether the loops of several experiments have written a file."""
+        return self._read().get(self.name_of(path), ("", self._base))[1] != self._base
+
+    def is_another_loops(self, path: Path) -> bool:
+        """Whether another loop has written a file since this one has."""
+        return self._read().get(self.name_of(path), (self._loop, ""))[0] != self._loop
+
+    def _read(self) -> dict[str, tuple[str, str]]:
+        """Gives each file the loop that wrote it last, and the base of all that have, unless they differ in that."""
+        with suppress(ValueError, TypeError, NbenvError):
+            return dict(self._folder.watched(lambda: json.loads(self._list.read_bytes())))
+        return {}
