@@ -4,11 +4,13 @@ import ctypes
 import inspect
 import os
 import sys
-import sysconfig
 from collections.abc import Collection, Iterator, Mapping, MutableMapping
 from functools import lru_cache
 from types import FrameType
 from typing import Any
+
+# Not from sysconfig, which opens a file, while this is also asked in the middle of an `open()`.
+_STANDARD_LIBRARY = os.path.dirname(inspect.__file__) + os.sep
 
 
 class Scope:
@@ -97,4 +99,4 @@ def is_users_class(kind: type) -> bool:
 
 @lru_cache(maxsize=4096)
 def _is_installed(file: str) -> bool:
-    return "-packages" + os.sep in file or file.startswith(sysconfig.get_path("stdlib") + os.sep)
+    return "-packages" + os.sep in file or file.startswith(_STANDARD_LIBRARY)
