@@ -202,7 +202,7 @@ def _examine_ours(folder: Path) -> float | None:
 def own_checksums(folder: Path) -> dict[str, str]:
     """Computes the CRC-32 of each file that nbenv has written in a checkpoint, by its name in the manifest."""
     own = [path for path in own_paths(folder) if path != folder / MANIFEST]
-    return {path.relative_to(folder).as_posix(): _checksum(path) for path in sorted(own) if path.is_file()}
+    return {path.relative_to(folder).as_posix(): checksum_of(path) for path in sorted(own) if path.is_file()}
 
 
 def find_damage(folder: Path) -> str | None:
@@ -213,7 +213,7 @@ def find_damage(folder: Path) -> str | None:
     for name in _own_files(manifest):
         try:
             if name in manifest.checksums:
-                is_complete = _checksum(folder / name) == manifest.checksums[name]
+                is_complete = checksum_of(folder / name) == manifest.checksums[name]
             else:
                 is_complete = not name.endswith(".pt") or _zip_is_complete(folder / name)
         except FileNotFoundError:
@@ -260,7 +260,7 @@ def _stamp(folder: Path) -> _Stamp:
     return [(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in statuses]
 
 
-def _checksum(file: Path) -> str:
+def checksum_of(file: Path) -> str:
     checksum = 0
     with file.open("rb", buffering=0) as reader:
         while chunk := reader.read(_CHUNK):

@@ -4,10 +4,8 @@ import os
 import shutil
 import tempfile
 import time
-import zlib
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +15,7 @@ from nbenv._base.redaction import exported_secrets
 from nbenv._base.system import System
 from nbenv._base.words import MIB, size
 from nbenv._checkpoints.folder.checkpoint_folder import CheckpointFolder
+from nbenv._checkpoints.folder.manifest import checksum_of
 from nbenv._checkpoints.loop.appended_files import AppendedFiles
 from nbenv._checkpoints.loop.file_names import FileNames
 from nbenv._checkpoints.loop.written_files import WRITES_WEIGHTS, Stamp, Written, WrittenFiles, stamp_of
@@ -46,7 +45,7 @@ class Files:
         self._set_aside: dict[Path, Path] = {}  # copies of the files that this code might write over
         self._copies: dict[Path, tuple[Stamp, Path]] = {}
         self._temporary: tempfile.TemporaryDirectory[str] | None = None
-        self.written = WrittenFiles(self._names, [paths.scratch])
+        self.written = WrittenFiles(self._names, paths.scratch)
         system, working = System(), self._names.working
         mounts = read_mounts(system)
         is_lost = [judge(path, platform, mounts, system)[0] is False for path in (working, folder.path)]
@@ -109,7 +108,7 @@ class Files:
         if len(files) <= _FEW[0] and sum(each.stamp[0] for each in files.values()) <= _FEW[1]:
             return list(files)
         spelled = {os.path.basename(text) for text in (*texts, *self.written.texts.values())}
-        fixed = [path for path in files if path.name in spelled or not any(map(str.isdigit, path.name))]
+        fixed = [path for path in files if path.name in spelled or _has_no_number(path)]
         chosen = [path for path in fixed if is_last or files[path].is_written_above or self._is_temporary(path)]
         is_little = len(chosen) <= _FEW[0] and sum(files[path].stamp[0] for path in chosen) <= _MOST_CARRIED
         return chosen if is_little else []
@@ -186,7 +185,7 @@ class Files:
     def set_aside(self, described: Mapping[str, Any]) -> None:
         """Copies the files that the code between two loops may write with later weights on the way back."""
         for path, file in list(self.written.files.items()):
-            is_fixed = file.is_weights and not any(map(str.isdigit, path.name))
+            is_fixed = file.is_weights and _has_no_number(path)
             is_exposed = is_fixed or file.stamp[1] >= (described["iteration began"] - 2) * 1e9
             if is_exposed and path not in self._set_aside and path.is_file():
                 self._set_aside[path] = self._copy(path)
@@ -197,7 +196,7 @@ class Files:
     def _replace(self, path: Path, source: Path, *, is_weights: bool) -> None:
         """Keeps the file that is there, unless this process has made it, and so the cells can make it again."""
         if path.is_file() and path not in self._set_aside and not self.written.is_made_above(path):
-            kept = self._base / f"{path.name}.replaced-{_checksum(path):08x}"
+            kept = self._base / f"{path.name}.replaced-{checksum_of(path)}"
             if not kept.exists():
                 shutil.copyfile(path, kept)
                 say(f"{path} is again as this loop wrote it. The file that was there is now {kept}.")
@@ -228,13 +227,12 @@ class Files:
         return found
 
 
-def _checksum(path: Path) -> int:
-    with path.open("rb") as file:
-        return reduce(lambda total, piece: zlib.crc32(piece, total), iter(partial(file.read, MIB), b""), 0)
+def _has_no_number(path: Path) -> bool:
+    return not any(map(str.isdigit, path.name))
 
 
 def _are_alike(path: Path, other: Path) -> bool:
-    return path.stat().st_size == other.stat().st_size and _checksum(path) == _checksum(other)
+    return path.stat().st_size == other.stat().st_size and checksum_of(path) == checksum_of(other)
 
 
 def warn_of_lost(files: list[Path]) -> None:

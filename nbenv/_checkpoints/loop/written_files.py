@@ -34,8 +34,8 @@ class Written(NamedTuple):
 class WrittenFiles:
     """Is told of each file that the loop's thread opens or renames."""
 
-    def __init__(self, names: FileNames, left_out: Collection[Path]) -> None:
-        self._names, self._left_out = names, left_out
+    def __init__(self, names: FileNames, scratch: Path) -> None:
+        self._names, self._scratch = names, scratch
         self.texts: Mapping[str, str] = {}  # that the loop could reach as it began, by their names
         self._named: set[Path] = set()
         self.files: dict[Path, Written] = {}
@@ -44,7 +44,7 @@ class WrittenFiles:
         _announce_silent_writers()
 
     def begin(self, texts: Mapping[str, str]) -> None:
-        self.texts, self._named = texts, {Path(os.path.abspath(text)) for text in texts.values()}
+        self.texts, self._named = texts, set(map(_absolute, texts.values()))
 
     def note_opened(self, file: object, flags: int, *, is_weights: bool = False) -> None:
         if not isinstance(file, (str, bytes, os.PathLike)):  # a descriptor, or a buffer
@@ -65,7 +65,7 @@ class WrittenFiles:
     def _is_followed(self, path: Path) -> bool:
         has_room = path in self.files or len(self.files) < _MOST_FILES
         is_hidden = path.name.startswith(".") or path.parent.name == "__pycache__"
-        return has_room and not is_hidden and not any(map(path.is_relative_to, self._left_out))
+        return has_room and not is_hidden and not path.is_relative_to(self._scratch)
 
     def _follow(self, path: Path, *, is_weights: bool, is_updated: bool) -> None:
         if not (known := self.files.get(path)):
@@ -92,7 +92,7 @@ class WrittenFiles:
 
     def as_they_are(self, texts: Collection[str]) -> dict[Path, Written]:
         """Lists the files that are still there. `texts` are those that the loop's variables hold now."""
-        self._named |= {Path(os.path.abspath(text)) for text in texts}
+        self._named |= set(map(_absolute, texts))
         self.files = {path: file for path, file in self.files.items() if os.path.isfile(path)}
         return {path: file._replace(stamp=stamp_of(path)) for path, file in self.files.items() if self._is_users(path)}
 

@@ -239,15 +239,15 @@ def nested_codes(code: CodeType) -> Iterator[CodeType]:
 @lru_cache(maxsize=2048)
 def global_uses(code: CodeType) -> tuple[tuple[str, str], ...]:
     """Lists what a function, and all that is defined inside it, does with global variables."""
-    instructions = (each for inner in nested_codes(code) for each in dis.get_instructions(inner))
-    return tuple(use for each in instructions if each.opname.endswith(("_GLOBAL", "_NAME")) for use in _uses(each))
+    instructions = all_instructions(code)
+    return tuple(use for each in instructions if each.name.endswith(("_GLOBAL", "_NAME")) for use in each.uses)
 
 
 @lru_cache(maxsize=2048)
 def all_instructions(code: CodeType) -> tuple[Instruction, ...]:
     """Lists the instructions of a function, and of all that is defined inside it, without the ways between them."""
     found = (each for inner in nested_codes(code) for each in dis.get_instructions(inner))
-    return tuple(Instruction(each.opname, each.argval, None, ()) for each in found)
+    return tuple(Instruction(each.opname, each.argval, None, _uses(each)) for each in found)
 
 
 def imported_by(instructions: Iterable[Instruction]) -> set[str]:

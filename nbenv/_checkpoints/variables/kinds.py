@@ -211,8 +211,10 @@ def attributes_of(value: Any, kind: Kind) -> dict[str, Any]:
     if type(value) in (list, dict, tuple):
         return {}
     if kind is Kind.ARRAY:
-        names = ("requires_grad", "grad", "_backward_hooks")[: 3 if is_parameter(value) else 2]
-        return {name: getattr(value, name) for name in names} if is_tensor(value) and value.is_leaf else {}
+        if not (is_tensor(value) and value.is_leaf):
+            return {}
+        hooks = {"_backward_hooks": value._backward_hooks} if is_parameter(value) else {}
+        return {"requires_grad": value.requires_grad, "grad": value.grad, **hooks}
     if kind is Kind.CODE:
         is_class = issubclass(type(value), type) and is_users_class(value)
         is_function = type(value) is FunctionType and is_users(value.__globals__)

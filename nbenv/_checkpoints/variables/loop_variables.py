@@ -213,7 +213,9 @@ class Variables:
         owners = [node for node in self.reach.nodes.values() if not node.parent or is_users_class(node.type)]
         found = {}
         for owner in owners[:_MOST_TEXTS]:
-            for name, value in owner.attributes.items() if owner.step[1] != SWITCHES else ():
+            if owner.step[1] == SWITCHES:
+                continue
+            for name, value in owner.attributes.items():
                 is_array = kinds.kind_of(value) is Kind.ARRAY and bool(getattr(value, "shape", None))
                 if type(value) in (int, list, set, frozenset, dict) or is_array:
                     found[f"{owner.name}.{name}".lstrip(".")] = value if type(value) is int else len(value)

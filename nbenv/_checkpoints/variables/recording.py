@@ -189,7 +189,8 @@ class Recorder:
             patch["device"] = str(value.device) if kinds.is_tensor(value) and watch and watch.has_moved else None
             if kinds.is_parameter(value) and (span := arrays.span_of(value)):  # as after `a.data = b.data`
                 first = self._tensors.setdefault((span, value.shape, value.stride()), patch["of"])
-                patch |= {} if first is patch["of"] else {"shares": first}
+                if first is not patch["of"]:
+                    patch["shares"] = first
         elif node.kind is Kind.HOLDER and type(value) is not node.type:  # as a lazy layer does at its first batch
             patch["class"] = self._slot(node, "", type(value))
         if node.is_data and (has_changed or is_named) and not self._is_mark:

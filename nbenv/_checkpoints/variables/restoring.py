@@ -53,8 +53,8 @@ class Restorer:
                 self._put_back(node, patch, only)
         for value in self._rebuilder.filled:
             _settle(value)
-        for node, patch in patches.values() if self._is_final else ():
-            if "sample" in patch:
+        for node, patch in patches.values():
+            if self._is_final and "sample" in patch:
                 self._require_the_same_sample(node.value.read()["items"], patch["sample"])
 
     def _require_the_same_sample(self, items: Any, saved: list[float]) -> None:
