@@ -166,11 +166,13 @@ class Environment:
         every: float | str | None = None,
         progress: bool = True,
         ignore: Iterable[str] | str = (),
+        if_edited: str | None = None,
     ) -> Loop[T]:
         """Wraps a loop, as tqdm does. It saves the variables that the loop changes, and a rerun goes on where it was.
 
         `desc` labels the bar. `every` is the time between saves: seconds, or "90s", "10min" or "1h", and 0 saves after
-        each iteration. `ignore` names variables to leave alone. A loop inside another one joins that.
+        each iteration. `ignore` names variables to leave alone. A loop inside another one joins that. After an edit,
+        `if_edited` chooses between a "new" run and "continue", which goes on from the checkpoint with the edit.
 
         >>> squares = []
         >>> for number in env.loop(range(4), progress=False):
@@ -179,7 +181,7 @@ class Environment:
         from nbenv._checkpoints.checkpoints import joining_loop
         from nbenv._checkpoints.loop.loop import read_options
 
-        return joining_loop(self.checkpoints(), iterable, read_options(every, None, desc, progress, ignore))
+        return joining_loop(self.checkpoints(), iterable, read_options(every, None, desc, progress, ignore, if_edited))
 
     def checkpoints(
         self,
@@ -191,12 +193,13 @@ class Environment:
         config: Any = None,
         trainable_only: bool = False,
         ignore: Iterable[str] | str = (),
+        if_edited: str | None = None,
     ) -> Checkpoints:
         """Saves and restores a run, in `paths.model` or in `folder`. It keeps the newest `keep`, and the best.
 
         `state` names what to save: models, optimizers, arrays, and lists and dicts. `best` is "min" or "max".
         `config` gives each set of settings a folder of its own. `trainable_only` leaves frozen weights out.
-        `ignore` names variables that its loops leave alone.
+        `ignore` names variables that its loops leave alone. `if_edited` is "new" or "continue", as for `loop()`.
 
         >>> model = torch.nn.Linear(4, 1)
         >>> checkpoints = env.checkpoints({"model": model})
@@ -215,6 +218,7 @@ class Environment:
             config=config,
             trainable_only=trainable_only,
             ignore=ignore,
+            if_edited=if_edited,
             is_quiet=self._show is None,
             platform=current_session().platform,
             current_registry=current_registry,

@@ -10,14 +10,16 @@ from typing import Any, Literal, SupportsFloat, SupportsIndex, TypeVar
 
 from nbenv._base.errors import NbenvError, explain
 from nbenv._base.threads import within
+from nbenv._checkpoints import edited_settings
 from nbenv._checkpoints.folder import manifest as stored
+from nbenv._checkpoints.folder import run_folders
 from nbenv._checkpoints.folder.checkpoint_folder import CheckpointFolder
 from nbenv._checkpoints.folder.config import Config, read_config
 from nbenv._checkpoints.folder.manifest import Checkpoint
-from nbenv._checkpoints.loop.by_hand import variables_restorer
+from nbenv._checkpoints.loop.by_hand import note_restored, variables_restorer
 from nbenv._checkpoints.loop.edits import recognise
 from nbenv._checkpoints.loop.level import Options
-from nbenv._checkpoints.loop.loop import Loop, read_ignore, read_options
+from nbenv._checkpoints.loop.loop import Loop, read_if_edited, read_ignore, read_options
 from nbenv._checkpoints.loop.starter import Starter
 from nbenv._checkpoints.registry import CurrentRegistry
 from nbenv._checkpoints.resumer import Resumer
@@ -51,6 +53,7 @@ class Checkpoints:
         config: object,
         trainable_only: bool,
         ignore: Iterable[str] | str,
+        if_edited: str | None,
         is_quiet: bool,
         platform: Platform,
         current_registry: CurrentRegistry,
@@ -73,13 +76,16 @@ class Checkpoints:
         lacks_drive = bool(storage.drive_fault and not storage.drive) and path.is_relative_to(storage.paths.project)
         variables = _variables_holding(objects.objects)
         self._resumer = Resumer(objects, known, variables, self._folder, is_quiet=is_quiet, lacks_drive=lacks_drive)
-        self._starter, self._ignore = Starter(self._resumer, storage.paths, platform), read_ignore(ignore)
+        is_one_run = isinstance(folder, run_folders.RunFolder) and not settings
+        self._starter = Starter(self._resumer, storage.paths, platform, is_one_run=is_one_run)
+        self._ignore, self._if_edited = read_ignore(ignore), read_if_edited(if_edited)
 
     def restore(self, step: SupportsIndex | Literal["best"] | None = None) -> int:
         """Loads a checkpoint into the state's objects, and returns its step. It returns 0 if there is none.
 
         `step` is None for the newest that is complete, a number, or "best". Looking at an older one changes nothing on
-        disk. If you then save, the checkpoints after it move to a backup folder.
+        disk. If you then save, the checkpoints after it move to a backup folder. It raises if the checkpoint would
+        override an edit to an optimizer or a scheduler, unless `if_edited=` has been given.
 
         >>> checkpoints = env.checkpoints({"model": torch.nn.Linear(4, 1)})
         >>> checkpoints.restore()
@@ -88,14 +94,23 @@ class Checkpoints:
         if isinstance(step, str) and step != "best":
             raise ValueError(f"step must be a whole number, 'best' or None, not {step!r}.")
         which = step if step is None or isinstance(step, str) else _complete_number(step, "step", at_least=0)
+        edits_since, news = partial(self._resumer.edits_since, with_rates=which is None), ""
+        if which is None and self._resumer.state.objects:
+            news = edited_settings.choose_a_run(self._starter, edits_since, self._if_edited)
         resumer = self._with_a_best() if which == "best" else self._starter.used_last()
         found, went_back_to = resumer.find(which), resumer.folder.went_back_to
         if found is None:
             self._starter.go_on_from(resumer.folder.path, None)
-            resumer.start_afresh()
+            resumer.start_afresh(reason=news)
             return 0
         saved, loaded = found
-        resumer.resume(saved, loaded, variables_restorer(resumer, saved, loaded, only_models=which == "best"))
+        newest = None if which is None else resumer.folder.watched(lambda: run_folders.read_run(resumer.folder.path))
+        overridden = [edit for edit in edits_since(newest.record if newest else loaded.run) if not edit.is_used]
+        edited_settings.require_a_choice(overridden, saved.path, self._if_edited)
+        restorer = variables_restorer(resumer, saved, loaded, only_models=which == "best")
+        resumer.resume(saved, loaded, restorer, overridden)
+        if not restorer:
+            note_restored(resumer, resumer.state.objects.values())
         if self._starter.open_run():  # a loop keeps its own count of steps
             resumer.folder.went_back_to = went_back_to
         self._starter.go_on_from(resumer.folder.path, None if which is None else saved.step)
@@ -119,16 +134,24 @@ class Checkpoints:
         name: str | None = None,
         progress: bool = True,
         ignore: Iterable[str] | str = (),
+        if_edited: str | None = None,
     ) -> Loop[T]:
         """Is `env.loop()` with these checkpoints' folder and rules. It also saves the state, changed or not.
 
-        `name` gives the loop a folder of that name, if it is not the first to save.
+        `name` goes into the name of its folder, if it is not the first to save.
 
         >>> squares = []
         >>> for number in env.checkpoints(folder="squares").loop(range(4), progress=False):
         ...     squares.append(number**2)
         """
-        options = read_options(every, name, desc, progress, (*self._ignore, *read_ignore(ignore)))
+        options = read_options(
+            every,
+            name,
+            desc,
+            progress,
+            (*self._ignore, *read_ignore(ignore)),
+            self._if_edited if if_edited is None else if_edited,
+        )
         return Loop(iterable, options, self._starter.open_run, self._starter.start)
 
     def score(self, metric: SupportsFloat | str) -> None:
@@ -155,7 +178,7 @@ class Checkpoints:
 
         >>> callbacks = [env.checkpoints().callback(every="10min")]
         """
-        return make_callback(self._resumer, every)
+        return make_callback(self._starter, every, self._if_edited)
 
     def save(self, step: SupportsIndex, *, metric: SupportsFloat | str | None = None) -> Checkpoint:
         """Saves the state and the random generators, and then deletes the checkpoints that are no longer kept.
@@ -217,7 +240,7 @@ class Checkpoints:
     def _own_save(self, step: SupportsIndex, metric: Any) -> tuple[Resumer, Checkpoint]:
         number, score = _complete_number(step, "step", at_least=0), _checked_metric(metric)
         self._refuse_inside_a_loop("A save of your own")
-        resumer = self._starter.used[-1] if self._starter.used else self._resumer
+        resumer = self._starter.for_a_save()
         self._starter.go_on_from(resumer.folder.path, None)
         return resumer, Checkpoint(path=resumer.folder.path / stored.name_of(number), step=number, metric=score)
 

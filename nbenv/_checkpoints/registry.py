@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import atexit
 import sys
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 from nbenv._base.threads import Background
 from nbenv._machine.devices.started_frameworks import Notes
@@ -36,6 +37,8 @@ class Registry:
         self.store, self.record, self.hooks, self.framework_notes = store, record, hooks, framework_notes
         self.runs: list[Any] = []  # the outermost loops that are open, the innermost last
         self.turns: dict[tuple[Path, str], list[Any]] = {}  # of the loops so far, by their folder and their label
+        self.trained: deque[Any] = deque(maxlen=32)  # samples of the arrays that the last runs have left
+        self.used_subsets: WeakSet[Any] = WeakSet()  # those of `random_split` whose rows a loop has relied on
         self.used_last: dict[Path, Path] = {}  # by that folder: where the last of them has saved
         self.failed_saves: dict[Path, Callable[[], None]] = {}  # for each loop whose last save failed, another try
         # By folder of checkpoints: the Trainer, and the last run's lineage with a weak reference to its owner.

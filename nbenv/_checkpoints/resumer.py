@@ -18,8 +18,10 @@ from nbenv._checkpoints.folder import divergence
 from nbenv._checkpoints.folder import manifest as stored
 from nbenv._checkpoints.folder.checkpoint_folder import CheckpointFolder
 from nbenv._checkpoints.folder.manifest import Checkpoint
+from nbenv._checkpoints.folder.run_folders import RUN_FILE, read_record
 from nbenv._checkpoints.loop import edits, object_settings
-from nbenv._checkpoints.loop.edits import KnownObject
+from nbenv._checkpoints.loop.edits import Edit, KnownObject
+from nbenv._checkpoints.loop.in_force import InForce
 from nbenv._checkpoints.messages import Note, say, tell
 from nbenv._checkpoints.ranks import Exchange, own_rank
 from nbenv._checkpoints.registry import Registry
@@ -32,7 +34,6 @@ from nbenv._checkpoints.trainers import trainer_files
 from nbenv._checkpoints.variables.frames import visible_variables
 from nbenv._machine.facts import Saved
 
-_RUN_FILE = "nbenv-run.json"
 LOOP = "nbenv loop"  # the name under which a state's file holds a loop's variables and its position
 NEW_RUN = (
     "For a new run, call `env.checkpoints().start_over()` once, with the same `config=` and `folder=` if you gave any."
@@ -52,7 +53,7 @@ class Loaded(NamedTuple):
 
     state: Mapping[str, Any] | None
     random: dict[str, Any]
-    run: dict[str, Any]  # "settings", as the run began with them, and "finite", the variables that have been so
+    run: dict[str, Any]  # its "settings" as it began, the variables that have been "finite", and a loop's "identity"
 
 
 class Contents(NamedTuple):
@@ -62,6 +63,7 @@ class Contents(NamedTuple):
     diverged: str | None = None
     # Of a loop's:
     loop: str | None = None
+    identity: Mapping[str, Any] | None = None
     changed: Mapping[str, Any] = {}  # the variables
     files: Sequence[Path] = ()
     place: str = ""
@@ -83,8 +85,7 @@ class Resumer:
         lacks_drive: bool,
     ) -> None:
         """`variables` has, for each name in the state, the variable that held its object."""
-        self.state, self.folder, self._named, self._variables = state, folder, known, variables
-        self._known, self._watched = dict(known), dict[str, Any]()  # while a loop runs, also its models
+        self.state, self.folder, self._known, self._variables = state, folder, known, variables
         self._finite: set[str] = set()
         self._last_finite, self._has_diverged = "", False
         self._passed_over_later_ones = False
@@ -105,13 +106,13 @@ class Resumer:
 
     @property
     def _objects(self) -> dict[str, Any]:
-        return {name: each for name, each in {**self._watched, **self.state.objects}.items() if name in self._known}
+        return {name: each for name, each in self.state.objects.items() if name in self._known}
 
     def in_folder(self, path: Path) -> "Resumer":
         """Returns a resumer of the same state in another folder."""
         folder = self.folder.beside(path)
         return Resumer(
-            self.state, self._named, self._variables, folder, is_quiet=self._is_quiet, lacks_drive=self._lacks_drive
+            self.state, self._known, self._variables, folder, is_quiet=self._is_quiet, lacks_drive=self._lacks_drive
         )
 
     def follow_variables(self, frame: FrameType) -> None:
@@ -120,24 +121,6 @@ class Resumer:
             values, given = visible_variables(frame), self.state.objects
             now = {name: values.get(variable) for name, variable in self._variables.items() if name in given}
             self.state.rebind({name: each for name, each in now.items() if is_alike(each, given[name])})
-
-    def watch(self, variables: Mapping[str, Any]) -> dict[str, Any]:
-        """Has a loop's models and optimizers checked for edits as the state's are. Returns them all, by name."""
-        registry, named = self.registry, self.state.objects
-        self._watched = {name: each for name, each in variables.items() if not any(each is it for it in named.values())}
-        self._known = {
-            name: edits.recognise(name, each, registry.known_objects, registry.container_ids)
-            for name, each in {**self._watched, **named}.items()
-            if object_settings.has_settings(each)
-        }
-        self._known |= {name: each for name, each in self._named.items() if name not in self._known}
-        for name, value in self._objects.items():
-            self._known[name].note_a_loops_start(value)
-        return self._objects
-
-    def stop_watching(self) -> None:
-        self.note_rates(is_final=True)
-        self._known, self._watched = dict(self._named), {}
 
     # Listing
 
@@ -215,7 +198,7 @@ class Resumer:
     def load(self, checkpoint: Path) -> Loaded:
         """Reads a checkpoint, and changes no object. Raises Damaged, DoesNotFit or TooLittleRam."""
         try:
-            run = read_run(checkpoint) if (checkpoint / _RUN_FILE).exists() else {}
+            run = read_record(checkpoint) if (checkpoint / RUN_FILE).exists() else {}
             random = global_rng.read(checkpoint)
         except (AttributeError, TypeError, ValueError) as error:
             raise Damaged("the record of its run or of its random generators is damaged") from error
@@ -242,13 +225,24 @@ class Resumer:
         global_rng.put_back(loaded.random)
         return kept
 
-    def resume(self, saved: Saved, loaded: Loaded, restore_variables: Callable[[], None] | None = None) -> None:
+    def edits_since(self, record: Mapping[str, Any], *, with_rates: bool) -> list[Edit]:
+        """Lists the settings that differ from a checkpoint's, and perhaps the rates that were set by hand."""
+        found = edits.before_a_restore(record.get("settings", {}), self._known, self._objects)
+        return found + (edits.edits_by_hand(self._known, self._objects) if with_rates else [])
+
+    def resume(
+        self, saved: Saved, loaded: Loaded, restore_variables: Callable[[], None] | None, kept_edits: Sequence[Edit]
+    ) -> None:
         """Restores a checkpoint that the user has asked for, into the state or else into a loop's variables."""
-        with self.resuming(saved, loaded, None):
+        in_force = InForce(place for edit in kept_edits for place in edit.places or ())
+        with self.resuming(saved, loaded, None, kept_edits=kept_edits):
             kept = [] if restore_variables else self.put_back(saved.path, loaded)
             if restore_variables:
                 restore_variables()
+            in_force.apply()
             say(start_notice.resumed(saved, self.folder.watched(lambda: stored.saved_at(saved.path)), kept))
+            if kept_edits:
+                say(f"It goes on with the edit: {edits.sentence(kept_edits)}.")
         names = loaded.state or ()
         if LOOP not in names and (unused := [repr(name) for name in names if name not in self.state.objects]):
             warn(f"{saved.path} also holds {listing(unused)}, which the state has no place for.")
@@ -256,7 +250,15 @@ class Resumer:
             self._warn_of_a_missing_scheduler()
 
     @contextmanager
-    def resuming(self, saved: Saved, loaded: Loaded, notice: str | None, *, has_ended: bool = False) -> Iterator[None]:
+    def resuming(
+        self,
+        saved: Saved,
+        loaded: Loaded,
+        notice: str | None,
+        *,
+        has_ended: bool = False,
+        kept_edits: Sequence[Edit] = (),
+    ) -> Iterator[None]:
         """Makes the checkpoint that the block restores this run's own, and then tells the user of any edit."""
         set_by_hand = edits.rates_set_by_hand(self._known, self._objects)
         yield
@@ -270,20 +272,33 @@ class Resumer:
         if notice:
             say(notice)
         self.note_rates(is_final=False)
+        if notice and "identity" in loaded.run:  # which has seen to the edits
+            self.settings = self._as_new()
+            return
         began = loaded.run.get("settings", {})
         found = edits.find_edits(began, self._known, self._objects)
+        chosen = {(edit.part, edit.setting) for edit in kept_edits}
+        found = [edit._replace(is_used=edit.is_used or (edit.part, edit.setting) in chosen) for edit in found]
         self.settings = edits.settings_in_use(began, self._as_new(), found)
         found += edits.overridden_rates(set_by_hand, self._known)
+        found = [edit for edit in found if (edit.part, edit.setting) not in chosen]
         if found and not own_rank():
             warn(edits.edits_warning(found, saved.path, has_config=self.folder.config is not None))
 
-    def start_afresh(self, *, is_loop: bool = False, is_expected: bool = False, is_repeated: bool = False) -> None:
-        """Tells the user that there is no checkpoint. It `is_expected` for a later loop, whose objects are not new."""
+    def start_afresh(
+        self, *, is_loop: bool = False, is_expected: bool = False, is_repeated: bool = False, reason: str = ""
+    ) -> None:
+        """Tells the user that there is no checkpoint. It `is_expected` for a later loop, whose objects are not new.
+
+        `reason` says why a run is a new one, if there is an earlier one.
+        """
         self.folder.claim_lineage()
         self.settings, self.folder.went_back_to = self._as_new(), None
-        used = [name for name, known in self._named.items() if known.is_used and not is_expected]
+        used = [name for name, known in self._known.items() if known.is_used and not is_expected]
         news = [] if own_rank() else start_notice.fresh_start_news(self.folder.path, self.folder.config, used)
-        if news or not (self._is_quiet or is_repeated):
+        if reason:
+            say(" ".join([reason, *news[: bool(used)]]))
+        elif news or not (self._is_quiet or is_repeated):
             say(" ".join([f"Starting afresh: there is no checkpoint in {self.folder.path}.", *news]))
         if is_loop:
             self.mark_used()
@@ -441,7 +456,10 @@ class Resumer:
             if contents.add:
                 contents.add(folder)
             global_rng.write(folder, dict(contents.random))
-            (folder / _RUN_FILE).write_text(json.dumps({"settings": self.settings, "finite": sorted(self._finite)}))
+            record = {"settings": self.settings, "finite": sorted(self._finite)}
+            (folder / RUN_FILE).write_text(
+                json.dumps(record | ({"identity": contents.identity} if contents.identity else {}))
+            )
 
     @contextmanager
     def _explaining(self, step: int) -> Iterator[None]:
@@ -452,10 +470,6 @@ class Resumer:
                 f"Could not save step {step} in {self.folder.path}: {explain(error)}. "
                 "Earlier checkpoints are unchanged."
             ) from error
-
-
-def read_run(checkpoint: Path) -> dict[str, Any]:
-    return dict(json.loads((checkpoint / _RUN_FILE).read_bytes()))
 
 
 def does_not_fit(checkpoint: Path, misfit: Exception, *, is_loop: bool = False) -> DoesNotFit:

@@ -6,6 +6,7 @@ the imports, and forks for each run.
 
 import io
 import json
+import linecache
 import os
 import signal
 import subprocess
@@ -124,6 +125,7 @@ def run_here(writer, code, folder, kill, is_plain, every, before):
     try:
         exec(before, {})
         cell["env"] = Bare() if is_plain else nbenv.setup("p", show=False, record=False)
+        linecache.cache["<cell>"] = (len(code), None, code.splitlines(keepends=True), "<cell>")  # as IPython does
         exec(compile(code, "<cell>", "exec"), cell)
         end(repr(cell["result"]))
     except nbenv.NbenvError as error:

@@ -24,7 +24,7 @@ def check(variables: Mapping[str, Any], finite_before: set[str]) -> tuple[str | 
     diverged, finite = None, set()
     for name, value in variables.items():
         shares = [
-            (kinds.is_parameter(each), share) for each in _arrays_in(value) if (share := _share_of(each)) is not None
+            (kinds.is_parameter(each), share) for each in arrays_in(value) if (share := _share_of(each)) is not None
         ]
         is_mostly_so = sum(share for _, share in shares) > len(shares) / 2
         if any(is_weight and share for is_weight, share in shares) or (is_mostly_so and name in finite_before):
@@ -36,10 +36,10 @@ def check(variables: Mapping[str, Any], finite_before: set[str]) -> tuple[str | 
 
 def holds_arrays(value: object) -> bool:
     """Whether a value is or holds an array, other than a single number."""
-    return any(getattr(array, "ndim", 0) or kinds.is_parameter(array) for array in _arrays_in(value))
+    return any(getattr(array, "ndim", 0) or kinds.is_parameter(array) for array in arrays_in(value))
 
 
-def _arrays_in(value: Any) -> Iterator[Any]:
+def arrays_in(value: Any) -> Iterator[Any]:
     waiting, seen = [value], {id(value)}
     for each in islice(waiting, _MOST_VALUES):
         kind = kinds.kind_of(each)

@@ -1,10 +1,12 @@
 """`restore()` of a loop's checkpoint into the caller's variables, outside any loop."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from nbenv._base.log import failing_alone
 from nbenv._checkpoints.folder import divergence
+from nbenv._checkpoints.identity.trained import Trained
 from nbenv._checkpoints.loop.way_back import FromRecord
 from nbenv._checkpoints.resumer import LOOP, Loaded, Resumer
 from nbenv._checkpoints.state import global_rng
@@ -38,16 +40,25 @@ def variables_restorer(
             if only_models and not named:
                 names = {name for name in names if divergence.holds_arrays(present.get(name))}
             for turn in (each for turns in resumer.registry.turns.values() for each in turns):
-                if turn.undo and turn.folder == saved.path.parent:  # the run may have changed more after this save
-                    turn.undo.apply(only=names)
+                if turn.pasts and turn.folder == saved.path.parent:  # the run may have changed more after this save
+                    turn.pasts[-1].undo.apply(only=names)
             values = _restored(way_back, dict(named) or visible_variables(frame), names)
             if named:
                 resumer.state.put_back(values, leaving=[name for name in named if values[name] is named[name]])
             else:
                 (own or Scope("", frame.f_globals)).write(values)
         global_rng.put_back(loaded.random)
+        note_restored(resumer, values.values())
 
     return restore
+
+
+def note_restored(resumer: Resumer, values: Iterable[Any]) -> None:
+    """Has a later loop know these weights for trained ones."""
+    registry = resumer.registry
+    orders = (turn.order for turns in registry.turns.values() for turn in turns if turn.folder == resumer.folder.path)
+    with failing_alone("Taking samples of the restored arrays"):
+        registry.trained.append(Trained(values, next(orders, -1)))
 
 
 def _restored(way_back: FromRecord, present: dict[str, Any], names: set[str]) -> dict[str, Any]:

@@ -18,7 +18,9 @@ from typing import Any
 
 from nbenv._base.errors import NbenvError
 from nbenv._base.modules import is_a
-from nbenv._checkpoints.loop.feeds import Feed, FinishedItems, NoPosition, checksum
+from nbenv._checkpoints.identity.contents import Contents
+from nbenv._checkpoints.loop.feeds import Feed, NoPosition
+from nbenv._checkpoints.loop.finished_items import FinishedItems, quick_checksum
 from nbenv._checkpoints.loop.seeded_order import samplers_of, seeded_order
 from nbenv._checkpoints.state import global_rng, state
 from nbenv._checkpoints.state.walk import Pending
@@ -77,6 +79,8 @@ class StartedBatches(Feed):
 
     def reopen(self, done: int, position: Any) -> Iterator[Any]:
         iterator = self.iterable
+        if position is None:
+            return self.open()
         if iterator._num_workers and position["seed"] != iterator._base_seed:
             raise NoPosition("enumerate() has drawn another order this time. Write `enumerate(env.loop(loader))`")
         if position["total"] != self.total:
@@ -104,14 +108,20 @@ class Batches(Feed):
         self._is_drawn_out = False
         self._generators: dict[int, Any] = {}  # as the loading of a batch begins, by its number
 
-    def remember_items(self) -> None:
-        if hasattr(self._base.dataset, "__len__"):
-            self._finished = FinishedItems(self._base.dataset)
+    def remember_items(self, contents: Contents) -> None:
+        is_in_order = is_a(self._base.sampler, "torch.utils.data", "SequentialSampler") and self.iterable is self._base
+        if is_in_order and hasattr(self._base.dataset, "__len__"):
+            self._finished = FinishedItems(self._base.dataset, contents)
 
     def checksum(self, done: int) -> int | None:
-        is_in_order = is_a(self._base.sampler, "torch.utils.data", "SequentialSampler") and self.iterable is self._base
-        count = done * (self._base.batch_size or 1) if is_in_order else sys.maxsize
-        return self._finished.up_to(count) if self._finished else None
+        return self._finished.up_to(done * (self._base.batch_size or 1)) if self._finished else None
+
+    def checksum_at_the_start(self, done: int) -> int | None:
+        return self._finished.anew().up_to(done * (self._base.batch_size or 1)) if self._finished else None
+
+    def go_on_from(self, done: int, checksum: int | None) -> None:
+        if self._finished:
+            self._finished.go_on_from(done * (self._base.batch_size or 1), checksum)
 
     def open(self) -> Iterator[Any]:
         return self.reopen(0, None)
@@ -182,7 +192,7 @@ class Batches(Feed):
         """Returns the indices of the batches from `done` on, and leaves out the earlier ones at once."""
         ahead = position["ahead"] if position else []
         if position:
-            self._first = checksum(next(indices, None))
+            self._first = quick_checksum(next(indices, None))
             if position["first"] not in (None, self._first) or sum(1 for _ in islice(indices, done - 1)) < done - 1:
                 raise NoPosition(
                     f"the {done:,} batches that it had done are no longer the first ones. The dataset, the batch "
@@ -194,7 +204,7 @@ class Batches(Feed):
 
     def _noting(self, indices: Iterator[Any], done: int) -> Iterator[Any]:
         for number, each in enumerate(indices, done):
-            self._first = self._first if number else checksum(each)
+            self._first = self._first if number else quick_checksum(each)
             self._ahead.append((number, each.copy() if type(each) is list else each))  # a sampler may use a list again
             yield each
         self._is_drawn_out = True

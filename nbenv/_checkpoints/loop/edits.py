@@ -2,13 +2,23 @@
 
 import json
 import weakref
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from nbenv._base.log import failing_alone
-from nbenv._checkpoints.loop.object_settings import KIND, Settings, describe, has_scheduler, rates
+from nbenv._base.words import listing
+from nbenv._checkpoints.loop.in_force import Edited
+from nbenv._checkpoints.loop.object_settings import (
+    KIND,
+    Settings,
+    describe,
+    has_scheduler,
+    holders,
+    number_in_text,
+    rates,
+)
 
 _MOST_TOLD = 6
 _ABSENT = "absent"
@@ -23,13 +33,6 @@ class KnownObject:
         self.is_used = False  # it has been saved, restored or trained in a loop
         self.rates: dict[str, float] = {}  # an optimizer's, by part, as nbenv last saw them
         self.are_rates_final = False  # nothing has trained since
-        self._rates_as_a_loop_began: dict[str, float] = {}
-
-    def note_a_loops_start(self, value: object) -> None:
-        """Rates that are as the last loop found them have been taken back by nbenv, and not set by hand."""
-        if (now := rates(self.name, value)) == self._rates_as_a_loop_began:
-            self.rates = now
-        self._rates_as_a_loop_began = now
 
     def note_rates(self, value: object, *, is_final: bool) -> None:
         self.rates, self.are_rates_final = rates(self.name, value), is_final
@@ -65,6 +68,7 @@ class Edit(NamedTuple):
     before: str
     now: str
     is_used: bool  # restoring has left it as the cell has it
+    places: list[Edited] | None = None  # of an optimizer's or a scheduler's, which a checkpoint would override
 
 
 def find_edits(began: Settings, known: Mapping[str, KnownObject], restored: Mapping[str, Any]) -> list[Edit]:
@@ -78,6 +82,52 @@ def find_edits(began: Settings, known: Mapping[str, KnownObject], restored: Mapp
             if known[name].is_surely_new or used == before:
                 edits.append(Edit(part, setting, before, now, is_used=used == now))
     return edits
+
+
+def before_a_restore(began: Settings, known: Mapping[str, KnownObject], objects: Mapping[str, Any]) -> list[Edit]:
+    """Compares the settings that a run began with to those of the objects, before anything is restored."""
+    edits, held = [], holders(objects)
+    for name in objects:
+        for part, setting, before, now in _differences(_parts_of(name, began), known[name].settings(name)):
+            if part in held or known[name].is_surely_new:
+                places = _places(held, part, setting, number_in_text(before))
+                edits.append(Edit(part, setting, before, now, is_used=places is None, places=places))
+    return edits
+
+
+def _places(held: Mapping[str, Any], part: str, setting: str, before: float | None) -> list[Edited] | None:
+    holder = held.get(part)
+    if setting == KIND or holder is None:
+        return None if holder is None else []
+    if not isinstance(holder, dict):
+        is_overridden = setting == "learning_rate" or not hasattr(
+            holder, "learning_rate"
+        )  # Keras and MLX save no other
+        return [Edited(holder, setting)] if is_overridden else None
+    if setting != "lr" or "initial_lr" not in holder:
+        return [Edited(holder, setting)]
+    schedulers = [each for each in held.values() if hasattr(each, "base_lrs")]
+    return [Edited(holder, "initial_lr", before), *(Edited(each, "base_lrs") for each in schedulers)]
+
+
+def edits_by_hand(known: Mapping[str, KnownObject], objects: Mapping[str, Any]) -> list[Edit]:
+    """Lists the learning rates that have been set since nbenv saw them last, if no training has come between."""
+    edits = []
+    for name, value in objects.items():
+        held = holders({known[name].name: value}) if known[name].are_rates_final else {}
+        for part, rate in rates_set_by_hand(known, {name: value}).items() if held else ():
+            edits.append(
+                Edit(part, "lr", f"{known[name].rates[part]:.7g}", f"{rate:.7g}", False, [Edited(held[part], "lr")])
+            )
+    return edits
+
+
+def sentence(edits: Sequence[Edit]) -> str:
+    """Words edits, as in `optimizer's lr is 0.001 and was 0.01`."""
+    names = [edit.part if edit.setting in (KIND, "value") else f"{edit.part}'s {edit.setting}" for edit in edits]
+    return listing(
+        [f"{name} is {edit.now} and was {edit.before}" for name, edit in zip(names, edits, strict=True)][:_MOST_TOLD]
+    )
 
 
 def rates_set_by_hand(known: Mapping[str, KnownObject], objects: Mapping[str, Any]) -> dict[str, float]:
@@ -119,7 +169,7 @@ def edits_warning(edits: list[Edit], checkpoint: Path, *, has_config: bool) -> s
     if len(edits) > _MOST_TOLD:
         lines.append(f"  {len(edits) - _MOST_TOLD} more settings differ.")
     if any(edit.setting == "lr" for edit in edits):
-        lines.append("To change the rate of this same run, set it inside the loop.")
+        lines.append("To change the rate of this same run, set it after the restore.")
     entry = _config_entry(edits[0])
     how = f"add `{entry}` to its config" if has_config else f"give env.checkpoints() `config={{{entry}}}`"
     lines.append(

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import zlib
-from collections import UserList, deque
 from collections.abc import Iterator, MappingView, Sequence, Sized
 from contextlib import suppress
 from itertools import islice
-from pathlib import PurePath
 from types import FrameType, GeneratorType
 from typing import Any
 
 from nbenv._base.modules import is_a
+from nbenv._checkpoints.identity.contents import Contents
+from nbenv._checkpoints.identity.samples import is_array
+from nbenv._checkpoints.loop.finished_items import FinishedItems, is_label, is_table, quick_checksum
 from nbenv._checkpoints.state import global_rng
 from nbenv._checkpoints.state.walk import is_stateful
 from nbenv._checkpoints.variables.frames import is_users
-
-_PLAIN = (str, bytes, int, float, type(None), PurePath)
-_SAMPLED = 64  # values of an array, or rows of a table
 
 
 class NoPosition(Exception):
@@ -29,6 +26,7 @@ class Feed:
 
     kind: str
     draws = True  # starting it may draw random numbers, or run the user's code
+    checks_its_items = False  # by their content, in `checksum`
 
     def __init__(self, iterable: Any) -> None:
         self.iterable = iterable
@@ -65,8 +63,15 @@ class Feed:
         """Sums up the items that are done, if that costs little."""
         return None
 
-    def remember_items(self) -> None:
-        """Has `checksum` go by the items as they are now, whatever the loop does to them."""
+    def checksum_at_the_start(self, done: int) -> int | None:
+        """Gives what `checksum` will, once so many items are done."""
+        return None
+
+    def remember_items(self, contents: Contents) -> None:
+        """Has `checksum` go by the content of the items as they are now, whatever the loop does to them."""
+
+    def go_on_from(self, done: int, checksum: int | None) -> None:
+        """Takes the sum of the items that an earlier process has done. With None, it sums them up now."""
 
 
 class Indexed(Feed):
@@ -78,8 +83,16 @@ class Indexed(Feed):
         super().__init__(iterable)
         self._finished: FinishedItems | None = None
 
-    def remember_items(self) -> None:
-        self._finished = FinishedItems(self.iterable)
+    def remember_items(self, contents: Contents) -> None:
+        self._finished = FinishedItems(self.iterable, contents)
+        self.checks_its_items = self._finished.has_content
+
+    def checksum_at_the_start(self, done: int) -> int | None:
+        return self._finished.anew().up_to(done) if self._finished else None
+
+    def go_on_from(self, done: int, checksum: int | None) -> None:
+        if self._finished:
+            self._finished.go_on_from(done, checksum)
 
     def open(self) -> Iterator[Any]:
         return self.reopen(0, None)
@@ -94,14 +107,16 @@ class Indexed(Feed):
         items = self.variables["items"]  # of an inner loop, which may well change them from one epoch to the next
         is_quick = isinstance(items, (list, tuple)) or is_array(items)
         return (
-            checksum([items[number] for number in range(0, min(done, len(items)), done // 8 + 1)]) if is_quick else None
+            quick_checksum([items[number] for number in range(0, min(done, len(items)), done // 8 + 1)])
+            if is_quick
+            else None
         )
 
     def _from(self, index: int) -> Iterator[Any]:
         items = self.variables["items"]
         if isinstance(items, range):
             yield from items[index:]
-        elif hasattr(type(items), "__iter__") and (not index or not (is_array(items) or _is_table(items))):
+        elif hasattr(type(items), "__iter__") and (not index or not (is_array(items) or is_table(items))):
             yield from islice(items, index, None)
         else:
             while index < len(items):
@@ -114,7 +129,7 @@ def is_indexed(iterable: Any) -> bool:
     if isinstance(iterable, (Sequence, dict, MappingView)) or is_a(iterable, "pandas", "Series"):
         return True
     has_items = hasattr(kind, "__len__") and hasattr(kind, "__getitem__")
-    return has_items and (is_array(iterable) or _is_table(iterable) or not hasattr(kind, "__iter__"))
+    return has_items and (is_array(iterable) or is_table(iterable) or not hasattr(kind, "__iter__"))
 
 
 class Stream(Feed):
@@ -168,12 +183,12 @@ class Stream(Feed):
 
     def _noting_the_last(self, items: Iterator[Any]) -> Iterator[Any]:
         for item in items:
-            self._last = item if _is_label(item) else None
+            self._last = item if is_label(item) else None
             yield item
         self._has_ended = True
 
     def _last_checksum(self) -> int | None:
-        return None if self._last is None else checksum(self._last)
+        return None if self._last is None else quick_checksum(self._last)
 
 
 def _starting_once(dataset: Any, items: Iterator[Any]) -> Iterator[Any]:
@@ -200,76 +215,3 @@ def _is_all_in_its_state(iterable: Any) -> bool:
     while step is not None and "BufferShuffled" not in type(step).__name__:
         step = getattr(step, "ex_iterable", None)
     return step is None and not getattr(iterable, "num_workers", 0)
-
-
-class FinishedItems:
-    """Sums up the first items of a sequence: all that are in memory, a sample of a table's, and none of any other's."""
-
-    def __init__(self, items: Any) -> None:
-        is_listed = type(items) in (list, deque, UserList) or isinstance(items, (dict, MappingView))
-        self._items = tuple(items) if is_listed or is_a(items, "pandas", "Series") else items
-        self._count = self._checksum = 0
-        # A loop may write into an item, so one that can change is summed up before its iteration.
-        self.can_change = self._is_in_memory and len(self._items) > 0 and not _is_label(self._items[0])
-
-    @property
-    def _is_in_memory(self) -> bool:
-        return type(self._items) in (tuple, str, bytes) or is_array(self._items)
-
-    def before_each(self, items: Iterator[Any], done: int) -> Iterator[Any]:
-        for count, item in enumerate(items, done + 1):
-            self._before = self.up_to(count - 1)
-            self.up_to(count)
-            yield item
-
-    def up_to(self, count: int) -> int:
-        """Each item is read once, so `count` may go down by one at most."""
-        items, count = self._items, min(count, len(self._items))
-        if isinstance(items, range):
-            # Where it steps through batches, the last was a short one if its end fell within that step.
-            end = items.start + count * items.step
-            self._checksum = checksum([items.start, items.step, min(end, items.stop, key=lambda n: n * items.step)])
-        elif self._is_in_memory and count < self._count:
-            return self._before
-        elif self._is_in_memory:
-            for number in range(self._count, count):
-                self._checksum = checksum(items[number], self._checksum)
-            self._count = count
-        elif _is_table(items) or is_a(items, "torch.utils.data", "TensorDataset"):
-            rows = items.with_format(None) if hasattr(items, "with_format") else items  # a transform may be random
-            self._checksum = checksum([rows[number] for number in range(0, count, count // _SAMPLED + 1)])
-        return self._checksum if count else 0
-
-
-def _is_table(items: object) -> bool:
-    return is_a(items, "datasets", "Dataset")
-
-
-def _is_label(item: object) -> bool:
-    """Whether an item is a name, a number or a short tuple of those, which would be the same at each reading."""
-    parts = item[:_SAMPLED] if isinstance(item, tuple) else [item]
-    return all(isinstance(part, (str, int, PurePath)) for part in parts)
-
-
-def is_array(value: object) -> bool:
-    kinds = ("numpy", "ndarray"), ("torch", "Tensor"), ("jax", "Array"), ("mlx.core", "array")
-    return any(is_a(value, *kind) for kind in kinds)
-
-
-def checksum(item: object, so_far: int = 0) -> int:
-    return zlib.crc32(_outline(item, 4).encode(errors="surrogatepass"), so_far)
-
-
-def _outline(item: Any, depth: int) -> str:
-    """Writes an item in a way that is the same in every process. Of a large array it takes a sample."""
-    if isinstance(item, _PLAIN):
-        return f"{item!s};"
-    if depth and isinstance(item, (list, tuple)):
-        return f"[{''.join([_outline(each, depth - 1) for each in item])}]"
-    if depth and (isinstance(item, dict) or hasattr(item, "__dataclass_fields__")):
-        fields = item if isinstance(item, dict) else {name: getattr(item, name) for name in item.__dataclass_fields__}
-        return _outline(list(fields.items()), depth)
-    if is_array(item) and not getattr(item, "is_sparse", False) and "key<" not in str(item.dtype):
-        values = item.reshape(-1)
-        return f"{tuple(item.shape)}{_outline(values[:: len(values) // _SAMPLED + 1].tolist(), depth)}"
-    return f"{item.item()};" if is_a(item, "numpy", "generic") else type(item).__name__

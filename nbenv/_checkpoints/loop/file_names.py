@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,12 +16,17 @@ _MOST_NOTED, _MOST_KEPT = 64, 1000  # files: of one run, and of the project
 
 
 class FileNames:
-    """Names a file by its place in the project or in the working folder. `base` has the folders of related loops."""
+    """Names a file by its place in the project or in the working folder.
 
-    def __init__(self, paths: Paths, folder: CheckpointFolder, base: Path) -> None:
+    `base` has the folder of this run, and `related` are those of the loops that have run before it in this process.
+    """
+
+    def __init__(self, paths: Paths, folder: CheckpointFolder, base: Path, related: Collection[Path]) -> None:
         self.working, self._folder, self._list = Path(os.path.realpath(".")), folder, paths.model / _WRITERS
         self._roots = {"logs": paths.logs, "project": paths.project, "working folder": self.working}
         self._base, self._loop = self.name_of(base), self.name_of(folder.path)
+        self.is_under_way = False  # it goes on from a checkpoint before its end
+        self._related = {self._loop, *map(self.name_of, related)}
         self._noted: set[Path] = set()
 
     def hold(self, path: Path) -> bool:
@@ -39,14 +45,16 @@ class FileNames:
             return
         self._noted.add(path)
         writers = self._read()
-        _, base = writers.pop(self.name_of(path), (None, self._base))
-        writers[self.name_of(path)] = self._loop, base if base == self._base else ""
+        last, base = writers.pop(self.name_of(path), (self._loop, self._base))
+        is_overtaken = self.is_under_way and last not in self._related
+        writers[self.name_of(path)] = self._loop, base if base == self._base and not is_overtaken else ""
         with suppress(NbenvError):
             self._folder.watched(lambda: self._list.write_text(json.dumps([*writers.items()][-_MOST_KEPT:])))
 
     def is_shared(self, path: Path) -> bool:
-        """Whether the loops of several experiments have written a file."""
-        return self._read().get(self.name_of(path), ("", self._base))[1] != self._base
+        """Whether the loops of several experiments have written a file, or another run has since this one stopped."""
+        last, base = self._read().get(self.name_of(path), (self._loop, self._base))
+        return base != self._base or (self.is_under_way and last not in self._related)
 
     def is_another_loops(self, path: Path) -> bool:
         """Whether another loop has written a file since this one has."""

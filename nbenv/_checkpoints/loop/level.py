@@ -21,6 +21,7 @@ class Options:
     description: str | None
     shows_progress: bool
     ignore: tuple[str, ...]
+    if_edited: str | None = None
     postfix: str = ""
 
 

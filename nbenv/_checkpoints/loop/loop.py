@@ -136,14 +136,16 @@ class Loop(Generic[T]):
                 run.close(level, ending)
 
 
-def read_options(every: object, name: object, desc: object, progress: object, ignore: Iterable[str] | str) -> Options:
+def read_options(
+    every: object, name: object, desc: object, progress: object, ignore: Iterable[str] | str, if_edited: object
+) -> Options:
     if name is not None and (not isinstance(name, str) or not name):
         raise (ValueError if name == "" else TypeError)(f"name must be a word or None, not {name!r}.")
     if desc is not None and not isinstance(desc, str):
         raise TypeError(f"desc must be a text or None, not {desc!r}.")
     if not isinstance(progress, bool):
         raise TypeError(f"progress must be True or False, not {progress!r}.")
-    return Options(read_every(every), name, desc, progress, read_ignore(ignore))
+    return Options(read_every(every), name, desc, progress, read_ignore(ignore), read_if_edited(if_edited))
 
 
 def read_ignore(ignore: Any) -> tuple[str, ...]:
@@ -153,6 +155,13 @@ def read_ignore(ignore: Any) -> tuple[str, ...]:
     if wrong := [name for name in names if not all(map(str.isidentifier, name.split(".")))]:
         raise ValueError(f"ignore takes names such as 'client' or 'agent.window', not {wrong[0]!r}.")
     return tuple(names)
+
+
+def read_if_edited(if_edited: object) -> str | None:
+    if if_edited is None or (isinstance(if_edited, str) and if_edited in ("new", "continue")):
+        return if_edited
+    kind = ValueError if isinstance(if_edited, str) else TypeError
+    raise kind(f"if_edited must be 'new', 'continue' or None, not {if_edited!r}.")
 
 
 def _feed_for(iterable: Any, *, is_outermost: bool) -> Feed:

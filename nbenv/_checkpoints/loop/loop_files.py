@@ -38,15 +38,17 @@ _FEW = 32, 16 * MIB  # files and bytes. So little is carried even if nothing sho
 class Files:
     """The files of one run: those that it appends to, that it writes, or whose folder will be lost."""
 
-    def __init__(self, folder: CheckpointFolder, base: Path, paths: Paths, platform: Platform) -> None:
-        self._base, self._paths, self._names = base, paths, FileNames(paths, folder, base)
-        self.appended = AppendedFiles(folder, self._names)
+    def __init__(
+        self, folder: CheckpointFolder, base: Path, related: Collection[Path], paths: Paths, platform: Platform
+    ) -> None:
+        self._base, self._paths, self.names = base, paths, FileNames(paths, folder, base, related)
+        self.appended = AppendedFiles(folder, self.names)
         self.iteration_began = time.time()  # the outermost loop's, whose code a resume may run again
         self._set_aside: dict[Path, Path] = {}  # copies of the files that this code might write over
         self._copies: dict[Path, tuple[Stamp, Path]] = {}
         self._temporary: tempfile.TemporaryDirectory[str] | None = None
-        self.written = WrittenFiles(self._names, paths.scratch)
-        system, working = System(), self._names.working
+        self.written = WrittenFiles(self.names, paths.scratch)
+        system, working = System(), self.names.working
         mounts = read_mounts(system)
         is_lost = [judge(path, platform, mounts, system)[0] is False for path in (working, folder.path)]
         self._mount_points = [Path(mount.point) for mount in mounts]
@@ -78,11 +80,11 @@ class Files:
         if (total := sum(path.stat().st_size for path in written)) > _MOST_CARRIED:
             largest = max(written, key=lambda path: path.stat().st_size)
             raise NbenvError(
-                f"The loop has written {size(total)} in {self._names.working}, which will be lost, and that "
+                f"The loop has written {size(total)} in {self.names.working}, which will be lost, and that "
                 f"is too much to go with each checkpoint. Write {largest.name} and the like in `env.paths.model`, "
                 "which is kept, or in `env.paths.scratch` if nothing needs them later."
             )
-        name_of = self._names.name_of
+        name_of = self.names.name_of
         described: dict[str, Any] = {"lengths": {name_of(path): length for path, length in lengths.items()}}
         described |= {
             "counts": self.appended.counts if lengths or self.written.files else {},
@@ -125,8 +127,8 @@ class Files:
         """Brings the files back that are missing, or that the run has written since. After its end it has not."""
         lengths = described["lengths"]
         for number, name in enumerate(described["carried"]):
-            path, carried = self._names.path_of(name), checkpoint / FOLDER / str(number)
-            if not self._names.hold(path) or path.suffix in _CODE:
+            path, carried = self.names.path_of(name), checkpoint / FOLDER / str(number)
+            if not self.names.hold(path) or path.suffix in _CODE:
                 self.appended.contents[path] = carried.read_bytes() if name in lengths else b""
                 continue
             is_whole = path.is_file() and (path.stat().st_size >= lengths[name] if name in lengths else has_ended)
@@ -143,7 +145,7 @@ class Files:
         lost = []
         goes_back = not has_ended and not self.appended.skips_what_is_written(described["counts"], restored)
         for name, number, *fields in described["written"]:
-            file, first_place = Written(*fields), self._names.path_of(name)
+            file, first_place = Written(*fields), self.names.path_of(name)
             path = self.written.place_of(file, first_place)
             if name not in described["lengths"]:
                 self.written.files[path] = file._replace(parts=self.written.parts_of(path))
@@ -154,7 +156,7 @@ class Files:
             if path.is_file() and (stamp_of(path) == tuple(file.stamp) or (has_source and _are_alike(path, source))):
                 continue
             # What the loop adds to by writing it anew goes back, as a file that it appends to is cut back.
-            is_ahead = goes_back and file.is_updated and not self._names.is_shared(path)
+            is_ahead = goes_back and file.is_updated and not self.names.is_shared(path)
             if has_source and self._may_write(path, file, is_ahead=is_ahead):
                 self._replace(path, source, is_weights=file.is_weights)
             elif not path.exists() or (not file.is_updated and self._is_spoiled(path, file)):
@@ -164,11 +166,11 @@ class Files:
     def _is_spoiled(self, path: Path, file: Written) -> bool:
         """Whether the cells above or another loop have written over it. Anybody else's change is their own."""
         is_above = file.is_written_above and self.written.is_made_above(path)
-        return is_above or self._names.is_another_loops(path)
+        return is_above or self.names.is_another_loops(path)
 
     def _may_write(self, path: Path, file: Written, *, is_ahead: bool) -> bool:
         """A checkpoint alone may not change a file that neither lies in our folders nor is named by the loop."""
-        is_allowed = self._names.hold(path) or self.written.is_named(path)
+        is_allowed = self.names.hold(path) or self.written.is_named(path)
         if path.suffix in _CODE or path.is_symlink() or ".." in path.parts:
             return False
         if not path.exists():
@@ -177,7 +179,7 @@ class Files:
         is_new_log = tuple(file.stamp) == (0, 0) and self.written.is_made_above(path)
         if path in self._set_aside or (is_allowed and (is_new_log or is_ahead)):
             return True
-        has_grown = path.stat().st_size > file.stamp[0] and self._names.is_another_loops(path)
+        has_grown = path.stat().st_size > file.stamp[0] and self.names.is_another_loops(path)
         if file.is_updated or (has_grown and not file.is_weights):  # it may hold other runs' results
             return False
         return is_allowed and self._is_spoiled(path, file)
@@ -191,7 +193,7 @@ class Files:
                 self._set_aside[path] = self._copy(path)
 
     def _is_temporary(self, path: Path) -> bool:
-        return path.is_relative_to(os.path.realpath(tempfile.gettempdir())) and not self._names.hold(path)
+        return path.is_relative_to(os.path.realpath(tempfile.gettempdir())) and not self.names.hold(path)
 
     def _replace(self, path: Path, source: Path, *, is_weights: bool) -> None:
         """Keeps the file that is there, unless this process has made it, and so the cells can make it again."""
@@ -204,12 +206,12 @@ class Files:
         if is_weights:  # tensors that were loaded from it may still be mapped to it
             path.unlink(missing_ok=True)
         shutil.copyfile(source, path)
-        self._names.note_writing(path)
+        self.names.note_writing(path)
 
     def _scan(self, *, is_first: bool = False) -> dict[Path, Stamp]:
         found: dict[Path, Stamp] = {}
         ours = (self._paths.project, self._paths.logs, self._paths.scratch)
-        waiting = [self._names.working]
+        waiting = [self.names.working]
         for folder in waiting:
             if folder in self._data:
                 continue

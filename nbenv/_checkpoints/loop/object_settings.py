@@ -27,7 +27,7 @@ _NOT_SETTINGS = r"training|built|name|(.*_)?(id|uuid|pid|time|timestamp|date|sta
 _DEVICES = r"(cpu|cuda|mps|xla|xpu|gpu|tpu)(:\d+)?"
 _SCHEDULERS_COUNTERS = ("last_epoch", "best", "num_bad_epochs", "cooldown_counter", "T_cur", "T_i", "verbose")
 # These choose how torch computes a step, and are often picked by the device.
-_OPTIMIZERS_SWITCHES = ("params", "param_names", "foreach", "fused", "capturable", "differentiable", "initial_lr")
+OPTIMIZERS_SWITCHES = ("params", "param_names", "foreach", "fused", "capturable", "differentiable", "initial_lr")
 
 
 def describe(name: str, value: object, *, as_built: bool = True) -> Settings:
@@ -89,8 +89,25 @@ def has_scheduler(objects: Mapping[str, Any]) -> bool:
 def rates(name: str, value: Any) -> dict[str, float]:
     """Reads the present learning rate of each group of a torch optimizer. Anything else has none."""
     groups = value.param_groups if is_a(value, "torch.optim", "Optimizer") else ()
-    found = {_group_name(name, number): _number(group.get("lr")) for number, group in enumerate(groups)}
+    found = {_group_name(name, number): number_in(group.get("lr")) for number, group in enumerate(groups)}
     return {part: rate for part, rate in found.items() if isinstance(rate, (int, float))}
+
+
+def holders(objects: Mapping[str, Any]) -> dict[str, Any]:
+    """Finds what holds the settings of each optimizer and scheduler, by the names that `describe` gives."""
+    found: dict[str, Any] = {}
+    waiting = [(name, unwrapped(value)) for name, value in contents(objects)]
+    for name, value in waiting:
+        if is_a(value, "torch.optim", "Optimizer"):
+            found |= {_group_name(name, number): group for number, group in enumerate(value.param_groups)}
+        elif _is_scheduler(value):
+            found[name] = value
+            waiting += [(f"{name}[{number}]", each) for number, each in enumerate(vars(value).get("_schedulers", ()))]
+        elif is_a(value, "keras", "Layer"):
+            waiting.append((f"{name}.optimizer", getattr(value, "optimizer", None)))
+        elif is_a(value, "keras", "Optimizer") or is_a(value, "mlx.optimizers", "Optimizer"):
+            found[name] = value
+    return found
 
 
 def _group_name(name: str, number: int) -> str:
@@ -139,7 +156,7 @@ def _parts(name: str, value: Any, as_built: bool, depth: int) -> Iterator[Part]:
     if is_a(value, "keras", "Layer"):  # on torch it is a Module too
         yield from _keras_model(name, value)
     elif is_a(value, "keras", "Optimizer"):
-        yield name, _object(value, {"learning_rate": _number(value._learning_rate), **vars(value)})
+        yield name, _object(value, {"learning_rate": number_in(value._learning_rate), **vars(value)})
     elif is_a(value, "torch.nn", "Module"):
         yield from _torch_module(name, value)
     elif is_a(value, "torch.optim", "Optimizer"):
@@ -151,7 +168,7 @@ def _parts(name: str, value: Any, as_built: bool, depth: int) -> Iterator[Part]:
             yield f"{name}.{path}".rstrip("."), _object(layer, {**vars(layer), "settings": layer._extra_repr()})
     elif is_a(value, "mlx.optimizers", "Optimizer"):
         schedules = getattr(value, "_schedulers", {})
-        yield name, _object(value, {"learning_rate": _number(value.state.get("learning_rate")), **vars(value)})
+        yield name, _object(value, {"learning_rate": number_in(value.state.get("learning_rate")), **vars(value)})
         yield from ((f"{name}.{key}", _function(schedule)) for key, schedule in schedules.items())
     elif is_a(value, "flax.nnx", "Module"):
         for path, layer in sys.modules["flax.nnx"].iter_graph(value):
@@ -194,11 +211,11 @@ def _layers_values(layer: Any) -> dict[str, Any]:
 def _torch_optimizer(name: str, optimizer: Any, as_built: bool) -> Iterator[Part]:
     groups = optimizer.param_groups
     for number, group in enumerate(groups):
-        values = {key: _number(value) for key, value in group.items() if key not in _OPTIMIZERS_SWITCHES}
+        values = {key: number_in(value) for key, value in group.items() if key not in OPTIMIZERS_SWITCHES}
         if "initial_lr" in group:
-            values["lr"] = _number(group["initial_lr"])
+            values["lr"] = number_in(group["initial_lr"])
         elif as_built and optimizer.state:  # it has stepped, so its rate may have been moved by hand
-            values["lr"] = _number(optimizer.defaults.get("lr")) if len(groups) == 1 else ...
+            values["lr"] = number_in(optimizer.defaults.get("lr")) if len(groups) == 1 else ...
         if "max_momentum" in group:  # a cyclic schedule moves these too
             values.update(momentum=..., betas=...)
         yield _group_name(name, number), _object(optimizer, values)
@@ -273,9 +290,14 @@ def _spell(value: object) -> str | None:
     return repr(value) if value is None or type(value) in (bool, int) else None
 
 
-def _number(value: Any) -> Any:
+def number_in(value: Any) -> Any:
     """Reads a rate that is held in an array or a variable."""
     return float(value) if getattr(value, "shape", None) == () else value
+
+
+def number_in_text(text: str) -> float | None:
+    """Reads a setting that `describe` has written, if it is a number."""
+    return float(text) if re.fullmatch(r"-?[\d.]+(e[-+]\d+)?", text) else None
 
 
 def _is_setting(key: str) -> bool:

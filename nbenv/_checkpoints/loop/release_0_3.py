@@ -3,14 +3,18 @@
 import json
 import random
 import sys
+from collections import UserList, deque
 from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
 from itertools import islice, pairwise, repeat
 from typing import Any
 
 from nbenv._base.modules import is_a
+from nbenv._checkpoints.identity.samples import is_array
 from nbenv._checkpoints.loop import object_settings
 from nbenv._checkpoints.loop.data_loaders import Batches, base_of
 from nbenv._checkpoints.loop.feeds import NoPosition, set_state
+from nbenv._checkpoints.loop.finished_items import is_table, quick_checksum
 from nbenv._checkpoints.loop.level import Level, Mark, Position
 from nbenv._checkpoints.loop.seeded_order import samplers_of
 from nbenv._checkpoints.loop.way_back import WayBack
@@ -63,6 +67,25 @@ class FromState(WayBack):
                 unpack_into({name: objects[name]}, own["own_values"][name])
         if self._earlier:
             _put_back_generators(objects, self._earlier["generators"])
+
+    def require_the_same_items(self, level: Level) -> None:
+        """Raises NoPosition. Such a checkpoint has no identity, by which other items would be a new run."""
+        items, position, total = level.feed.iterable, self.positions[0], level.feed.total
+        if total is not None and total < position.done:
+            raise NoPosition(f"it has done {level.noun} {position.done:,}, and the loop now ends at {total:,}")
+        if isinstance(items, range):
+            now = level.feed.checksum_at_the_start(position.done)
+        elif type(items) in (list, tuple, deque, UserList, str, bytes) or is_array(items):
+            now = reduce(lambda so_far, item: quick_checksum(item, so_far), islice(items, position.done), 0)
+        elif is_table(items) or is_a(items, "torch.utils.data", "TensorDataset"):
+            rows = items.with_format(None) if is_table(items) else items
+            now = quick_checksum([rows[number] for number in range(0, position.done, position.done // 64 + 1)])
+        else:
+            return
+        if position.done and position.items not in (None, now):
+            raise NoPosition(
+                f"the {position.done:,} items that it had done are no longer the first ones, in that order"
+            )
 
     def _put_back_gradients(self) -> None:
         weights, names = dict(_weights(self.resumer.state.objects)), self._own["mid_step"]["gradients"]

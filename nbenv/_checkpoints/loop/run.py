@@ -18,6 +18,7 @@ from nbenv._checkpoints.loop.level import Level, Position, where
 from nbenv._checkpoints.loop.loop_files import Files
 from nbenv._checkpoints.loop.loop_saver import LoopSaver
 from nbenv._checkpoints.loop.progress_bar import ProgressBar
+from nbenv._checkpoints.loop.run_identity import RunIdentity
 from nbenv._checkpoints.loop.save_timer import Timer
 from nbenv._checkpoints.loop.signals import Signals
 from nbenv._checkpoints.loop.tracker import Tracker
@@ -40,7 +41,7 @@ _LONG_WITHOUT_A_SAVE = 600.0  # seconds
 class Run:
     """Is told by each loop's generator as that begins, as an iteration has ended, and as it ends."""
 
-    def __init__(self, resumer: Resumer, base: Path, turn: Turn, files: Files) -> None:
+    def __init__(self, resumer: Resumer, base: Path, turn: Turn, files: Files, identity: RunIdentity) -> None:
         self.resumer, self.base, self._turn, self._files = resumer, base, turn, files
         self.levels: list[Level] = []
         self.known_readers: dict[object, bool] = {}
@@ -48,7 +49,7 @@ class Run:
         self.needs_a_check = False  # something has happened that the end of this iteration must see to
         self._timer, self._progress = Timer.for_a_loop(is_on_drive=resumer.folder.is_on_drive), ProgressBar()
         self._saver = LoopSaver(resumer, self._timer, self._note_a_written_save)
-        self._tracker = Tracker(resumer, turn, self.levels, files, self._saver)
+        self._tracker = Tracker(resumer, identity, self.levels, files, self._saver)
         self._signals = Signals(
             resumer.folder.current_registry,
             self._ask_for_a_check,
@@ -77,7 +78,7 @@ class Run:
         _listen_once(self.resumer.folder.current_registry)
         self._saver.gather(f"resuming from step {way_back.saved.step}" if way_back else "starting afresh")
         self._way_back = way_back
-        is_first = self.resumer.folder.path == self.base and self._turn.undo is None
+        is_first = self.resumer.folder.path == self.base and not self._turn.pasts
         self._tracker.begin(way_back)
         if way_back:
             self.step = self._saver.saved_step = way_back.saved.step or 0
@@ -87,12 +88,19 @@ class Run:
                 way_back.saved, way_back.loaded, notice, has_ended=self._has_ended(level, way_back)
             ):
                 items = self._go_back(level, way_back)
+            if edits := self._tracker.identity.edits:
+                say(f"It goes on with the edit: {edits}.")
             if way_back.must_be_saved_anew:
                 self._save(level, "perhaps an item", "left")
             elif len(way_back.positions) == 1 and not self._has_ended(level, way_back):
                 self._progress.show(self.levels, self.step)
         else:
-            self.resumer.start_afresh(is_loop=True, is_expected=not is_first, is_repeated=self._turn.repeats > 0)
+            self.resumer.start_afresh(
+                is_loop=True,
+                is_expected=not is_first,
+                is_repeated=self._turn.repeats > 0,
+                reason=self._tracker.identity.news,
+            )
             if self._turn.repeats == 1:
                 say(
                     "This loop is running for the second time, and each time keeps checkpoints of its own. If a loop "
@@ -136,10 +144,13 @@ class Run:
         has_ended = self._has_ended(level, way_back)
         self._came_from = way_back if way_back.has_more_to_give else None
         with way_back.explaining():
-            if position.kind and (position.name, position.kind) != (level.options.name, level.feed.kind):
+            is_renamed = position.name != level.options.name and level is not self.levels[0]
+            if position.kind and (is_renamed or position.kind != level.feed.kind):
                 raise NoPosition(f"it was saved in a loop over a {position.kind}, with name={position.name!r}")
-            if level is self.levels[0] and position.kind and tracker.has_first_items:
-                _require_the_same_items(level, position)
+            if level is self.levels[0] and position.kind:
+                way_back.require_the_same_items(level)
+            if tracker.identity.edits and position.total != total:
+                position = self._after_a_change_of_length(level, position, is_innermost=is_innermost)
             level.done = level.done_at_start = position.done
             level.metric = position.metric
             tracker.rewind_to_opening(way_back, position)
@@ -148,7 +159,7 @@ class Run:
                 items = chain(list(islice(items, 1)), items)
             tracker.restore(way_back, is_final=is_innermost)
             if level is not self.levels[0]:
-                _require_the_same_items(level, position, has_sum=bool(position.noun))
+                _require_the_same_items(level, position, has_sum=bool(position.noun and not tracker.identity.edits))
             if is_innermost:
                 self._arrive()
             else:
@@ -156,6 +167,15 @@ class Run:
         level.reading.skip(level.done)
         self._begin_iteration(level, must_mark=not has_ended)
         return iter(()) if has_ended else items
+
+    def _after_a_change_of_length(self, level: Level, position: Position, *, is_innermost: bool) -> Position:
+        """Has an inner loader whose batches have been edited begin again, since its old position means nothing."""
+        if level is self.levels[0] or not is_innermost or level.feed.kind != "DataLoader":
+            return position
+        say(
+            f"This {self.levels[-2].noun} has other batches now, so it begins at its first one, with all else as saved."
+        )
+        return position._replace(done=0, feed=None)
 
     def _has_ended(self, level: Level, way_back: WayBack) -> bool:
         total = level.feed.total
@@ -322,6 +342,8 @@ class Run:
         registry.runs.remove(self)
         registry.hooks.remove("post_run_cell", self._after_cell)
         self._turn.is_over = ending != "raised" and not self._saver.has_failed
+        if self._turn.is_over and self._has_done_work:
+            self._turn.finished.add(self.resumer.folder.path)
         try:
             registry.finish_save()
             if self._way_back is None and (self._has_done_work or level.done > level.done_at_start):
@@ -364,8 +386,8 @@ class Run:
             self.close(self.levels[0], "left otherwise" if getattr(result, "success", False) else "raised")
 
 
-def _require_the_same_items(level: Level, position: Position, *, has_sum: bool = True) -> None:
-    """Raises NoPosition. A list that is shorter, and the same as far as it goes, is one that the loop has added to."""
+def _require_the_same_items(level: Level, position: Position, *, has_sum: bool) -> None:
+    """Raises NoPosition for an inner loop. A shorter list that is the same so far is one that it has added to."""
     total, noun = level.feed.total, level.noun
     is_short = total is not None and total < position.done
     is_same = not has_sum or position.items in (None, level.feed.checksum(position.done))

@@ -1,18 +1,30 @@
 """Starts the outermost loops of one `Checkpoints`: finds each one's folder, and the checkpoint to go on from."""
 
+import re
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from nbenv._base.errors import NbenvError
 from nbenv._checkpoints.folder import manifest as stored
+from nbenv._checkpoints.folder import run_folders
+from nbenv._checkpoints.identity import traits
+from nbenv._checkpoints.identity.contents import Contents
+from nbenv._checkpoints.identity.texts import Texts
 from nbenv._checkpoints.loop import release_0_3, turns
 from nbenv._checkpoints.loop.appended_files import NOTES
+from nbenv._checkpoints.loop.chooser import Choice, Chooser
 from nbenv._checkpoints.loop.level import Level
 from nbenv._checkpoints.loop.loop_files import Files
 from nbenv._checkpoints.loop.run import Run
+from nbenv._checkpoints.loop.run_identity import RunIdentity
+from nbenv._checkpoints.loop.sighting import sight
+from nbenv._checkpoints.loop.turns import Turn
 from nbenv._checkpoints.loop.way_back import FromRecord, WayBack, no_position
-from nbenv._checkpoints.resumer import LOOP, Resumer, read_run
+from nbenv._checkpoints.ranks import current_ranks
+from nbenv._checkpoints.resumer import LOOP, Resumer
 from nbenv._machine.facts import Platform
 from nbenv._machine.hosts.frontends import current_execution
 from nbenv._machine.report_records import Paths
@@ -21,7 +33,9 @@ from nbenv._machine.report_records import Paths
 class Starter:
     """Knows which folders the loops of one `Checkpoints` have used."""
 
-    def __init__(self, resumer: Resumer, paths: Paths, platform: Platform) -> None:
+    def __init__(self, resumer: Resumer, paths: Paths, platform: Platform, *, is_one_run: bool) -> None:
+        """If the folder `is_one_run`, its checkpoints are meant, whichever run in it was used last."""
+        self._is_one_run = is_one_run
         self._first, self._paths, self._platform = resumer, paths, platform
         self.base = resumer.folder.path
         self._resumers = {self.base: resumer}
@@ -34,13 +48,30 @@ class Starter:
             self._resumers[folder] = self._first.in_folder(folder)
         return self._resumers[folder]
 
+    def use(self, folder: Path) -> Resumer:
+        """Makes a run the one that was used last."""
+        resumer = self.resumer_of(folder)
+        self.used = [*(each for each in self.used if each is not resumer), resumer]
+        self._first.registry.used_last[self.base] = folder
+        return resumer
+
     def used_last(self) -> Resumer:
-        if self.used:
-            return self.used[-1]
+        if self.used or self._is_one_run:
+            return self.used[-1] if self.used else self._first
         registry = self._first.registry
         registry.wait_for_saves()
         last = registry.used_last.get(self.base)
-        return self.resumer_of(self._first.folder.watched(lambda: turns.used_last(self.base, last)))
+        return self.resumer_of(self._first.folder.watched(lambda: run_folders.used_last(self.base, last)))
+
+    def for_a_save(self) -> Resumer:
+        """Returns the run that these checkpoints have used, or else the last that `save()` has written to."""
+        if self.used or not self._first.folder.watched(
+            lambda: run_folders.subfolders(self.base) or self.base in self._first.registry.used_last
+        ):
+            return self.used[-1] if self.used else self._first
+        folder = self.used_last().folder
+        run = folder.watched(lambda: run_folders.read_run(folder.path))
+        return self._first if run and run.loop else self.resumer_of(folder.path)
 
     def open_run(self, *, of_any_folder: bool = False) -> Run | None:
         """Returns the innermost run that this thread has open."""
@@ -59,7 +90,7 @@ class Starter:
 
     def start_over(self) -> None:
         registry = self._first.registry
-        self._first.start_over(lambda: turns.loop_folders(self.base))
+        self._first.start_over(lambda: run_folders.subfolders(self.base))
         self._first.folder.watched(lambda: (self.base / NOTES).unlink(missing_ok=True))
         self._resumers, self.used, self._wanted = {self.base: self._first}, [], None
         registry.used_last.pop(self.base, None)
@@ -67,44 +98,83 @@ class Starter:
             del registry.turns[key]
 
     def start(self, level: Level) -> tuple[Run, Callable[[], Iterator[Any]]]:
-        """Returns a new run, and the call that begins it."""
-        first, registry, name = self._first, self._first.registry, level.options.name
-        has_state, statement = bool(first.state.objects), level.statements[-1]
-        label = name or ("loop" if has_state else "_".join(statement.targets).strip("_") or "loop")
+        """Returns a new run, and the call that begins it. Raises NbenvError."""
+        first, registry, name = self._first, self._first.registry, level.options.name or ""
+        statement = level.statements[-1]
+        label = name or "_".join(statement.targets).strip("_") or "loop"
         if outer := self.open_run(of_any_folder=True):  # which saves elsewhere, and may skip its first iterations
             label += "".join(f"-in-{each.done + 1}" for each in outer.levels)
-        turn = turns.next_turn(
-            registry.turns.setdefault((self.base, label), []), label, (statement.flow.code, statement.head)
-        )
-        registry.wait_for_saves()
-        earlier = first.folder.watched(self._loops_of_release_0_3) if has_state and turn.key == label else None
-        is_its_own, has_ended = (earlier[0] == (name or ""), (name or "") in earlier[1]) if earlier else (False, False)
+        order, site = sum(map(len, registry.turns.values())), (statement.flow.code, statement.head)
+        turn = turns.next_turn(registry.turns.setdefault((self.base, label), []), label, site, order)
         others = [
             each for (base, _), all_ in registry.turns.items() if base == self.base for each in all_ if each is not turn
         ]
-        takes_any = is_its_own or (has_state and not earlier and turn.key == "loop")
-        if turn.folder not in registry.failed_saves:
-            turn.folder = first.folder.watched(
-                lambda: turns.folder_for(self.base, turn.key, others, takes_any=takes_any)
-            )
-        assert turn.folder
-        registry.save_what_failed(turn.folder)
-        resumer = self.resumer_of(turn.folder)
-        self.used, self._last_execution = (
-            [*(each for each in self.used if each is not resumer), resumer],
-            current_execution(),
+        registry.wait_for_saves()
+        if turn.folder:
+            registry.save_what_failed(turn.folder)
+        first.follow_variables(statement.frame)
+        earlier = (
+            first.folder.watched(self._loops_of_release_0_3) if first.state.objects and turn.key == label else None
         )
-        registry.used_last[self.base] = turn.folder
-        run = Run(resumer, self.base, turn, Files(resumer.folder, self.base, self._paths, self._platform))
+        choice, turn.folder = self._choose_on_every_rank(level, turn, others, earlier)
+        resumer = self.use(turn.folder)
+        self._last_execution = current_execution()
+        related = [each.folder for each in others if each.folder and each.keeps_its_run_from(turn)]
+        files = Files(resumer.folder, self.base, related, self._paths, self._platform)
+        run = Run(resumer, self.base, turn, files, RunIdentity(turn, choice, registry))
 
         def begin() -> Iterator[Any]:
             run.wait_for_the_ranks()
-            way_back = self._way_back(resumer, name or "")
-            if way_back is None and has_ended and (found := first.find()):
-                way_back = release_0_3.FromState(first, *found, name or "")
+            way_back = self._way_back(resumer, name)
+            if way_back is None and earlier and name in earlier[1] and (found := first.find()):
+                way_back = release_0_3.FromState(first, *found, name)
             return run.begin_outermost(level, way_back)
 
         return run, begin
+
+    def _choose_on_every_rank(
+        self, level: Level, turn: Turn, others: list[Turn], earlier: tuple[str, list[str]] | None
+    ) -> tuple[Choice, Path]:
+        """Rank 0 chooses, since the others have data of their own."""
+        first, ranks, texts = self._first, current_ranks(), Texts(self._paths)
+        level.feed.remember_items(Contents(texts))
+        look = partial(sight, level, first.state.objects, turn, texts, first.registry)
+        chooser = Chooser(first.folder, level, turn, others, look, self._wanted)
+        if ranks and ranks.rank:
+            name, error = ranks.gather("choosing a run")[0]
+            if error:
+                raise NbenvError(error)
+            return chooser.follow(), self.base / name
+        try:
+            choice = chooser.choose()
+            folder = first.folder.watched(lambda: self._folder_for(choice, level, turn, others, earlier))
+        except NbenvError as error:
+            if ranks:
+                ranks.gather("choosing a run", ["", str(error)])
+            raise
+        if ranks:
+            ranks.gather("choosing a run", [str(folder.relative_to(self.base)), ""])
+        return choice, folder
+
+    def _folder_for(
+        self, choice: Choice, level: Level, turn: Turn, others: list[Turn], earlier: tuple[str, list[str]] | None
+    ) -> Path:
+        if choice.folder:
+            run_folders.note_use(choice.folder, self.base)
+            return choice.folder
+        taken = [each.folder for each in others if each.folder and each.keeps_its_run_from(turn)]
+        tag, name = choice.sighting.identity.tag(turn.key), level.options.name or ""
+        if self.base not in taken and (saved := run_folders.read_run(self.base)) is None:
+            choice.reservation = run_folders.reserve(self.base, self._paths.project, tag)
+            if choice.reservation:
+                return self.base
+        elif self.base not in taken and saved and not saved.loop:
+            # With a state, it is the loop that release 0.3 has saved there, or one that has to be told of a `save()`.
+            is_unnamed = self._first.state.objects and not name and not turn.repeats
+            if earlier[0] == name if earlier else is_unnamed:
+                return self.base
+        reason = traits.for_a_name(choice.edits) if choice.edits else re.sub(r"-\d+$", "", turn.key)
+        return run_folders.new_subfolder(self.base, reason, tag, taken)
 
     def _way_back(self, resumer: Resumer, name: str) -> WayBack | None:
         wanted, self._wanted = self._wanted, None
@@ -122,7 +192,7 @@ class Starter:
     def _loops_of_release_0_3(self) -> tuple[str, list[str]] | None:
         for _, path in stored.newest_first(self.base):
             try:
-                return release_0_3.names_in(read_run(path))
+                return release_0_3.names_in(run_folders.read_record(path))
             except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
                 continue
         return None

@@ -5,9 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from nbenv._base.errors import NbenvError
 from nbenv._base.modules import is_a
-from nbenv._base.words import MIB, listing
+from nbenv._base.words import MIB
 from nbenv._checkpoints.folder import manifest as stored
 from nbenv._checkpoints.folder.manifest import Checkpoint
 from nbenv._checkpoints.loop import object_settings
@@ -15,7 +14,7 @@ from nbenv._checkpoints.loop.level import Level, Mark, Position, where
 from nbenv._checkpoints.loop.loop_files import Files, warn_of_lost
 from nbenv._checkpoints.loop.loop_saver import LoopSaver
 from nbenv._checkpoints.loop.readers import set_count
-from nbenv._checkpoints.loop.turns import Turn
+from nbenv._checkpoints.loop.run_identity import RunIdentity
 from nbenv._checkpoints.loop.way_back import FromRecord, WayBack
 from nbenv._checkpoints.messages import say
 from nbenv._checkpoints.ranks import own_rank
@@ -35,17 +34,17 @@ _SECONDS_FOR_MARKS, _SHARE_FOR_MARKS = 0.25, 0.03
 _SLOW_ITERATION = 0.1  # seconds. One that has had no inner loop may yet get one
 _MOST_OF_MARKS = 16 * MIB  # in one iteration
 _LONGEST_WAIT_FOR_BACKWARD = 16, 60.0  # iterations of the outermost loop, and seconds
-_MOST_UNDOS = 8
 
 
 class Tracker:
     """Works on the run's own list of open loops, of which the last is the one that a call is about."""
 
-    def __init__(self, resumer: Resumer, turn: Turn, levels: list[Level], files: Files, saver: LoopSaver) -> None:
-        self._resumer, self._turn, self._levels, self._files, self._saver = resumer, turn, levels, files, saver
+    def __init__(
+        self, resumer: Resumer, identity: RunIdentity, levels: list[Level], files: Files, saver: LoopSaver
+    ) -> None:
+        self._resumer, self.identity, self._levels, self._files, self._saver = resumer, identity, levels, files, saver
         self.variables = Variables()
         self.must_mark = self._is_resuming = False
-        self.has_first_items = True  # those of the outermost loop are as they were before any iteration
         self.why_not_inside = ""
         self._began, self._marking = time.monotonic(), 0.0
         self._tried: set[object] = set()
@@ -54,30 +53,23 @@ class Tracker:
         self._awaited: dict[str, tuple[int, float]] = {}  # by variable: the saves that have waited, and since when
 
     def begin(self, way_back: WayBack | None) -> None:
-        """Takes back what an earlier run of this cell has left, and finds the variables. Raises NbenvError."""
+        """Finds the variables. Raises NbenvError."""
         level, variables, state = self._levels[0], self.variables, self._resumer.state
         self._is_resuming = way_back is not None
-        stuck = self._turn.undo.apply() if self._turn.undo else []
-        if lost := [f"`{name}`" for name in stuck if not way_back or name not in (*way_back.names, "items")]:
-            raise NbenvError(
-                f"The last run of this loop has changed {listing(lost)}, and has not saved that. Going on from there "
-                "would not give what Run all gives. Run the cell that makes it again, and then this one."
-            )
-        self.has_first_items, self._turn.undo = not stuck, None
-        self._resumer.follow_variables(level.statements[-1].frame)
+        self.identity.begin(way_back, level, self._saver)
         named = Scope(NAMED, dict(state.objects))
         variables.find(level.statements, [named, Scope(f"{ITEMS} 0", level.feed.variables)], level.options.ignore)
         variables.save_always(variables.reach.scopes[NAMED], has_weights=not state.trainable_only)
+        self.identity.follow(variables)
         variables.start_watching()
         self._first_generators = global_rng.capture(self._resumer.device_types)
-        level.feed.remember_items()
         read = {name: value for name, value in variables.by_name().items() if id(value) in variables.reach.nodes}
-        objects = self._resumer.watch({name: each for name, each in read.items() if object_settings.has_settings(each)})
-        self._outline = object_settings.outline(objects)
+        self._outline = object_settings.outline(read | dict(state.objects))
+        self._files.names.is_under_way = way_back is not None and way_back.ending is None
         self._files.appended.counts = variables.counts()
         self._files.written.begin(variables.texts())
         self._files.appended.flush(self._held_files())
-        if isinstance(way_back, FromRecord):
+        if isinstance(way_back, FromRecord) and self.identity.edits:
             with way_back.explaining():
                 for name in self._outline.keys() & way_back.outline.keys() & {*way_back.names, *state.objects}:
                     if difference := object_settings.difference(way_back.outline[name], self._outline[name]):
@@ -96,13 +88,10 @@ class Tracker:
     def close(self, *, may_be_run_again: bool) -> None:
         self.variables.changes.stop()
         self._resumer.follow_variables(self._levels[0].statements[-1].frame)
-        self._resumer.stop_watching()
-        if may_be_run_again and self._first_generators:
-            self._turn.undo = Undo(self.variables, self._first_generators)
-            turns = [turn for each in self._resumer.registry.turns.values() for turn in each if turn.undo]
-            for turn in [turn for turn in turns if turn.is_over and turn is not self._turn][_MOST_UNDOS:]:
-                turn.undo = None
-        self.variables = Variables()
+        self._resumer.note_rates(is_final=True)
+        variables, self.variables = self.variables, Variables()
+        is_wanted = may_be_run_again and self._first_generators
+        self.identity.close(variables, Undo(variables, self._first_generators or {}) if is_wanted else None)
 
     def _stack(self, ahead: Ahead) -> Stack:
         others: list[Scope] = []
@@ -220,6 +209,7 @@ class Tracker:
             "left_out": record.left_out,
             "bars": {name: bar.n for name, bar in self._bars_that_are_updated_by_hand().items()},
             "outline": self._outline,
+            "splits": self.identity.splits,
             "reached": list(values),
             "state": list(self._resumer.state.objects),
             "files": files,
@@ -229,7 +219,10 @@ class Tracker:
         values |= self._resumer.state.objects
         changed = {name: values[name] for name in names if name in values}
         place = where([(each.noun, each.done + (each is not level), each.feed.total) for each in levels])
-        contents = Contents(loop=self._turn.key, changed=changed, files=copies, is_last=bool(ending), place=place)
+        described = self.identity.as_data(record.names, levels[0], is_inside=level is not levels[0])
+        contents = Contents(
+            loop=self.identity.key, identity=described, changed=changed, files=copies, is_last=bool(ending), place=place
+        )
         checkpoint = Checkpoint(path=self._resumer.folder.path / stored.name_of(step), step=step, metric=metric)
         self._saver.save(checkpoint, record, own, contents, wait=wait or bool(ending))
         return True
@@ -260,6 +253,7 @@ class Tracker:
         way_back.restore(self.variables, self._stack("an item"), self._levels[-1].homes, is_final=is_final)
         self._resumer.follow_variables(self._levels[0].statements[-1].frame)
         if is_final:
+            self.identity.in_force.apply()
             for name, bar in self._bars_that_are_updated_by_hand().items():
                 set_count(bar, way_back.bars.get(name, bar.n))
             self._files.appended.flush(self._held_files())

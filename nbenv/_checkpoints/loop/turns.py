@@ -1,16 +1,25 @@
-"""Gives each outermost loop a folder of its own, which is the same one each time that the cells are run."""
+"""Tells the outermost loops of one process apart, and knows each again when its cell is run again."""
 
 import re
-import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
-from nbenv._checkpoints.folder import manifest as stored
+from nbenv._checkpoints.identity import code_summary, sources
+from nbenv._checkpoints.identity.identity import Identity
+from nbenv._checkpoints.identity.trained import Trained
 from nbenv._checkpoints.variables.undoing import Undo
 from nbenv._machine.hosts.frontends import current_cell_id, current_cell_source, current_execution
 
-_PREFIX = "loop"
+
+class Past(NamedTuple):
+    """A time that a turn has run in this process."""
+
+    undo: Undo
+    identity: Identity
+    objects: dict[str, int]  # the ids of its variables' values as it began
+    trained: Trained
+    has_ended: bool
 
 
 @dataclass(eq=False)
@@ -18,21 +27,33 @@ class Turn:
     """One of the loops that have the same label in a folder, such as the second fold's."""
 
     key: str
+    order: int  # among all the turns of the process
     cell_id: str | None = None
-    source: str = ""
+    source: str = ""  # a sum of the cell
+    cells: set[str] = field(default_factory=set)  # each text that the cell has had
     execution: object = None  # of the cell that ran it last
     is_over: bool = False  # it ended without an error there
     site: object = None  # its `for` statement
     repeats: int = 0  # how often that has run before, in this run of the cell
     folder: Path | None = None
-    undo: Undo | None = None
+    finished: set[Path] = field(default_factory=set)  # the runs that it has worked on to their end
+    pasts: list[Past] = field(default_factory=list)  # each began where the one before had ended
+
+    def keeps_its_run_from(self, other: "Turn") -> bool:
+        """Whether another turn needs a run of its own, even if that is the same in all else."""
+        if self is other or self.execution == other.execution:
+            return self is not other
+        if self.cell_id and other.cell_id:
+            return self.is_over and self.cell_id != other.cell_id
+        return self.is_over and self.source != other.source and self.site == other.site
 
 
-def next_turn(turns: list[Turn], label: str, site: object) -> Turn:
+def next_turn(turns: list[Turn], label: str, site: object, order: int) -> Turn:
     """Returns the first turn of this cell that this run of the cell has not finished, or else a new one."""
-    execution, cell_id = current_execution(), current_cell_id()
-    # More epochs do not make it another cell.
-    source = re.sub(r".*loop\(.*", lambda line: re.sub(r"\d+", "", line[0]), current_cell_source())
+    execution, cell_id, cell = current_execution(), current_cell_id(), current_cell_source()
+    # Neither more epochs nor a comment makes it another cell.
+    text = re.sub(r".*loop\(.*", lambda line: re.sub(r"\b\d+\b", "0", line[0]), sources.as_python(cell))
+    source = f"{code_summary.of_a_text(text).sums}{cell.lstrip().startswith('%%')}"
 
     def is_free(turn: Turn) -> bool:
         if turn.execution == execution:
@@ -41,52 +62,9 @@ def next_turn(turns: list[Turn], label: str, site: object) -> Turn:
 
     turn = next(filter(is_free, turns), None)
     if turn is None:
-        turns.append(turn := Turn(f"{label}-{len(turns) + 1}" if turns else label))
+        turns.append(turn := Turn(f"{label}-{len(turns) + 1}" if turns else label, order))
     turn.cell_id, turn.source, turn.execution, turn.is_over = cell_id, source, execution, False
     turn.repeats = sum(each.is_over and (each.execution, each.site) == (execution, site) for each in turns)
     turn.site = site
+    turn.cells.add(cell)
     return turn
-
-
-def subfolder_of(base: Path, key: str) -> Path:
-    name = re.sub(r"[^A-Za-z0-9_-]+", "_", key)[:40]
-    name += "" if name == key else f"-{zlib.crc32(key.encode(errors='replace')):08x}"
-    return base / (name if re.fullmatch(rf"{_PREFIX}(-\d+)?", name) else f"{_PREFIX}-{name}")
-
-
-def folder_for(base: Path, key: str, others: Sequence[Turn], *, takes_any: bool) -> Path:
-    """The first loop that saves gets the folder itself, and each other one a subfolder.
-
-    With `takes_any`, a loop also gets the folder if that has checkpoints which name no loop.
-    """
-    own, owner = subfolder_of(base, key), loop_of(base)
-    if owner == key:
-        return base
-    if owner or stored.newest_first(own) or any(turn.folder == base for turn in others):
-        return own
-    return base if takes_any or not stored.newest_first(base) else own
-
-
-def loop_of(folder: Path) -> str | None:
-    """Returns the key of the loop that has saved in a folder, if one has."""
-    manifests = (stored.read_manifest(path) for _, path in stored.newest_first(folder))
-    return next((manifest.loop for manifest in manifests if manifest and manifest.loop), None)
-
-
-def loop_folders(base: Path) -> list[Path]:
-    """Lists the subfolders in which loops have saved."""
-    return [folder for folder in sorted(base.glob(f"{_PREFIX}*")) if folder.is_dir() and loop_of(folder)]
-
-
-def used_last(base: Path, in_this_process: Path | None) -> Path:
-    """Returns the folder of the run that was used last. Checkpoints that no loop has saved always come first."""
-    if stored.newest_first(base) and not loop_of(base):
-        return base
-    if in_this_process:
-        return in_this_process
-    newest = {folder: found[0][1] for folder in (base, *loop_folders(base)) if (found := stored.newest_first(folder))}
-    return (
-        max(newest, key=lambda folder: stored.saved_at(newest[folder]), default=base)
-        if len(newest) > 1
-        else next(iter(newest), base)
-    )

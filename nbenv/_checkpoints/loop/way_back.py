@@ -31,6 +31,7 @@ class WayBack:
     has_more_to_give = False  # to the inner loops that begin after the resume
     must_be_saved_anew = False  # since it lies in another loop's folder
     left_out: Sequence[str] = ()  # the temporaries that do not come back
+    splits: Sequence[bytes] = ()  # the indices that `random_split` had drawn
     names: list[str]  # of the variables that come back
 
     def __init__(self, resumer: Resumer, saved: Saved, loaded: Loaded) -> None:
@@ -45,6 +46,9 @@ class WayBack:
     def rewind(self, mark: Mark, variables: Variables, stack: Stack, homes: Homes | None) -> None:
         """Puts back the small variables and the generators as they were at a mark."""
         raise NotImplementedError
+
+    def require_the_same_items(self, level: Level) -> None:
+        """Raises NoPosition if the outermost loop has others, unless the run's identity has seen to that."""
 
     def reopen(self, level: Level, position: Position) -> Iterator[Any]:
         return level.feed.reopen(position.done, position.feed)
@@ -82,7 +86,8 @@ class FromRecord(WayBack):
         self.record = Record(text, [shared[each[SHARED]] if _is_shared(each) else each for each in leaves])
         self.left_out, self.bars = own["left_out"], own["bars"]
         self.positions = [Position.from_data(each) for each in own["positions"]]
-        self.ending, self.files, self.names, self.outline = own["ending"], own["files"], own["names"], own["outline"]
+        self.ending, self.files, self.names, self.splits = own["ending"], own["files"], own["names"], own["splits"]
+        self.outline = own["outline"]
 
     def restore(self, variables: Variables, stack: Stack, homes: Homes | None, *, is_final: bool) -> None:
         restorer = Restorer(

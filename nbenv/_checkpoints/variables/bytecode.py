@@ -250,6 +250,14 @@ def all_instructions(code: CodeType) -> tuple[Instruction, ...]:
     return tuple(Instruction(each.opname, each.argval, None, _uses(each)) for each in found)
 
 
+def is_idle(instruction: Instruction) -> bool:
+    return instruction.name in _IDLE
+
+
+def is_a_jump(instruction: Instruction) -> bool:
+    return dis.opmap[instruction.name] in (*dis.hasjrel, *dis.hasjabs)
+
+
 def imported_by(instructions: Iterable[Instruction]) -> set[str]:
     return {each.argument for each in instructions if each.name in ("IMPORT_NAME", "IMPORT_FROM")}
 

@@ -297,7 +297,7 @@ def _links_of_code(value: Any) -> dict[str, Any]:
             return cells | {"defaults": value.__defaults__, "keywords": value.__kwdefaults__}
         # A decorator. What else a library's function holds is that library's own business.
         held = {name: attributes_of(cell, Kind.HOLDER).get("cell_contents") for name, cell in cells.items()}
-        return {name: each for name, each in held.items() if _is_users_concern(each)}
+        return {name: each for name, each in held.items() if is_users_concern(each)}
     if isinstance(value, functools.partial):
         return {"func": value.func, "args": value.args, "keywords": value.keywords}
     if isinstance(value, weakref.ref):
@@ -310,10 +310,10 @@ def _links_of_code(value: Any) -> dict[str, Any]:
         return {}
     if wrapped := namespace_of(value).get("__wrapped__"):
         return {"__wrapped__": wrapped}
-    return _numbered(each for each in gc.get_referents(value) if not callable(value) or _is_users_concern(each))
+    return _numbered(each for each in gc.get_referents(value) if not callable(value) or is_users_concern(each))
 
 
-def _is_users_concern(value: object) -> bool:
+def is_users_concern(value: object) -> bool:
     is_model = _is_torchs(type(value)) or is_a(value, "mlx.nn", "Module") or is_a(value, "flax.nnx", "Module")
     return is_model or type(value) in (FunctionType, MethodType, functools.partial) or is_users_class(type(value))
 

@@ -70,6 +70,11 @@ class Node:
             nodes.append(parent)
         return nodes[::-1]
 
+    def is_in_its_place(self) -> bool:
+        """Whether the way from its variable still leads to it."""
+        scope, *way = self.lineage()
+        return value_at(scope.value, [each.step for each in way]) is self.value
+
     @property
     def variable(self) -> str:
         return str(self.lineage()[1].step[1]) if self.parent else ""
@@ -252,6 +257,13 @@ class Reach:
                         parts[key] = GONE  # type: ignore[index]
         self._children.clear()
         self._ways_into_data = None
+
+
+def value_at(value: Any, steps: Iterable[Step]) -> Any:
+    """Follows a way as the values are now. Returns None if it leads nowhere."""
+    for step in steps:
+        value = dict(Node(value, kinds.kind_of(value), None, step).children()).get(step)
+    return value
 
 
 def may_be_an_id(value: object) -> bool:

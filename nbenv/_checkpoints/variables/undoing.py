@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Collection
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from nbenv._checkpoints.variables import arrays, kinds
 from nbenv._checkpoints.variables.frames import Locals
 from nbenv._checkpoints.variables.kinds import Kind
 from nbenv._checkpoints.variables.loop_variables import ITEMS, Variables
-from nbenv._checkpoints.variables.reach import GONE, Node, Step, is_same
+from nbenv._checkpoints.variables.reach import GONE, Node, Step, is_same, value_at
 from nbenv._checkpoints.variables.switches import Switches
 from nbenv._checkpoints.variables.watches import Watch
 
@@ -23,6 +23,7 @@ class _Change(NamedTuple):
     variable: str
     find: Callable[[], Any]  # the value that has changed, or None if it is gone
     undo: Callable[[Any], bool]  # returns False if that cannot be done
+    keep: Callable[[Any], Callable[[], None]]  # returns what makes the value again as it is now
 
 
 class Undo:
@@ -42,17 +43,26 @@ class Undo:
             elif node.parent:
                 self._note_value(node, variables.changes.watches.get(id(node.value)))
 
-    def apply(self, only: Collection[str] | None = None) -> list[str]:
-        """Returns the variables that are still as the run left them, since it is not known how they were before."""
+    def apply(self, only: Collection[str] | None = None, redo: ExitStack | None = None) -> list[str]:
+        """Returns the variables that are still as the run left them, since it is not known how they were before.
+
+        Closing `redo` puts everything back as it was before this call.
+        """
         found = [(change, change.find()) for changes in list(self._changes.values()) for change in changes]
         found = [(change, value) for change, value in found if only is None or change.variable in only]
+        if redo is not None:
+            redo.callback(global_rng.put_back, global_rng.capture(()))
+            for change, value in (each for each in found if each[1] is not None):
+                redo.callback(change.keep(value))
         stuck = [change.variable for change, value in found if value is not None and not change.undo(value)]
         if global_rng.capture(()) == self._generators[1]:
             global_rng.put_back(self._generators[0])
         return list(dict.fromkeys(stuck))
 
-    def _add(self, node: Node, variable: str, undo: Callable[[Any], bool]) -> None:
-        change = _Change(variable, _finder(node), undo)
+    def _add(
+        self, node: Node, variable: str, undo: Callable[[Any], bool], keep: Callable[[Any], Callable[[], None]]
+    ) -> None:
+        change = _Change(variable, _finder(node), undo, keep)
         for owner in reversed(node.lineage()[1:]):
             if id(owner.value) not in self._changes:
                 try:
@@ -67,17 +77,34 @@ class Undo:
         left = node.value.read()
         for name in left.keys() - ignored:
             if (before := node.attributes.get(name, _UNBOUND)) is not left[name]:
-                self._add(node, name, _undoing_a_variable(name, before, _Stamp(left[name])))
+                self._add(
+                    node,
+                    name,
+                    _undoing_a_variable(name, before, _Stamp(left[name])),
+                    partial(_keeping_a_variable, name),
+                )
 
     def _note_value(self, node: Node, watch: Watch | None) -> None:
         value = node.value
         attributes, content = kinds.attributes_of(value, node.kind), kinds.content_of(value, node.kind)
         if not is_same(node.attributes, attributes):
-            self._add(node, node.variable, _undoing_attributes(node.kind, node.attributes, attributes))
+            self._add(
+                node,
+                node.variable,
+                _undoing_attributes(node.kind, node.attributes, attributes),
+                partial(_keeping_attributes, node.kind),
+            )
         if not is_same(node.content, content):
-            self._add(node, node.variable, _undoing_content(node.content, _Stamp(value)))
+            self._add(
+                node, node.variable, _undoing_content(node.content, _Stamp(value)), partial(_keeping_content, node.kind)
+            )
         if watch and node.kind is not Kind.OPAQUE and watch.look(is_thorough=watch.copy is not None):
-            self._add(node, node.variable, _undoing_values(value, node.kind, watch.copy))
+            self._add(
+                node,
+                node.variable,
+                _undoing_values(value, node.kind, watch.copy),
+                partial(_keeping_values, node.kind, watch.copy is not None),
+            )
 
 
 def _drop(reference: weakref.ref[Undo], key: int) -> None:
@@ -115,8 +142,7 @@ def _finder(node: Node) -> Callable[[], Any]:
 
 
 def _at_the_end_of(value: Any, steps: list[Step], wanted: int) -> Any:
-    for step in steps:
-        value = dict(Node(value, kinds.kind_of(value), None, step).children()).get(step)
+    value = value_at(value, steps)
     return value if id(value) == wanted else None
 
 
@@ -178,3 +204,25 @@ def _undoing_values(value: Any, kind: Kind, copy: Any) -> Callable[[Any], bool]:
         return copy is not None
 
     return undo
+
+
+def _keeping_a_variable(name: str, scope: Any) -> Callable[[], None]:
+    is_bound = name in scope.namespace
+    return partial(scope.write, {name: scope.namespace[name]} if is_bound else {}, [] if is_bound else [name])
+
+
+def _keeping_attributes(kind: Kind, value: Any) -> Callable[[], None]:
+    kept = kinds.attributes_of(value, kind)
+    return lambda: kinds.set_attributes(value, kept, [*kinds.attributes_of(value, kind).keys() - kept.keys()])
+
+
+def _keeping_content(kind: Kind, value: Any) -> Callable[[], None]:
+    return partial(kinds.set_content, value, kinds.content_of(value, kind))
+
+
+def _keeping_values(kind: Kind, can_be_undone: bool, value: Any) -> Callable[[], None]:
+    if not can_be_undone:
+        return lambda: None
+    if kind is Kind.GENERATOR:
+        return partial(state.revive, Pending(*state.generator_as_data(value)), value)
+    return partial(arrays.fill, value, arrays.copy_of(value))

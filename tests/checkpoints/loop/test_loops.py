@@ -45,6 +45,7 @@ def as_in_a_new_process():
     registry = nbenv._session.current_registry()
     registry.turns.clear()
     registry.used_last.clear()
+    registry.trained.clear()
 
 
 def after_kills(run, *counts):

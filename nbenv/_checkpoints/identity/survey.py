@@ -1,0 +1,124 @@
+"""Walks from a loop's code to all that decides its result, and gives each part a trait under the user's name for it.
+
+This follows less than a loop saves. A method that nothing calls, or a setting that only a print reads, may change.
+"""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from types import FunctionType
+from typing import Any
+
+from nbenv._base.modules import is_a
+from nbenv._checkpoints.identity import samples, values
+from nbenv._checkpoints.identity.findings import Findings, Way
+from nbenv._checkpoints.identity.reached_code import ReachedCode
+from nbenv._checkpoints.identity.reached_objects import ReachedObjects
+from nbenv._checkpoints.identity.texts import Texts
+from nbenv._checkpoints.identity.trained import Trained
+from nbenv._checkpoints.identity.traits import ITEMS, Trait, digest_of
+from nbenv._checkpoints.identity.usage import Usage
+from nbenv._checkpoints.loop import object_settings
+from nbenv._checkpoints.state.walk import PLAIN
+from nbenv._checkpoints.variables import kinds
+from nbenv._checkpoints.variables.bytecode import For
+from nbenv._checkpoints.variables.frames import visible_variables
+from nbenv._checkpoints.variables.kinds import Kind
+
+_MOST_TRAITS = 30_000
+_MACHINES_CLASSES = ("GradScaler", "autocast", "nullcontext")
+
+
+class Survey:
+    """Finds the traits of one outermost loop, before its first iteration."""
+
+    def __init__(
+        self, statements: Sequence[For], ignore: Collection[str], texts: Texts, trained: Sequence[Trained]
+    ) -> None:
+        self._statements, self._ignore = statements, ignore
+        self._findings, self._usage = Findings(), Usage()
+        self._values = values.Values(texts, trained, self._add_code_in_data)
+        self.code = ReachedCode(statements, self._findings, self._usage)
+        self.objects = ReachedObjects(self._findings, self._usage, self.code, self._values)
+        self._seen: dict[int, tuple[Any, str]] = {}  # by id: each value, which keeps that its own, and its name
+
+    def find(self, items: Any, state: Mapping[str, Any], *, are_items_checked: bool) -> dict[str, Trait]:
+        """`state` has the objects that the user has named. Items that the loop checks itself add only their code."""
+        visible = visible_variables(self._statements[0].frame)
+        label = next((name for name, value in visible.items() if value is items and name[0] != "_"), ITEMS)
+        way = Way(ITEMS, label, label, may_grow=True)
+        if not are_items_checked:
+            self._findings.add(items, way)
+        elif is_a(items, "datasets", "Dataset"):
+            self._findings.note(Trait("data", [digest_of(self._values.contents.format_of(items))]), way)
+        elif type(items) in (list, tuple):
+            self._values.contents.checksum(items[:1])
+        self.code.add_the_loop(counts_up=isinstance(items, range) and items.step > 0)
+        self._walk()
+        self._usage.wholes.update(state)
+        for name, value in state.items():
+            if id(value) not in self._seen or type(value) is dict:
+                self._seen.pop(id(value), None)  # all of a dict is restored, so all of it counts
+                self._findings.add(value, Way.from_variable(name))
+        self._walk()
+        self.objects.add_entries_of_dicts()
+        self._walk()
+        traits = {
+            re.sub(r"\[#\w+\]", self._key_in_the_code, name): each for name, each in self._findings.traits.items()
+        }
+        self._seen.clear()
+        self._findings.traits.clear()
+        return traits
+
+    def _key_in_the_code(self, step: re.Match[str]) -> str:
+        key = self.objects.keys.get(step[0])
+        return f"[{key!r}]" if type(key) is str and key in self._usage.words else step[0]
+
+    def _add_code_in_data(self, value: Any) -> None:
+        if type(value) is FunctionType:
+            self._findings.add(value, Way.from_variable(value.__name__))
+        else:
+            self.code.add_class(type(value))
+
+    def _walk(self) -> None:
+        for value, way in self._findings.waiting():
+            if way.label in self._ignore or len(self._findings.traits) > _MOST_TRAITS:
+                continue
+            if type(value) in PLAIN and not (way.may_grow and type(value) is str):
+                self._findings.note(self._values.setting(value, way.last, library=way.library), way)
+                continue
+            value = object_settings.unwrapped(value)
+            value = value.base_dataloader if is_a(value, "accelerate.data_loader", "DataLoaderAdapter") else value
+            kind = kinds.kind_of(value)
+            if kind in (Kind.OUTPUT, Kind.OUTSIDE) or type(value).__name__.endswith(_MACHINES_CLASSES):
+                continue
+            if id(value) in self._seen and kind not in (Kind.VALUE, Kind.TUPLE):
+                self._note_another_name(value, kind, way)
+            else:
+                self._seen[id(value)] = value, way.name
+                self._add(value, kind, way)
+
+    def _note_another_name(self, value: Any, kind: Kind, way: Way) -> None:
+        first = self._seen[id(value)][1]
+        if kind is Kind.CODE and (trait := self._findings.traits.get(first)):
+            self._findings.note(Trait(trait.sort, trait.sums, trait.shown), way)
+        elif kind in (Kind.HOLDER, Kind.ARRAY, Kind.HANDLED) and first != way.name:
+            is_a_variables = not way.library and way.name == way.variable and not first.startswith(ITEMS)
+            self._findings.note(Trait("class", [digest_of(first)]) if is_a_variables else None, way)
+
+    def _add(self, value: Any, kind: Kind, way: Way) -> None:
+        if way.may_grow and values.can_grow(value):
+            self._findings.note(self._values.growing(value), way)
+        elif kind is Kind.CODE:
+            self.code.add(value, way)
+        elif kind in (Kind.ITERATOR, Kind.POSITIONED):
+            self.objects.add_iterator(value, way)
+        elif kind is Kind.HANDLED:
+            self.objects.add_handled(value, way)
+        elif kind in (Kind.HOLDER, Kind.TUPLE) and not is_a(value, "uuid", "UUID"):
+            self.objects.add(value, kind, way)
+        elif samples.is_array(value):
+            is_weights = kinds.is_parameter(value) or way.is_required or way.library.startswith("mlx")
+            most = samples.FEW if is_weights or way.is_one_of_many else samples.WHOLE
+            self._findings.note(self._values.array(value, most, is_weights=is_weights), way)
+        else:
+            self._findings.note(self._values.other(value, kind, way.last), way)

@@ -1,0 +1,194 @@
+"""The traits by which a run is known, how two runs differ in them, and the words for that."""
+
+import hashlib
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from nbenv._base.words import listing
+from nbenv._checkpoints.identity import samples
+from nbenv._checkpoints.identity.samples import Sample
+
+Sort = Literal["code", "class", "setting", "seed", "data", "array", "weights"]
+CODE, ITEMS = "the loop's code", "the items"
+_ORDER = ("setting", "class", "seed", "code", "items", "data", "array", "weights")  # in which differences are named
+_MOST_NAMED = 3
+
+
+class Live(NamedTuple):
+    """What only the process that has found a trait knows of it."""
+
+    label: str = ""  # its name with the keys of dicts
+    variable: str = ""
+    place: tuple[Any, Any] | None = None  # what holds it, with the key or the attribute
+    first_part: Callable[[int], "Trait"] | None = None  # describes so many of the first items
+    subset: Any = None  # whose indices it is
+    array: int = 0  # an id
+    checksum: int | None = None  # of a few of that array's values
+    is_a_buffer: bool = False
+    known_by: tuple[object, ...] = ()  # the records of trained arrays that have one like it
+
+
+@dataclass
+class Trait:
+    """One thing that decides a run's result. It holds none of the user's texts, since it is saved."""
+
+    sort: Sort
+    sums: list[str]  # it is the same as another if they have one in common
+    shown: Any = None  # a number, or the name of a class, a shape or a library's option
+    is_required: bool = False  # it is a difference if only one of two runs has it
+    length: int | None = None  # of data that may get more items at its end
+    sample: Sample | None = None
+    may_be_drawn: bool = False  # it may differ by chance, which does no harm if the checkpoint has it
+    is_saved: bool = False
+    is_trained: bool = False
+    live: Live = field(default=Live(), compare=False, repr=False)
+
+    def as_data(self) -> dict[str, Any]:
+        given = {name: value for name, value in vars(self).items() if value is not None and name != "live"}
+        return {name: value for name, value in given.items() if value is not False or name == "shown"}
+
+    @classmethod
+    def from_data(cls, data: Mapping[str, Any]) -> "Trait":
+        return cls(**{**data, "sample": data.get("sample") and Sample(*data["sample"])})
+
+
+class Difference(NamedTuple):
+    name: str
+    saved: Trait | None
+    now: Trait | None
+    words: str = ""  # for a difference in the items, which is no trait's
+
+    @property
+    def sort(self) -> str:
+        trait = self.now or self.saved
+        return trait.sort if trait else "items"
+
+    @property
+    def variable(self) -> str:
+        return self.now.live.variable if self.now else re.split(r"[.\[]", self.name)[0]
+
+
+def digest_of(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:12]
+
+
+def differences(saved: Mapping[str, Trait], now: Mapping[str, Trait], *, is_same_machine: bool) -> list[Difference]:
+    """Lists the traits that differ, without the parts of what has become another class."""
+    found = []
+    for name in {**now, **saved}:
+        old, new = saved.get(name), now.get(name)
+        if not _are_alike(old, new, is_same_machine) if old and new else _is_missed(name, saved, now):
+            found.append(Difference(name, old, new))
+    replaced = tuple(f"{each.name}{sign}" for each in found if each.sort == "class" for sign in ".[")
+    return [each for each in found if not each.name.startswith(replaced)]
+
+
+def _is_missed(name: str, saved: Mapping[str, Trait], now: Mapping[str, Trait]) -> bool:
+    """A layer or a method that only one run has counts if both have its owner. Other code shows in what calls it."""
+    trait, owner = saved.get(name) or now[name], re.sub(r"\.[^.]*$", "", name)
+    return trait.is_required and (owner == name or (owner in saved and owner in now))
+
+
+def _are_alike(old: Trait, new: Trait, is_same_machine: bool) -> bool:
+    if new.live.first_part and old.length is not None and new.length is not None and old.length < new.length:
+        new = new.live.first_part(old.length)
+    if type(old.shown) is float and type(new.shown) is float:
+        return math.isclose(old.shown, new.shown, rel_tol=1e-6 if is_same_machine else 1e-5)
+    if new.live.subset is not None and old.may_be_drawn and new.may_be_drawn and old.length == new.length:
+        return True
+    if set(old.sums).isdisjoint(new.sums):
+        return False
+    if (
+        not old.sample
+        or not new.sample
+        or samples.are_the_same(old.sample, new.sample, is_same_machine=is_same_machine)
+    ):
+        return True
+    is_excused = old.is_saved and old.may_be_drawn and new.may_be_drawn
+    return is_excused and samples.may_be_two_draws(old.sample, new.sample)
+
+
+def in_order(found: Sequence[Difference]) -> list[Difference]:
+    """Keeps the first difference of each variable, and more of them only where they are settings."""
+    kept: dict[str, Difference] = {}
+    has_other_code = any(each.sort == "code" and each.saved and each.now for each in found)
+    for each in sorted(found, key=lambda each: _ORDER.index(each.sort)):
+        follows_another = each.name.endswith((".initial_lr", ".base_lrs[]")) or (
+            has_other_code and each.sort == "code" and not (each.saved and each.now)
+        )
+        if follows_another and len(found) > 1:
+            continue
+        is_known = any(other.variable == each.variable for other in kept.values())
+        if not is_known or each.sort in ("setting", "code"):
+            kept.setdefault(clause(each), each)
+    return list(kept.values())
+
+
+def sentence(found: Sequence[Difference]) -> str:
+    """Words differences, as in `optimizer's lr is 0.001 and was 0.01`."""
+    clauses = list(map(clause, in_order(found)))
+    if len(clauses) > _MOST_NAMED + 1:
+        clauses[_MOST_NAMED:] = [f"{len(clauses) - _MOST_NAMED} more things differ"]
+    return ", and ".join(clauses) if len(clauses) == 2 else listing(clauses)
+
+
+def likely_cause(found: Sequence[Difference]) -> str:
+    """Words what may have changed data, if nothing else differs."""
+    if any(each.sort not in ("data", "array", "weights") or not (each.saved and each.now) for each in found):
+        return ""
+    if any(each.saved and each.now and (each.saved.is_trained or each.now.is_trained) for each in found):
+        return ""
+    return (
+        " If you have changed nothing, that is made anew each time: set a seed, or sort what comes from a set or a "
+        "folder. If the result does not depend on it, name it in `ignore=`."
+    )
+
+
+def clause(difference: Difference) -> str:
+    name, old, new, words = difference
+    name = (new and new.live.label) or readable(name)
+    if words:
+        return words
+    if difference.sort == "seed":
+        owner = "the" if name.endswith(" seed") else f"{name}'s"
+        return f"{owner} seed is {new.shown if new else 'not set'} and was {old.shown if old else 'not set'}"
+    if not old or not new:
+        return f"{name} is {'new' if new else 'gone'}"
+    if new.sort == "code":
+        return f"{name} has changed" if name == CODE else f"the code of {name} has changed"
+    if new.sort == "weights" and old.shown == new.shown:
+        if old.is_trained != new.is_trained:
+            return f"{difference.variable} {'has been trained already' if new.is_trained else 'is not trained yet'}"
+        return f"{difference.variable} has other weights"
+    if old.shown is None or new.shown is None or old.shown == new.shown:
+        verb = "have" if name == ITEMS else "has"
+        return f"{name} {verb} {'changed' if new.sort in ('setting', 'class') else 'other values'}"
+    owner, dot, last = name.rpartition(".")
+    name = (
+        f"{owner}'s {last}".replace("items's", "items'")
+        if dot and last.isidentifier() and new.sort == "setting"
+        else name
+    )
+    return f"{name} is {spell(new.shown)} and was {spell(old.shown)}"
+
+
+def for_a_name(found: Sequence[Difference]) -> str:
+    """Words the first difference for the name of a folder, as in `lr=0.001`. It has no text of the user's data."""
+    first = in_order(found)[0]
+    if first.sort in ("code", "items"):
+        return "edited" if first.sort == "code" else "items"
+    shown, name = first.now and first.now.shown, re.findall(r"[^\W\d]\w*", readable(first.name))
+    if shown is None or first.sort not in ("setting", "seed", "class"):
+        return "items" if first.name.startswith(ITEMS) else name[0]
+    return f"{name[0] if first.sort == 'class' else name[-1]}={spell(shown)}"
+
+
+def readable(name: str) -> str:
+    return re.sub(r"\[#\w+\]", "[...]", name).replace("[]", "")
+
+
+def spell(shown: object) -> str:
+    return f"{shown:.7g}" if isinstance(shown, float) else str(shown)

@@ -1,0 +1,222 @@
+"""Chooses the run that a loop goes on with, or begins a new one. docs/experiments.md has the rules."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from nbenv._base.errors import NbenvError
+from nbenv._base.words import duration, listing
+from nbenv._checkpoints.folder import run_folders
+from nbenv._checkpoints.folder.checkpoint_folder import CheckpointFolder
+from nbenv._checkpoints.folder.run_folders import SavedRun
+from nbenv._checkpoints.identity import traits
+from nbenv._checkpoints.identity.identity import Identity
+from nbenv._checkpoints.identity.traits import CODE, Difference
+from nbenv._checkpoints.loop.level import Level
+from nbenv._checkpoints.loop.sighting import Sighting
+from nbenv._checkpoints.loop.turns import Past, Turn
+
+LONG = 600.0  # seconds of work, after which an edit is asked about
+_MANY_TURNS = 20
+
+
+@dataclass
+class Choice:
+    sighting: Sighting
+    folder: Path | None = None  # of the run to go on with
+    pasts: list[Past] = field(default_factory=list)  # those of the turn that have not been taken back
+    edits: list[Difference] = field(default_factory=list)  # from the run that it goes on with, or from the last
+    begins_from: list[str] = field(default_factory=list)  # the variables that are as the last run has left them
+    reservation: Path | None = None
+
+    def news(self) -> str:
+        """Words why a run is a new one."""
+        words = f"A new run, since {traits.sentence(self.edits)}."
+        if cause := traits.likely_cause(self.edits):
+            return f"{words}{cause} The earlier run is kept."
+        words += " The earlier run is kept, and resumes if you undo that."
+        if self.begins_from:
+            words += (
+                f" This one begins from {listing(self.begins_from[:5])} as that left them. Run all for a clean start."
+            )
+        return words
+
+
+class _Compared(NamedTuple):
+    run: SavedRun
+    identity: Identity
+    differences: list[Difference]
+
+
+class Chooser:
+    """`sight` looks at the loop, after an earlier time has been undone. `others` are the other turns in its folder."""
+
+    def __init__(
+        self,
+        folder: CheckpointFolder,
+        level: Level,
+        turn: Turn,
+        others: Sequence[Turn],
+        sight: Callable[[Past | None, list[str]], Sighting],
+        wanted: tuple[Path, int] | None,
+    ) -> None:
+        self._folder, self._level, self._turn, self._sight, self._wanted = folder, level, turn, sight, wanted
+        self._others = [each for each in others if each.keeps_its_run_from(turn)]
+        self._runs: dict[Path, tuple[SavedRun, Identity | None] | None] = {}
+
+    def choose(self) -> Choice:
+        """Takes back what this cell has done before, unless it now goes on from that. Raises NbenvError."""
+        pasts, stuck, first = list(self._turn.pasts), list[str](), None
+        with ExitStack() as redo:
+            while first is None or pasts:
+                past = pasts.pop() if pasts else None
+                stuck += past.undo.apply(redo=redo) if past else []
+                sighting = self._sight(past, stuck)
+                compared = self._compare(sighting)
+                first = first or (sighting, compared)
+                if match := self._match_among(compared):
+                    redo.pop_all()
+                    return Choice(sighting, match.run.folder, pasts)
+        return self._after_an_edit(*first)
+
+    def follow(self) -> Choice:
+        """Looks at the loop on a rank that does not choose."""
+        last = self._turn.pasts[-1] if self._turn.pasts else None
+        return Choice(self._sight(last, last.undo.apply() if last else []), pasts=self._turn.pasts[:-1])
+
+    def _after_an_edit(self, sighting: Sighting, compared: list[_Compared]) -> Choice:
+        rival, pasts = self._rival_among(compared), self._turn.pasts
+        edits = rival.differences if rival else []
+        if rival and self._level.options.if_edited == "continue":
+            return self._undone(Choice(sighting, rival.run.folder, edits=edits))
+        if damaged := self._damaged_run():  # which then says what is wrong with it
+            return self._undone(Choice(sighting, damaged))
+        if rival and rival.differences:
+            self._ask_if_it_is_long(rival)
+        is_edited = pasts and (edits or sighting.identity.differences_from(pasts[-1].identity))
+        if not (is_edited and pasts[-1].has_ended):
+            if sighting.stuck:
+                raise not_saved(sighting.stuck)
+            return self._undone(Choice(sighting, edits=edits))
+        # Without nbenv, the edited cell would go on from the variables as they are.
+        as_it_is = self._sight(None, [])
+        left = as_it_is.identity.differences_from(sighting.identity)
+        choice = Choice(as_it_is, pasts=pasts if left else [], edits=edits)
+        if match := self._match_among(self._compare(as_it_is)):
+            choice.folder, choice.edits = match.run.folder, []
+        choice.begins_from = list(dict.fromkeys(each.variable for each in left if each.now and each.sort != "seed"))
+        return choice
+
+    def _undone(self, choice: Choice) -> Choice:
+        if self._turn.pasts:
+            *choice.pasts, last = self._turn.pasts
+            last.undo.apply()
+        return choice
+
+    def _ask_if_it_is_long(self, rival: _Compared) -> None:
+        is_finished = any(rival.run.folder in turn.finished for turn in (self._turn, *self._others))
+        if rival.identity.seconds > LONG and not is_finished and not self._level.options.if_edited:
+            raise NbenvError(
+                f"This loop differs from its last run, which has taken {duration(rival.identity.seconds)}: "
+                f"{traits.sentence(rival.differences)}.{traits.likely_cause(rival.differences)} Undo that to resume. "
+                'Or give the loop `if_edited="continue"` to go on from its checkpoint with the edit, or '
+                '`if_edited="new"` to begin a new run. Nothing is deleted.'
+            )
+
+    def _compare(self, sighting: Sighting) -> list[_Compared]:
+        """Compares the loop to the runs that no other turn has, until it finds this turn's own."""
+        compared = []
+        for run, saved in self._free_runs():
+            if saved:
+                differences = sighting.identity.differences_from(saved)
+                # Only now are the items read, since a run that differs anyway needs no second reason.
+                if not differences and "items" not in sighting.stuck and (words := _other_items(self._level, saved)):
+                    differences = [Difference(traits.ITEMS, None, None, words)]
+                compared.append(_Compared(run, saved, differences))
+                if self._match_among(compared[-1:]) and self._is_its_own(run) and not saved.edited_at:
+                    break
+        return compared
+
+    def _free_runs(self) -> Iterator[tuple[SavedRun, Identity | None]]:
+        base, taken = self._folder.path, [each.folder for each in self._others if each.folder]
+        folders = [base, *self._folder.watched(lambda: run_folders.subfolders(base))]
+        last = max(map(run_folders.number_of, taken), default=0)
+        folders.sort(key=lambda folder: (folder != self._turn.folder, run_folders.number_of(folder) < last))
+        free = filter(set(folders).difference(taken).__contains__, folders)
+        # A loop around a wrapped one may have made thousands, of which the next is the one that fits.
+        for folder in islice(free, _MANY_TURNS if self._turn.repeats > _MANY_TURNS else None):
+            if folder not in self._runs:
+                self._runs[folder] = self._read(folder)
+            if found := self._runs[folder]:
+                yield found
+
+    def _read(self, folder: Path) -> tuple[SavedRun, Identity | None] | None:
+        step = self._wanted[1] if self._wanted and self._wanted[0] == folder else None
+        run = self._folder.watched(lambda: run_folders.read_run(folder, step))
+        with suppress(AttributeError, KeyError, TypeError):
+            return run and (run, Identity.from_data(run.record["identity"]))
+        return run and (run, None)
+
+    def _is_its_own(self, run: SavedRun) -> bool:
+        return run.loop == self._turn.key or run.folder == self._turn.folder
+
+    def _match_among(self, compared: Sequence[_Compared]) -> _Compared | None:
+        wants_a_clean_one = self._level.options.if_edited == "new"
+        alike = [
+            each for each in compared if not each.differences and not (wants_a_clean_one and each.identity.edited_at)
+        ]
+        own = [each for each in alike if self._is_its_own(each.run)]
+        return max(own, key=self._used_at) if len(own) > 1 else next(iter(own or alike), None)
+
+    def _rival_among(self, compared: Sequence[_Compared]) -> _Compared | None:
+        """Finds this loop's newest run. Of several loops with its label or its code, it is the most alike."""
+        taken, label = {each.key for each in self._others}, _label_in(self._turn.key)
+        newest = {}
+        for each in sorted(compared, key=self._used_at):
+            has_its_code = all(difference.name != CODE for difference in each.differences)
+            if each.run.loop not in taken and (has_its_code or _label_in(each.run.loop or "") == label):
+                newest[each.run.loop] = each
+        return min(
+            newest.values(), key=lambda each: (len(each.differences), not self._is_its_own(each.run)), default=None
+        )
+
+    def _used_at(self, compared: _Compared) -> float:
+        return self._folder.watched(lambda: run_folders.used_at(compared.run.folder))
+
+    def _damaged_run(self) -> Path | None:
+        """Finds a run that may be this loop's, but of which too little can be read to tell."""
+        for run, identity in self._free_runs():
+            is_unknown = run.manifest is None and not run.record and run.folder != self._folder.path
+            if identity is None and (run.loop == self._turn.key or is_unknown):
+                return run.folder
+        return None
+
+
+def not_saved(variables: Sequence[str]) -> NbenvError:
+    return NbenvError(
+        f"The last run of this loop has changed {listing(f'`{name}`' for name in variables)}, and has not saved that. "
+        "Going on from there would not give what Run all gives. Run the cell that makes it again, and then this one."
+    )
+
+
+def _label_in(key: str) -> str:
+    return re.sub(r"-\d+$", "", key)
+
+
+def _other_items(level: Level, saved: Identity) -> str | None:
+    """Says in a clause how the items differ from those that a run has done, if they do."""
+    feed, total, noun = level.feed, level.feed.total, level.noun
+    if saved.feed != feed.kind:
+        return f"the items come from a {feed.kind} and came from a {saved.feed}"
+    is_same = saved.items is None or saved.items == feed.checksum_at_the_start(saved.done)
+    # A list that is shorter, and the same as far as it goes, is one that the loop has added to.
+    has_grown = is_same and saved.items is not None and isinstance(feed.iterable, list)
+    if total is not None and total < saved.done + saved.is_inside and not has_grown:
+        return f"the loop ends at {noun} {total:,} and had reached {noun} {saved.done + saved.is_inside:,}"
+    if not is_same and isinstance(feed.iterable, range):
+        return "the range starts or steps otherwise, or its last step was a short one"
+    return None if is_same else "the items that were done are no longer the first ones, in that order"
