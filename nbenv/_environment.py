@@ -27,10 +27,10 @@ from nbenv._ui.report import Report, build_page, build_report
 
 if TYPE_CHECKING:
     from nbenv._checkpoints.checkpoints import Checkpoints
-    from nbenv._checkpoints.folder.experiments import Experiment
     from nbenv._checkpoints.loop.loop import Loop
     from nbenv._machine.devices.backends import Started
     from nbenv._record.cells_and_runs import Cell, Change
+    from nbenv._ui.experiments_table import Experiments
     from nbenv._ui.runs import Run
 
 
@@ -224,13 +224,13 @@ class Environment:
             current_registry=current_registry,
         )
 
-    def experiments(self) -> Sequence[Experiment]:
-        """The project's checkpoint folders, with each one's settings, step and best metric. It shows as a table.
+    def experiments(self) -> Experiments:
+        """The project's saved runs, as a table of what differs between them. Its `best()` has the best metric.
 
         >>> steps = [experiment.step for experiment in env.experiments()]
         """
         from nbenv._checkpoints.folder.experiments import list_experiments
-        from nbenv._ui.tables import Experiments
+        from nbenv._ui.experiments_table import Experiments
 
         return Experiments(list_experiments(self.paths.project / "model", current_registry()))
 

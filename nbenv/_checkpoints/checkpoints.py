@@ -16,7 +16,7 @@ from nbenv._checkpoints.folder import run_folders
 from nbenv._checkpoints.folder.checkpoint_folder import CheckpointFolder
 from nbenv._checkpoints.folder.config import Config, read_config
 from nbenv._checkpoints.folder.manifest import Checkpoint
-from nbenv._checkpoints.loop.by_hand import note_restored, variables_restorer
+from nbenv._checkpoints.loop.by_hand import noting_the_changes, variables_restorer
 from nbenv._checkpoints.loop.edits import recognise
 from nbenv._checkpoints.loop.level import Options
 from nbenv._checkpoints.loop.loop import Loop, read_if_edited, read_ignore, read_options
@@ -108,9 +108,8 @@ class Checkpoints:
         overridden = [edit for edit in edits_since(newest.record if newest else loaded.run) if not edit.is_used]
         edited_settings.require_a_choice(overridden, saved.path, self._if_edited)
         restorer = variables_restorer(resumer, saved, loaded, only_models=which == "best")
-        resumer.resume(saved, loaded, restorer, overridden)
-        if not restorer:
-            note_restored(resumer, resumer.state.objects.values())
+        with noting_the_changes(resumer, loaded):
+            resumer.resume(saved, loaded, restorer, overridden)
         if self._starter.open_run():  # a loop keeps its own count of steps
             resumer.folder.went_back_to = went_back_to
         self._starter.go_on_from(resumer.folder.path, None if which is None else saved.step)

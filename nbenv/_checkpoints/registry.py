@@ -38,6 +38,7 @@ class Registry:
         self.runs: list[Any] = []  # the outermost loops that are open, the innermost last
         self.turns: dict[tuple[Path, str], list[Any]] = {}  # of the loops so far, by their folder and their label
         self.trained: deque[Any] = deque(maxlen=32)  # samples of the arrays that the last runs have left
+        self.restored: dict[Path, Any] = {}  # by the folder of a run: what `restore()` has changed since its loop ran
         self.used_subsets: WeakSet[Any] = WeakSet()  # those of `random_split` whose rows a loop has relied on
         self.used_last: dict[Path, Path] = {}  # by that folder: where the last of them has saved
         self.failed_saves: dict[Path, Callable[[], None]] = {}  # for each loop whose last save failed, another try

@@ -13,9 +13,9 @@ from nbenv._checkpoints.folder.experiments import Experiment, list_experiments
 from nbenv._project.placement import likely_folders
 from nbenv._record.journal import FOLDER
 from nbenv._session import current_registry, current_session
+from nbenv._ui.experiments_table import Experiments
 from nbenv._ui.report import Report
 from nbenv._ui.runs import Run, read_runs
-from nbenv._ui.tables import Experiments
 from nbenv._version import __version__
 
 _SETUP_KEYWORDS = ("project", "model", "framework", "accelerator", "root", "drive", "show", "chdir", "cache", "record")
@@ -62,7 +62,7 @@ def build_parser(*, magic: bool) -> argparse.ArgumentParser:
     )
     doctor.add_argument("--json", action="store_true", help="the whole report, as JSON")
 
-    lists = {"runs": "runs, and how each ended", "experiments": "folders of checkpoints, with their settings"}
+    lists = {"runs": "runs, and how each ended", "experiments": "saved runs, with the settings in which they differ"}
     for name, what in lists.items():
         table = commands.add_parser(name, help=f"list a project's {what}")
         table.add_argument("project", nargs="?", help="its name, or its folder")
@@ -130,7 +130,8 @@ def _find_in_project(project: str | None, subfolder: Path, if_missing: str) -> P
 
 def experiments_json(experiments: Sequence[Experiment]) -> str:
     rows = [
-        {**vars(each), "folder": str(each.folder), "saved": each.saved and each.saved.isoformat()}
+        {name: value for name, value in vars(each).items() if name != "_notes"}
+        | {"folder": str(each.folder), "saved": each.saved and each.saved.isoformat()}
         for each in experiments
     ]
     return json.dumps(rows, indent=2)

@@ -268,6 +268,7 @@ class ProjectStorage(NamedTuple):
     checkpoint: Saved | None = None  # the newest complete one in the model folder, or in a folder below it
     damaged: tuple[Saved, ...] = ()  # newer ones that are not complete, and files of weights that are cut short
     examined_checkpoints: bool = False  # whether there was time to look at all that matter
+    size_of_old_runs: int = 0  # bytes, of those that a later run has replaced
     drive: Path | None = None  # the mount point, when the project is on Drive
     drive_fault: DriveFault | None = None
     drive_declined: bool = False

@@ -1,17 +1,12 @@
-"""Cells, runs, changes and experiments as tables. Each column is written once, for both HTML and text."""
+"""Cells, runs and changes as tables. Each column is written once, for both HTML and text."""
 
-import os
 from collections import UserList
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from nbenv._base import escape
 from nbenv._base.output import DIM, MONO, TONES, frame, message_html
 from nbenv._base.words import MIB, duration, energy, size
-from nbenv._checkpoints.folder import config
-from nbenv._checkpoints.folder.experiments import Experiment as Experiment
 from nbenv._machine.facts import DEATHS, Ending
 from nbenv._record.cells_and_runs import AtLeast, Cell
 from nbenv._ui import html_page
@@ -23,7 +18,6 @@ _COSTLIEST = 5
 _NUMBER = "text-align:right;white-space:nowrap;vertical-align:top;padding:2px 0 2px 14px;border:0"
 _WORDS = "text-align:left;overflow-wrap:anywhere;vertical-align:top;padding:2px 0 2px 10px;border:0"
 _ONE_LINE = "width:99%;max-width:0;min-width:64px;overflow:hidden;text-overflow:ellipsis;white-space:nowrap"
-_MOST_SETTINGS = 6  # columns
 
 
 class Column(NamedTuple):
@@ -212,31 +206,3 @@ def _cell_html(column: Column, item: Any, top: float | None) -> str:
     width, colour = (column.value(item) or 0) / top * 100, TONES["info"][0]
     bar = f"height:3px;border-radius:2px;margin:0 0 1px auto;width:{width:.0f}%;background-color:rgb({colour})"
     return f'<div style="min-width:56px">{escape.html(words)}<div style="{bar}"></div></div>'
-
-
-class Experiments(Table[Experiment]):
-    """A list that shows as a table, with a column for each setting in which the experiments differ."""
-
-    def _layout(self) -> Layout:
-        top = Path(os.path.commonpath([each.folder.parent for each in self.data])) if self.data else Path()
-        configs = [config.flat(each.config) for each in self.data if each.config is not None]
-        keys = dict.fromkeys(key for each in configs for key in each)
-        differing = [key for key in keys if len({repr(each.get(key, ...)) for each in configs}) > 1]
-        columns = (
-            Column("Folder", lambda each: each.folder.relative_to(top).as_posix(), is_text=True, longest=120),
-            *(Column(key, partial(_setting, key)) for key in (differing or [*keys])[:_MOST_SETTINGS]),
-            Column("Step", lambda each: each.step),
-            Column("Best metric", lambda each: each.metric, "{:.4g}".format),
-            Column("Saved", lambda each: each.saved, "{:%Y-%m-%d %H:%M}".format),
-            Column("Size", lambda each: each.size, size),
-        )
-        return Layout(columns, "No checkpoint has been saved.", _note)
-
-
-def _setting(key: str, experiment: Experiment) -> Any:
-    settings = config.flat(experiment.config or {})
-    return config.spell(settings[key]) if key in settings else None
-
-
-def _note(experiment: Experiment) -> tuple[str, str] | None:
-    return ("warning", "None of its checkpoints is complete.") if experiment.step is None else None

@@ -1,23 +1,29 @@
 """Finds the folders of checkpoints in a model folder, and sums each up."""
 
+import json
 import os
 from collections import deque
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from nbenv._base.errors import NbenvError, explain
 from nbenv._base.output import warn
 from nbenv._base.threads import stop_if_abandoned, within
+from nbenv._base.words import listing
 from nbenv._checkpoints.folder import manifest as stored
+from nbenv._checkpoints.folder import run_folders
 from nbenv._checkpoints.folder.manifest import OWN
 from nbenv._checkpoints.folder.rotation import best_of
 from nbenv._checkpoints.registry import Registry
 from nbenv._checkpoints.trainers import trainer_files
 from nbenv._checkpoints.trainers.trainer_files import is_cut_short
 from nbenv._machine.facts import WEIGHTS_SUFFIXES, Saved
+from nbenv._project.backups import is_backup
 from nbenv._project.caches import weigh
 
 _DEPTH = 4  # a `model=`, a `folder=`, a `config=`, and a backup from `start_over()`
@@ -26,11 +32,20 @@ _SECONDS = 10.0
 _TRACES = (OWN, *trainer_files.TRAINER_TRACES)
 
 
+class Notes(NamedTuple):
+    """What the table knows of a run besides its public fields."""
+
+    best: str | None = None  # "min" or "max"
+    traits: Mapping[str, Any] = MappingProxyType({})  # as a checkpoint has them
+    edited_at: Sequence[int] = ()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Experiment:
-    """One folder of checkpoints, from `env.experiments()`.
+    """One run, from `env.experiments()`.
 
     `step` and `saved` are those of its newest complete checkpoint, `metric` is the best, and `size` is in bytes.
+    `settings` has the numbers that it really used, by names such as `optimizer.lr`.
 
     >>> saved = env.checkpoints({"losses": [0.5]}, config={"lr": 0.1}).save(1)
     >>> env.experiments()[-1].config
@@ -43,6 +58,8 @@ class Experiment:
     metric: float | None = None
     saved: datetime | None = None
     size: int = 0
+    settings: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    _notes: Notes = field(default=Notes(), repr=False, compare=False)
 
 
 def checkpoint_folders(top: Path, *, depth: int = _DEPTH) -> Iterator[tuple[Path, list[str]] | None]:
@@ -80,13 +97,82 @@ def sum_up(folder: Path, names: list[str]) -> Experiment:
     newest_manifest = next(filter(None, manifests.values()), None)
     config = newest_manifest.config if newest_manifest else None
     size = sum(sum(manifest.files.values()) if manifest else weigh(path) for path, manifest in manifests.items())
-    complete = [saved for saved in found if not saved.flaw]
+    complete, folder = [saved for saved in found if not saved.flaw], run_folders.RunFolder(folder)
     if not complete:
         return Experiment(folder=folder, config=config, size=size)
     best = best_of(complete, newest_manifest)
     saved = datetime.fromtimestamp(stored.saved_at(complete[0].path)).astimezone()
     metric = best.metric if best else None
-    return Experiment(folder=folder, config=config, step=complete[0].step, metric=metric, saved=saved, size=size)
+    settings, notes = _settings_of(folder)
+    notes = notes._replace(best=newest_manifest and newest_manifest.best)
+    return Experiment(
+        folder=folder,
+        config=config,
+        step=complete[0].step,
+        metric=metric,
+        saved=saved,
+        size=size,
+        settings=settings,
+        _notes=notes,
+    )
+
+
+def _settings_of(folder: Path) -> tuple[dict[str, Any], Notes]:
+    run = run_folders.read_run(folder)
+    with suppress(AttributeError, KeyError, TypeError):  # a record that is damaged
+        if run and (identity := run.record.get("identity")):
+            traits = identity["traits"]
+            shown = {
+                name.removesuffix("[]"): each["shown"]
+                for name, each in traits.items()
+                if "shown" in each and each["sort"] in ("setting", "seed")
+            }
+            base_rates = {
+                name.replace("initial_lr", "lr"): shown.pop(name)
+                for name in list(shown)
+                if name.endswith(".initial_lr")
+            }
+            return shown | base_rates, Notes(None, traits, identity["edited_at"])
+        parts = run.record.get("settings", {}) if run else {}
+        texts = {f"{part}.{key}": text for part, values in parts.items() for key, text in values.items()}
+        return {name.removesuffix(".class"): _as_a_number(text) for name, text in texts.items()}, Notes()
+    return {}, Notes()
+
+
+def _as_a_number(text: str) -> Any:
+    with suppress(ValueError):
+        return json.loads(text)
+    return text
+
+
+def best_run(experiments: Sequence[Experiment]) -> Experiment:
+    """Returns the run with the best metric. Raises NbenvError unless they agree on what is better."""
+    rated = [each for each in experiments if each.metric is not None and each._notes.best]
+    directions = sorted({str(each._notes.best) for each in rated})
+    if len(directions) != 1:
+        raise NbenvError(
+            f"These runs were given best={listing(map(repr, directions))}, so their metrics cannot be compared."
+            if directions
+            else "No run has a best metric. Give env.checkpoints() best='min' or best='max', and call `score()`."
+        )
+    return (min if directions == ["min"] else max)(rated, key=lambda each: each.metric or 0.0)
+
+
+def size_of_old_runs(folders: Sequence[tuple[Path, list[str]]]) -> int:
+    """Adds up the runs that a later one of the same loop has replaced, and those that `start_over()` has put aside."""
+    by_loop: dict[tuple[Path, str | None], list[tuple[float, int]]] = {}
+    total = 0
+    for folder, names in folders:
+        stop_if_abandoned()
+        manifests = {path: stored.read_manifest(path) for _, path in stored.newest_first(folder, names)}
+        size = sum(sum(each.files.values()) if each else weigh(path) for path, each in manifests.items())
+        if is_backup(folder) or is_backup(folder.parent):
+            total += size
+        else:
+            loop = next((each.loop for each in manifests.values() if each and each.loop), None)
+            base = folder.parent if run_folders.number_of(folder) else folder
+            by_loop.setdefault((base, loop), []).append((run_folders.used_at(folder), size))
+    return total + sum(size for runs in by_loop.values() for _, size in sorted(runs)[:-1])
 
 
 def list_experiments(model: Path, registry: Registry) -> list[Experiment]:

@@ -1,4 +1,4 @@
-"""Finds the newest checkpoint in a project's model folder, and the damaged ones, for the panel."""
+"""Finds the newest checkpoint in a project's model folder, the damaged ones and the old runs, for the panel."""
 
 import os
 from collections.abc import Iterable
@@ -19,6 +19,7 @@ def with_checkpoints(storage: ProjectStorage) -> ProjectStorage:
     checkpoints: list[Saved] = []
     files: list[Saved] = []
     examined: list[Path] = []
+    old_runs: list[int] = []
 
     def collect(results: Iterable[Saved | None], found: list[Saved]) -> None:
         for saved in results:
@@ -36,15 +37,18 @@ def with_checkpoints(storage: ProjectStorage) -> ProjectStorage:
         collect(experiments.worth_reporting(model, names), checkpoints)
         collect(experiments.files_cut_short(model, names), files)
         examined.append(model)
-        latest = 0.0
+        latest, folders = 0.0, []
         for each in experiments.checkpoint_folders(model):
             if not deadline.remaining:
                 return
+            folders += [each] if each else []
             if each and not is_backup(each[0]) and (moment := experiments.last_saved(*each)) > latest:
                 found: list[Saved] = []
                 collect(experiments.worth_reporting(*each) if each[0] != model else checkpoints, found)
                 if found:
                     latest, checkpoints[:] = moment, found
+        if len(folders) > 1 or (folders and is_backup(folders[0][0])):
+            old_runs.append(experiments.size_of_old_runs(folders))
 
     with suppress(OSError):  # which a folder that is gone or hung has its own problem for
         within(_CHECKPOINT_SECONDS, examine)
@@ -52,4 +56,5 @@ def with_checkpoints(storage: ProjectStorage) -> ProjectStorage:
         checkpoint=next((saved for saved in checkpoints if not saved.flaw), None),
         damaged=tuple(saved for saved in (*checkpoints, *files) if saved.flaw),
         examined_checkpoints=bool(examined),
+        size_of_old_runs=sum(old_runs),
     )

@@ -66,11 +66,19 @@ def _of_a_function(code: CodeType, file: str) -> Summary:
         return compiled
     parts: list[ast.AST] = [ast.Name(_parameters_of(code), ast.Store())]
     for each in definitions:  # the defaults and the decorators count by their values
-        body = getattr(each, "body", each)
+        body = _without_its_items(each) if isinstance(each, ast.GeneratorExp) else getattr(each, "body", each)
         parts += body if isinstance(body, list) else [ast.Return(body)]  # type: ignore[arg-type]
     summary = _of_trees(without_outputs(parts))
     summary.sums += compiled.sums
     return summary
+
+
+def _without_its_items(expression: ast.GeneratorExp) -> ast.GeneratorExp:
+    """What follows its first `in` has been worked out already, and counts by its value."""
+    first, *others = expression.generators
+    return ast.GeneratorExp(
+        expression.elt, [ast.comprehension(first.target, ast.Constant(None), first.ifs, 0), *others]
+    )
 
 
 def of_a_text(text: str) -> Summary:

@@ -27,9 +27,11 @@ from nbenv._checkpoints.variables.kinds import Kind
 
 MUCH, LITTLE = 4096, 256  # values to look at: in a variable, and in one item of a loop
 _NOT_CONTENT = (
-    r"(?!model_id)(.*_)?(id|uuid|pid|time|timestamp|date|start|started|host|dir|version|function|rank)"
-    r"|.*(device|cache|_lock|handle|workers|thread|pin_memory|prefetch|verbose|logger|timeout|tracker|_warned|_fields_set).*"
-    r"|lock|_hf_hook|_old_forward|_original_forward|name|training|built|stop_\w+|n_jobs|num_replicas|total_size|multiprocessing_context|in_order|_iterator|_nbenv\w+"
+    r"((run|job|process|request|session|trace)_)?(id|uuid|pid)|(\w+_)?(time|timestamp|started|host|version|lock)"
+    r"|(log|logging|output|save)_dir|(train|test|predict)_function|name|training|built|stop_(training|\w+ing)"
+    r"|.*(device|cache|handle|workers|thread|pin_memory|prefetch|verbose|logger|timeout|tracker|_warned|_fields_set).*"
+    r"|_hf_hook|_old_forward|_original_forward|_iterator|_nbenv\w+"
+    r"|n_jobs|num_replicas|total_size|multiprocessing_context|in_order"
 )
 _PLAIN_FOR_ONE, _FEWEST_ITEMS, _MOST_FIELDS, _DEEPEST = 50, 16, 64, 12
 _ROWS_OF_A_DATASET = 32
@@ -119,7 +121,7 @@ class Contents:
             return self._items([value.obj, value.keys], room)
         if is_a(value, "datasets", "Dataset"):
             rows = rows_of(value, _spread(len(value), min(room, _ROWS_OF_A_DATASET)))
-            return f"{len(value)}{self._items(rows, room)}{self.format_of(value)}"
+            return f"{len(value)}{self._items(rows, room)}{self._items(format_of(value), LITTLE)}"
         if is_a(value, "pyarrow", "Table") or is_a(value, "pyarrow", "Array") or is_a(value, "pyarrow", "ChunkedArray"):
             rows = [value.slice(place, 1).to_pylist() for place in _spread(len(value), min(room, LITTLE))]
             return f"{len(value)}{self._items(rows, room)}"
@@ -140,10 +142,6 @@ class Contents:
         if is_a(value, "tokenizers", "Tokenizer"):
             return str([value.id_to_token(place) for place in _spread(value.get_vocab_size(), LITTLE)])
         return None
-
-    def format_of(self, dataset: Any) -> str:
-        """Describes what a table of `datasets` does to each row that it gives."""
-        return self._items([dataset._format_type, dataset._format_columns, dataset._format_kwargs], LITTLE)
 
     def _array(self, array: Any, room: int) -> str:
         values = samples.values_of(array, max(64, 4 * room))
@@ -196,6 +194,11 @@ class Contents:
                 return self._items(sorted(items), room)
         is_short = len(items) <= max(room, _MOST_FIELDS)
         return "".join(sorted(self._spell(each, 1) for each in items)) if is_short else str(len(items))
+
+
+def format_of(dataset: Any) -> list[Any]:
+    """Lists what a table of `datasets` does to each row that it gives."""
+    return [dataset._format_type, dataset._format_columns, dataset._format_kwargs]
 
 
 def rows_of(dataset: Any, places: Iterable[int]) -> list[Any]:

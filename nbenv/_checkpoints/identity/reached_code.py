@@ -21,6 +21,8 @@ from nbenv._checkpoints.variables.frames import Scope, is_users, is_users_class,
 from nbenv._checkpoints.variables.kinds import Kind
 from nbenv._checkpoints.variables.stack import Stack
 
+_OBJECTS = (Kind.HOLDER, Kind.TUPLE, Kind.ARRAY, Kind.HANDLED, Kind.WRAPPER)
+
 
 class ReachedCode:
     def __init__(self, statements: Sequence[For], findings: Findings, usage: Usage) -> None:
@@ -110,7 +112,7 @@ class ReachedCode:
         if (id(home), name) not in self._variables:
             self._variables.add((id(home), name))
             self._findings.add(value, way)
-            if kinds.kind_of(value) in (Kind.HOLDER, Kind.ARRAY, Kind.HANDLED, Kind.WRAPPER):
+            if samples.is_array(value) or kinds.kind_of(value) in _OBJECTS:
                 self.objects[way.name] = id(value)
 
     def _add_module(self, namespace: Mapping[str, Any]) -> None:
@@ -161,7 +163,12 @@ def _is_users_member(name: str, member: object) -> bool:
 
 def _may_be_an_argument(value: object) -> bool:
     """Whether something that a library's function holds may be what the user gave it."""
-    return type(value) in (int, float, bool, tuple, list) or kinds.is_users_concern(value) or samples.is_array(value)
+    return (
+        type(value) in (int, float, bool, list)
+        or isinstance(value, tuple)
+        or kinds.is_users_concern(value)
+        or samples.is_array(value)
+    )
 
 
 def _files_of(module: str) -> list[Path]:

@@ -14,6 +14,7 @@ from nbenv._checkpoints.identity.samples import Sample
 Sort = Literal["code", "class", "setting", "seed", "data", "array", "weights"]
 CODE, ITEMS = "the loop's code", "the items"
 _ORDER = ("setting", "class", "seed", "code", "items", "data", "array", "weights")  # in which differences are named
+_FOLLOW_THE_RATE = (".initial_lr", ".base_lrs[]")
 _MOST_NAMED = 3
 
 
@@ -68,7 +69,7 @@ class Difference(NamedTuple):
 
     @property
     def variable(self) -> str:
-        return self.now.live.variable if self.now else re.split(r"[.\[]", self.name)[0]
+        return (self.now and self.now.live.variable) or re.split(r"[.\[]", self.name)[0]
 
 
 def digest_of(text: str) -> str:
@@ -112,17 +113,18 @@ def _are_alike(old: Trait, new: Trait, is_same_machine: bool) -> bool:
 
 
 def in_order(found: Sequence[Difference]) -> list[Difference]:
-    """Keeps the first difference of each variable, and more of them only where they are settings."""
-    kept: dict[str, Difference] = {}
+    """Keeps one difference of each variable, and more only where they are code, or settings that say something new."""
+    kept: dict[object, Difference] = {}
     has_other_code = any(each.sort == "code" and each.saved and each.now for each in found)
-    for each in sorted(found, key=lambda each: _ORDER.index(each.sort)):
-        follows_another = each.name.endswith((".initial_lr", ".base_lrs[]")) or (
-            has_other_code and each.sort == "code" and not (each.saved and each.now)
-        )
-        if follows_another and len(found) > 1:
+    for each in sorted(found, key=lambda each: (_ORDER.index(each.sort), each.name.endswith(_FOLLOW_THE_RATE))):
+        old, new = each.saved, each.now
+        if (each.name.endswith(_FOLLOW_THE_RATE) and kept) or (
+            has_other_code and each.sort == "code" and not (old and new)
+        ):
             continue
-        is_known = any(other.variable == each.variable for other in kept.values())
-        if not is_known or each.sort in ("setting", "code"):
+        if each.sort == "setting" and old and new and new.shown is not None:
+            kept.setdefault((each.name.rpartition(".")[2], old.shown, new.shown), each)
+        elif each.sort == "code" or all(other.variable != each.variable for other in kept.values()):
             kept.setdefault(clause(each), each)
     return list(kept.values())
 

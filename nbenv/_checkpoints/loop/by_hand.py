@@ -1,11 +1,13 @@
 """`restore()` of a loop's checkpoint into the caller's variables, outside any loop."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from nbenv._base.log import failing_alone
 from nbenv._checkpoints.folder import divergence
+from nbenv._checkpoints.identity.restored import Restored
 from nbenv._checkpoints.identity.trained import Trained
 from nbenv._checkpoints.loop.way_back import FromRecord
 from nbenv._checkpoints.resumer import LOOP, Loaded, Resumer
@@ -48,17 +50,28 @@ def variables_restorer(
             else:
                 (own or Scope("", frame.f_globals)).write(values)
         global_rng.put_back(loaded.random)
-        note_restored(resumer, values.values())
 
     return restore
 
 
-def note_restored(resumer: Resumer, values: Iterable[Any]) -> None:
-    """Has a later loop know these weights for trained ones."""
-    registry = resumer.registry
+@contextmanager
+def noting_the_changes(resumer: Resumer, loaded: Loaded) -> Iterator[None]:
+    """Has later loops know what the block restores: neither as an edit, nor as weights that were drawn at random."""
+    registry, frame, of_a_loop = resumer.registry, users_frame(), (loaded.state or {}).get(LOOP)
+
+    def variables() -> dict[str, Any]:
+        if resumer.state.objects or not of_a_loop:
+            return dict(resumer.state.objects)
+        return {name: value for name, value in visible_variables(frame).items() if name in of_a_loop["names"]}
+
+    restored = Restored(variables()) if of_a_loop else None
+    yield
     orders = (turn.order for turns in registry.turns.values() for turn in turns if turn.folder == resumer.folder.path)
-    with failing_alone("Taking samples of the restored arrays"):
-        registry.trained.append(Trained(values, next(orders, -1)))
+    with failing_alone("Noting what has been restored"):
+        registry.trained.append(Trained(variables().values(), next(orders, -1)))
+        if restored:
+            restored.finish(variables())
+            registry.restored[resumer.folder.path] = restored
 
 
 def _restored(way_back: FromRecord, present: dict[str, Any], names: set[str]) -> dict[str, Any]:

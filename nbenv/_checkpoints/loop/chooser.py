@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -50,6 +50,7 @@ class _Compared(NamedTuple):
     run: SavedRun
     identity: Identity
     differences: list[Difference]
+    sighting: Sighting  # of the loop, without what `restore()` has taken from this run
 
 
 class Chooser:
@@ -80,7 +81,7 @@ class Chooser:
                 first = first or (sighting, compared)
                 if match := self._match_among(compared):
                     redo.pop_all()
-                    return Choice(sighting, match.run.folder, pasts)
+                    return Choice(match.sighting, match.run.folder, pasts)
         return self._after_an_edit(*first)
 
     def follow(self) -> Choice:
@@ -92,7 +93,7 @@ class Chooser:
         rival, pasts = self._rival_among(compared), self._turn.pasts
         edits = rival.differences if rival else []
         if rival and self._level.options.if_edited == "continue":
-            return self._undone(Choice(sighting, rival.run.folder, edits=edits))
+            return self._undone(Choice(rival.sighting, rival.run.folder, edits=edits))
         if damaged := self._damaged_run():  # which then says what is wrong with it
             return self._undone(Choice(sighting, damaged))
         if rival and rival.differences:
@@ -107,7 +108,7 @@ class Chooser:
         left = as_it_is.identity.differences_from(sighting.identity)
         choice = Choice(as_it_is, pasts=pasts if left else [], edits=edits)
         if match := self._match_among(self._compare(as_it_is)):
-            choice.folder, choice.edits = match.run.folder, []
+            return Choice(match.sighting, match.run.folder, choice.pasts)
         choice.begins_from = list(dict.fromkeys(each.variable for each in left if each.now and each.sort != "seed"))
         return choice
 
@@ -132,11 +133,14 @@ class Chooser:
         compared = []
         for run, saved in self._free_runs():
             if saved:
-                differences = sighting.identity.differences_from(saved)
+                mine = sighting
+                if restored := self._folder.current_registry().restored.get(run.folder):
+                    mine = replace(sighting, identity=restored.as_it_began(sighting.identity, saved, sighting.objects))
+                differences = mine.identity.differences_from(saved)
                 # Only now are the items read, since a run that differs anyway needs no second reason.
                 if not differences and "items" not in sighting.stuck and (words := _other_items(self._level, saved)):
                     differences = [Difference(traits.ITEMS, None, None, words)]
-                compared.append(_Compared(run, saved, differences))
+                compared.append(_Compared(run, saved, differences, mine))
                 if self._match_among(compared[-1:]) and self._is_its_own(run) and not saved.edited_at:
                     break
         return compared

@@ -6,7 +6,7 @@ from typing import Any
 
 from nbenv._checkpoints.identity import seeds
 from nbenv._checkpoints.identity.identity import Identity, this_machine
-from nbenv._checkpoints.identity.survey import Survey
+from nbenv._checkpoints.identity.loop_survey import Survey
 from nbenv._checkpoints.identity.texts import Texts
 from nbenv._checkpoints.identity.traits import Trait
 from nbenv._checkpoints.loop.level import Level

@@ -117,6 +117,7 @@ class Starter:
             first.folder.watched(self._loops_of_release_0_3) if first.state.objects and turn.key == label else None
         )
         choice, turn.folder = self._choose_on_every_rank(level, turn, others, earlier)
+        registry.restored.pop(turn.folder, None)
         resumer = self.use(turn.folder)
         self._last_execution = current_execution()
         related = [each.folder for each in others if each.folder and each.keeps_its_run_from(turn)]

@@ -102,6 +102,20 @@ def incomplete(facts: Facts) -> Iterator[Finding]:
         yield Finding("checkpoint-incomplete", "warning", _not_complete(files), fix)
 
 
+def old_runs(facts: Facts) -> Iterator[Finding]:
+    """Finds runs that an edit has left behind, once they take a tenth as much as is free."""
+    project = facts.project
+    free = next((folder.free for folder in project.folders if folder.role == "model"), None) if project else None
+    if project and free is not None and project.size_of_old_runs > free / 10:
+        yield Finding(
+            "old-runs",
+            "warning",
+            f"Old runs take {size(project.size_of_old_runs)} in {project.paths.model}, and {size(free)} is free.",
+            "`env.experiments()` lists each run with its folder and its size. Delete the `checkpoint-<step>` folders "
+            "of those that you no longer need.",
+        )
+
+
 def _not_complete(damaged: list[Saved]) -> str:
     first, *others = damaged
     names = [saved.path.name for saved in others]
@@ -165,5 +179,6 @@ CHECKS = (
     Check(temporary, ("storage-temporary",), can_pass=_drive_is_there),
     Check(unusable, ("folder-unusable",), can_pass=_drive_is_there),
     Check(incomplete, ("checkpoint-incomplete",), can_pass=_saw_the_checkpoints, is_comparable=_is_the_same_experiment),
+    Check(old_runs, ("old-runs",), can_pass=_saw_the_checkpoints),
     Check(disk_low, ("disk-low",), can_pass=_were_measured),
 )

@@ -10,6 +10,7 @@ from typing import Any
 
 from nbenv._base.modules import is_a
 from nbenv._checkpoints.identity import samples, values
+from nbenv._checkpoints.identity.contents import format_of
 from nbenv._checkpoints.identity.findings import Findings, Way
 from nbenv._checkpoints.identity.reached_code import ReachedCode
 from nbenv._checkpoints.identity.reached_objects import ReachedObjects
@@ -49,7 +50,7 @@ class Survey:
         if not are_items_checked:
             self._findings.add(items, way)
         elif is_a(items, "datasets", "Dataset"):
-            self._findings.note(Trait("data", [digest_of(self._values.contents.format_of(items))]), way)
+            self._findings.note(self._values.data(format_of(items)), way)
         elif type(items) in (list, tuple):
             self._values.contents.checksum(items[:1])
         self.code.add_the_loop(counts_up=isinstance(items, range) and items.step > 0)
