@@ -36,9 +36,10 @@ def test_a_pages_examples_run_in_order(machine, name):
 
 def test_the_kaggle_page_goes_on_from_a_saved_version(machine):
     cells = "".join(examples("kaggle.md"))
-    saved = cells.replace('"titanic"', '"titanic", root="/kaggle/input/my-notebook"').replace("1 / (epoch + 1)", "7")
+    saved = cells.replace('"titanic"', '"titanic", root="/kaggle/input/my-notebook"')
     code = f"{saved.replace('range(3)', 'range(2)')}{cells}tell(losses)"
-    assert machine.as_kaggle().with_files({"/kaggle/input": None}).run(code) == [7, 7, 1 / 3]
+    assert machine.as_kaggle().with_files({"/kaggle/input": None}).run(code) == [1, 1 / 2, 1 / 3]
+    assert "Resumed at epoch 3 of 3" in machine.last.stderr
 
 
 @pytest.mark.full
@@ -150,8 +151,8 @@ def test_the_tutorial_on_colab_resumes_to_the_losses_of_an_unbroken_run(machine)
     on_a_new_runtime(machine, [])
     kernel, edited = machine.kernel(), train.replace("lr=0.01", "lr=0.001").replace("sleep(0.1)", "sleep(0)")
     kernel.run(first)
-    assert 'config={"lr": 0.001}' in kernel.run(edited).stderr
-    anew = kernel.run(edited.replace('best="min"', 'best="min", config={"lr": 0.001}'))
-    assert "new experiment" in anew.stdout
+    anew = kernel.run(edited)
+    assert "A new run, since optimizer's lr is 0.001 and was 0.01." in anew.stdout
+    assert "optimizer.lr" in kernel.run("env.experiments()").text
     assert anew.stdout.count("Epoch") == 20
     assert anew.stderr == ""

@@ -13,7 +13,7 @@ from nbenv._checkpoints.folder.manifest import Manifest
 
 RUN_FILE = "nbenv-run.json"
 _SUBFOLDER = re.compile(r"run-(\d+)-(.*-)?[0-9a-f]{4}")
-_USED = ".nbenv-used"
+USED = ".nbenv-used"
 _LONGEST_REASON = 40
 _LONGEST_WITHOUT_A_SAVE = 86_400  # seconds
 
@@ -96,13 +96,13 @@ def note_use(folder: Path, base: Path) -> None:
     """Notes that a run has been gone back to, which a run that has ended does not show by a save."""
     if subfolders(base):
         with suppress(OSError):
-            (folder / _USED).write_text(str(time.time()))
+            (folder / USED).write_text(str(time.time()))
 
 
 def used_at(folder: Path) -> float:
     times = [stored.saved_at(path) for _, path in stored.newest_first(folder)[:1]]
     with suppress(FileNotFoundError, ValueError):
-        times += [float((folder / _USED).read_text())] if times else []
+        times += [float((folder / USED).read_text())] if times else []
     return max(times, default=0.0)
 
 

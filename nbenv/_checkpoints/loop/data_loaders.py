@@ -79,8 +79,6 @@ class StartedBatches(Feed):
 
     def reopen(self, done: int, position: Any) -> Iterator[Any]:
         iterator = self.iterable
-        if position is None:
-            return self.open()
         if iterator._num_workers and position["seed"] != iterator._base_seed:
             raise NoPosition("enumerate() has drawn another order this time. Write `enumerate(env.loop(loader))`")
         if position["total"] != self.total:

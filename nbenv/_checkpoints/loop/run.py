@@ -141,6 +141,9 @@ class Run:
         """Brings a loop to its position. The innermost one has then arrived, and any other runs its iteration again."""
         position, tracker = way_back.positions[len(self.levels) - 1], self._tracker
         is_innermost, total = len(self.levels) == len(way_back.positions), level.feed.total
+        is_an_inner_loader = is_innermost and level is not self.levels[0] and level.feed.kind == "DataLoader"
+        if tracker.identity.edits and is_an_inner_loader and position.total != total:
+            return self._begin_anew(level, way_back)
         has_ended = self._has_ended(level, way_back)
         self._came_from = way_back if way_back.has_more_to_give else None
         with way_back.explaining():
@@ -149,8 +152,6 @@ class Run:
                 raise NoPosition(f"it was saved in a loop over a {position.kind}, with name={position.name!r}")
             if level is self.levels[0] and position.kind:
                 way_back.require_the_same_items(level)
-            if tracker.identity.edits and position.total != total:
-                position = self._after_a_change_of_length(level, position, is_innermost=is_innermost)
             level.done = level.done_at_start = position.done
             level.metric = position.metric
             tracker.rewind_to_opening(way_back, position)
@@ -168,14 +169,13 @@ class Run:
         self._begin_iteration(level, must_mark=not has_ended)
         return iter(()) if has_ended else items
 
-    def _after_a_change_of_length(self, level: Level, position: Position, *, is_innermost: bool) -> Position:
+    def _begin_anew(self, level: Level, way_back: WayBack) -> Iterator[Any]:
         """Has an inner loader whose batches have been edited begin again, since its old position means nothing."""
-        if level is self.levels[0] or not is_innermost or level.feed.kind != "DataLoader":
-            return position
-        say(
-            f"This {self.levels[-2].noun} has other batches now, so it begins at its first one, with all else as saved."
-        )
-        return position._replace(done=0, feed=None)
+        say(f"This {self.levels[-2].noun} has other batches now, so it begins at its first one, with all else as saved.")
+        with way_back.explaining():
+            self._tracker.restore(way_back, is_final=True)
+        self._arrive()
+        return self._open(level)
 
     def _has_ended(self, level: Level, way_back: WayBack) -> bool:
         total = level.feed.total

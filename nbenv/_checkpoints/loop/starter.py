@@ -91,7 +91,7 @@ class Starter:
     def start_over(self) -> None:
         registry = self._first.registry
         self._first.start_over(lambda: run_folders.subfolders(self.base))
-        self._first.folder.watched(lambda: (self.base / NOTES).unlink(missing_ok=True))
+        self._first.folder.watched(lambda: [(self.base / name).unlink(missing_ok=True) for name in (NOTES, run_folders.USED)])
         self._resumers, self.used, self._wanted = {self.base: self._first}, [], None
         registry.used_last.pop(self.base, None)
         for key in [key for key in registry.turns if key[0] == self.base]:

@@ -18,7 +18,7 @@ def test_a_loop_names_the_place_and_goes_back_to_the_last_finite_weights(env, to
     def run(bad_batch):
         as_in_a_new_process()
         model, fuse = torch.nn.Linear(2, 1), Fuse()
-        for epoch in env.loop(range(3), every=0):
+        for epoch in env.loop(range(3), every=0, if_edited="continue"):
             for batch in env.loop(range(3)):
                 fuse((epoch, batch))
                 model.weight.data[0, 0] *= float("inf") if (epoch, batch) == bad_batch else 0.5

@@ -1,6 +1,7 @@
-"""An edited cell is noticed, and an unedited one never is."""
+"""`restore()` notices an edited cell, and never an unedited one."""
 
 import gc
+import os
 import time
 import uuid
 import warnings
@@ -8,6 +9,7 @@ import weakref
 
 import pytest
 
+import nbenv
 from tests.checkpoints.loop.test_loops import Fuse, Killed
 from tests.rig import needs
 
@@ -68,9 +70,9 @@ def train(env, torch):
         scheduler = schedule(optimizer) if schedule else schedules.StepLR(optimizer, 1, gamma)
         return {"model": model, "optimizer": optimizer, "scheduler": scheduler}
 
-    def run(state=None, *, steps=2, **edits):
+    def run(state=None, *, steps=2, if_edited=None, **edits):
         state = state or build(**edits)
-        checkpoints = env.checkpoints(state)
+        checkpoints = env.checkpoints(state, if_edited=if_edited)
         first = checkpoints.restore()
         for step in range(first, first + steps):
             state["model"](torch.ones(4)).sum().backward()
@@ -78,6 +80,7 @@ def train(env, torch):
             if scheduler := state.get("scheduler"):
                 scheduler.step(*[1.0] * isinstance(scheduler, schedules.ReduceLROnPlateau))
             checkpoints.save(step + 1)
+        return first, state["optimizer"].param_groups[0]["lr"]
 
     run.build = build
     return run
@@ -87,13 +90,10 @@ def train(env, torch):
 def test_each_kind_of_edit_to_a_torch_run(train, torch):
     train()
     edits = {
-        "optimizer: lr was 0.01, and is now 0.0001. The checkpoint's is used": {"lr": 1e-4},
-        "scheduler: gamma was 0.5, and is now 0.9. The checkpoint's is used": {"gamma": 0.9},
         "model.1 was ReLU, and is now Tanh. Yours is used": {"act": torch.nn.Tanh},
         "model.2: p was 0.1, and is now 0.5. Yours is used": {"p": 0.5},
         "model.4 was absent, and is now Sigmoid. Yours is used": {"more": [torch.nn.Sigmoid()]},
         "model.0: requires_grad was True, and is now False. Yours is used": {"frozen": True},
-        "optimizer was Adam, and is now AdamW": {"kind": torch.optim.AdamW},
     }
     for words, edit in edits.items():
         told = warnings_of(train, steps=0, **edit)
@@ -119,7 +119,43 @@ def test_what_a_scheduler_moves_is_no_edit(train, torch, name):
     state = train.build(schedule=schedule)
     for each in (state, state, train.build(schedule=schedule), state):
         train(each, steps=3)
-    assert " was " in warnings_of(train, schedule=lambda optimizer: schedule(optimizer, 3))
+    edited = train.build(schedule=lambda optimizer: schedule(optimizer, 3))
+    if name == "LambdaLR":  # whose function no checkpoint overrides
+        assert " was " in warnings_of(train, edited)
+    else:
+        with pytest.raises(nbenv.NbenvError, match="would override an edit"):
+            train(edited)
+
+
+@pytest.mark.full
+def test_an_edit_that_the_checkpoint_would_override_needs_a_choice(env, train, torch, said):
+    assert train() == (0, 0.0025)
+    edits = {
+        "optimizer's lr is 0.04 and was 0.01.*new.*continue": {"lr": 0.04},
+        "scheduler's gamma is 0.9 and was 0.5": {"gamma": 0.9},
+        "optimizer is AdamW and was Adam(?!.*continue)": {"kind": torch.optim.AdamW, "if_edited": "continue"},
+    }
+    for words, edit in edits.items():
+        state = train.build(**{key: value for key, value in edit.items() if key != "if_edited"})
+        with pytest.raises(nbenv.NbenvError, match=words):
+            train(state, if_edited=edit.get("if_edited"))
+        assert not state["optimizer"].state
+    assert train(lr=0.04, gamma=0.25, if_edited="continue") == (2, 0.01 / 16)
+    assert "It goes on with the edit: optimizer's lr is 0.04 and was 0.01 and" in said()
+    assert train(lr=0.04, gamma=0.25, steps=1) == (4, 0.01 / 64)
+
+
+@pytest.mark.full
+def test_a_new_run_by_hand_has_its_own_folder_and_undoing_the_edit_resumes_the_old(env, train, said):
+    train()
+    assert [train(lr=0.5, if_edited=choice)[0] for choice in ("new", "new", None)] == [0, 2, 4]
+    assert said().count("A new run, since optimizer's lr is 0.5 and was 0.01.") == 1
+    assert env.checkpoints().latest().path.parent.name.startswith("run-2-lr=0.5-")
+    assert [train(if_edited=choice)[0] for choice in (None, "new")] == [2, 4]
+    assert env.checkpoints().latest().path.parent == env.paths.model
+    assert [run.settings["optimizer.lr"] for run in env.experiments()] == [0.5, 0.01]
+    env.checkpoints().start_over()
+    assert os.listdir(env.paths.model) == ["checkpoints.earlier-1"]
 
 
 @pytest.mark.full
@@ -180,25 +216,30 @@ def test_edits_in_the_other_frameworks(machine, library):
         for rate, drop in (0.01, 0.25), (0.01, 0.25), (0.5, 0.25), (0.01, 0.75):
             with warnings.catch_warnings(record=True) as told:
                 checkpoints = env.checkpoints(build(rate, drop))
-                checkpoints.restore() or checkpoints.save(1)
+                try: checkpoints.restore() or checkpoints.save(1)
+                except nbenv.NbenvError as error: warnings.warn(f"nbenv raised: {{error}}")
             said.append(" ".join(str(each.message) for each in told if "nbenv" in str(each.message)))
+        if {library != "flax"}:
+            env.checkpoints(state := build(0.5, 0.25), if_edited="continue").restore()
+            assert float(state.get("optimizer", getattr(state["model"], "optimizer", None)).learning_rate) == 0.5
         tell(said)
     """)
     assert told[:2] == ["", ""]
     assert "0.01" in told[2]
     assert "0.5" in told[2]
     assert "0.75" in told[3]
-    assert ("Yours is used" if library == "flax" else "The checkpoint's is used") in told[2]
+    assert ("Yours is used" if library == "flax" else "raised: The checkpoint would override") in told[2]
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("scheduled", [False, True])
-def test_a_rate_that_is_set_by_hand_after_an_error_is_used_or_else_warned_of(env, train, torch, scheduled):
-    def loop(fuse):
-        for _ in env.loop(range(4), every=0):
-            fuse()
+def test_a_rate_that_is_set_by_hand_after_an_error_is_an_edit_that_can_be_gone_on_with(env, train, torch, scheduled):
+    def loop(fuse, if_edited=None):
+        for epoch in env.loop(range(4), every=0, if_edited=if_edited):
+            fuse(epoch)
             optimizer.step()
             scheduled and scheduler.step()
+        return fuse.worked
 
     _, optimizer, scheduler = train.build().values()
     optimizer = optimizer if scheduled else torch.optim.SGD(optimizer.param_groups[0]["params"], lr=0.01)
@@ -206,5 +247,5 @@ def test_a_rate_that_is_set_by_hand_after_an_error_is_used_or_else_warned_of(env
         with pytest.raises(Killed):
             loop(Fuse(count))
     optimizer.param_groups[0]["lr"] = 1e-4
-    assert ("and is now 0.0001. The checkpoint's is used" in warnings_of(loop, Fuse())) == scheduled
-    assert optimizer.param_groups[0]["lr"] == (0.01 / 16 if scheduled else 1e-4)
+    assert loop(Fuse(), "continue") == [3]
+    assert optimizer.param_groups[0]["lr"] == (1e-4 / 2 if scheduled else 1e-4)

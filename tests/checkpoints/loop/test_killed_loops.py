@@ -16,11 +16,11 @@ def on_a_new_runtime(name, doom):
         return os.waitpid(pid, 0)[1]
     try:
         os.setpgid(0, 0)
-        iterations = logging.Filter()  # which no loop restores
-        iterations.count = 0
+        iterations = logging.Filter()  # which no loop restores, or takes for an edit
+        iterations.count, iterations.doom = 0, doom
         def in_iteration(*place):
             iterations.count += 1
-            if list(place) == doom:
+            if list(place) == iterations.doom:
                 os.killpg(0, signal.SIGKILL)  # the last save may be anywhere on its way to Drive
         env = nbenv.setup(name, show=False)
         assert env.paths.model.is_relative_to("/content/drive")
@@ -164,7 +164,7 @@ def train(name, rank, how, doom):
     optimizer, losses = torch.optim.Adam(model.parameters(), 0.05), []
     loader = torch.utils.data.DataLoader(x, 4, sampler=torch.utils.data.DistributedSampler(x))
     own, state = {}, dict(model=model, optimizer=optimizer, losses=losses)
-    checkpoints = env.checkpoints(state if how == "signal" else None, best="min")
+    checkpoints = env.checkpoints(state if how == "signal" else None, best="min", ignore="doom")
     # Only rank 0's clock says that a save is due.
     for epoch in checkpoints.loop(range(3), every="1h" if rank or how == "signal" else 0):
         loader.sampler.set_epoch(epoch)

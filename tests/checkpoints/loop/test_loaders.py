@@ -193,14 +193,13 @@ def test_each_epoch_has_every_sample_once_and_no_skipped_batch_is_loaded(env, to
 
 
 @pytest.mark.parametrize("change", [{"batch_size": 4}, {"dataset": range(50)}])
-def test_another_loader_has_no_place(runner, torch, change):
+def test_another_loader_begins_at_its_first_batch(runner, torch, change):
     options = {"dataset": range(12), "batch_size": 3, "shuffle": True}
     run = runner(lambda: torch.utils.data.DataLoader(**options))
     with pytest.raises(Killed):
         run(Fuse(2))
     options.update(change)
-    with pytest.raises(nbenv.NbenvError, match="2 batches that it had done are no longer the first"):
-        run(Fuse())
+    assert run(Fuse()) == run(Fuse(), is_plain=True)
 
 
 def test_the_users_worker_function_sees_their_dataset(env, torch):
@@ -383,7 +382,7 @@ def test_accumulated_gradients_validation_and_a_shuffle_between_the_loops(env, t
 
 
 @pytest.mark.parametrize("kind", ["DataLoader", "shuffled", "datasets", "Series"])
-def test_other_items_in_the_finished_part_are_an_error(env, torch, kind):
+def test_other_items_in_the_finished_part_are_a_new_run(env, torch, kind):
     import datasets
     import pandas
 
@@ -395,8 +394,8 @@ def test_other_items_in_the_finished_part_are_an_error(env, torch, kind):
     }[kind]
     drain(env.checkpoints({"a": []}).loop(make(list("abcd"))))
     as_in_a_new_process()
-    with pytest.raises(nbenv.NbenvError, match="no longer the first"):
-        drain(env.checkpoints({"a": []}).loop(make(list("aXcd"))))
+    assert len(drain(env.checkpoints({"a": []}).loop(make(list("aXcd"))))) == len(make(list("aXcd")))
+    as_in_a_new_process()
     if kind != "shuffled":
         assert len(drain(env.checkpoints({"a": []}).loop(make(list("abcdef"))))) == (1 if kind == "DataLoader" else 2)
 

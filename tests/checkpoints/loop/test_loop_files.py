@@ -118,7 +118,8 @@ result = load("table"), load("log")"""
     folder = programs.new_folder()
     for name, kill in (("a", 2), ("b", None), ("a", None), ("c", None), ("b", None)):
         outcome = programs.run(code.replace("NAME", repr(name)), folder, kill=kill)
-    assert outcome.result == "('a b c', 'aabbbaaccc')"
+    # Rows that are read before the loop are other data each time, and so a new run.
+    assert outcome.result == f"('a b c', '{'aabbbaaccc' if is_read_in_the_loop else 'aabbbaaacccbbb'}')"
 
 
 def test_large_files_that_are_safe_where_they_are_stay_out_of_the_checkpoints(programs):
@@ -178,7 +179,7 @@ result = 0"""
 
 
 def test_a_variable_that_now_leads_to_an_unrelated_file_moves_nothing(programs):
-    code = START + "path = {!r}\nfor n in env.loop(range(2)): save(path, n)\nresult = load(path)"
+    code = START + "path = {!r}\nfor n in env.loop(range(2), ignore='path'): save(path, n)\nresult = load(path)"
     programs.run(code.format("best.pt"), folder := programs.new_folder())
     (folder / "table.csv").write_text("rows")
     assert programs.run(code.format("table.csv"), folder).result == "'rows'"

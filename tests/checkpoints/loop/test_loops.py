@@ -1,6 +1,8 @@
 """`checkpoints.loop()` over plain values, in this process. An error out of an iteration stands in for a kill."""
 
 import contextlib
+import copy
+from collections.abc import Iterator
 import itertools
 import logging
 import os
@@ -119,10 +121,11 @@ def test_a_list_goes_on_where_it_was_and_then_has_nothing_left(env, said):
         (iter("abc"), iter("ab")),
     ],
 )
-def test_items_that_have_changed_are_an_error(env, before, after):
+def test_items_that_have_changed_are_a_new_run(env, said, before, after):
     collect(env, before)
-    with pytest.raises(nbenv.NbenvError, match=r"cannot go on from its checkpoint.*start_over"):
-        collect(env, after)
+    expected = list(copy.copy(after) if isinstance(after, Iterator) else after)
+    assert collect(env, after) == (expected, expected)
+    assert "A new run, since" in said()
 
 
 def test_what_is_still_to_do_may_change_and_a_row_may_take_its_result(env):
@@ -249,11 +252,16 @@ def test_an_inner_loop_after_iterations_that_had_none(env):
     assert steps(checkpoints)[-1] == (4, None)
 
 
-def test_a_stream_that_comes_in_another_order_is_an_error(env):
+def test_a_stream_that_gives_other_items_for_no_visible_reason_is_an_error(env):
+    def letters():
+        yield from Path("letters").read_text()
+
+    Path("letters").write_text("abc")
     with pytest.raises(Killed):
-        collect(env, iter("abc"), Fuse(2))
+        collect(env, letters(), Fuse(2))
+    Path("letters").write_text("bac")
     with pytest.raises(nbenv.NbenvError, match="item 2 is not the one"):
-        collect(env, iter("bac"))
+        collect(env, letters())
 
 
 WRAPPINGS = {
@@ -293,6 +301,8 @@ def test_the_count_goes_on(env, wrapping):
         ({"desc": 3}, TypeError),
         ({"ignore": [[]]}, TypeError),
         ({"ignore": "a b"}, ValueError),
+        ({"if_edited": "resume"}, ValueError),
+        ({"if_edited": True}, TypeError),
     ],
 )
 def test_a_bad_argument(env, arguments, error):
@@ -314,11 +324,11 @@ def test_calls_that_do_not_belong(env):
 
 
 def test_a_checkpoint_with_no_place_in_the_loop(env):
-    def nested(fuse, folder, inner=range(3), name=None):
+    def nested(fuse, folder, inner=range(3), name=None, outer=range(2), is_wrapped=True):
         as_in_a_new_process()
-        checkpoints = env.checkpoints({"results": []}, folder=folder)
-        for _ in checkpoints.loop(range(2), every=0):
-            for _ in checkpoints.loop(inner, name=name):
+        checkpoints = env.checkpoints({"results": []}, folder=folder, if_edited="continue")
+        for _ in checkpoints.loop(outer, every=0):
+            for _ in checkpoints.loop(inner, name=name) if is_wrapped else inner:
                 fuse()
 
     env.checkpoints({"results": []}).save(3)
@@ -327,8 +337,8 @@ def test_a_checkpoint_with_no_place_in_the_loop(env):
     with pytest.raises(Killed):
         nested(Fuse(5), "n")
     for call, words in (
-        (lambda: collect(env, range(2), folder="n"), "inside an inner loop"),
-        (lambda: collect(env, range(1), folder="n"), "which is gone"),
+        (lambda: nested(Fuse(), "n", is_wrapped=False), "inside an inner loop"),
+        (lambda: nested(Fuse(), "n", outer=range(1)), "which is gone"),
         (lambda: nested(Fuse(), "n", inner=range(1)), "now ends at iteration 1"),
         (lambda: nested(Fuse(), "n", name="other"), "name=None"),
     ):
@@ -398,10 +408,10 @@ def test_loops_that_follow_one_another(env):
     random.seed(0)
     expected = [random.random(), random.random(), *random.sample(range(99), 3)]
     assert after_kills(run, 2, 1, 1, 1) == after_kills(run) == expected
-    assert [name for name in os.listdir(env.paths.model) if "checkpoint-" not in name] == ["loop-fine"]
-    assert env.checkpoints().latest().path == env.paths.model / "loop-fine/checkpoint-3"
+    [second] = env.paths.model.glob("run-2-fine-*")
+    assert env.checkpoints().latest().path == second / "checkpoint-3"
     as_in_a_new_process()
-    assert env.checkpoints().latest().path == env.paths.model / "loop-fine/checkpoint-3"
+    assert env.checkpoints().latest().path == second / "checkpoint-3"
     env.checkpoints().start_over()
     assert os.listdir(env.paths.model) == ["checkpoints.earlier-1"]
 
@@ -411,7 +421,9 @@ def test_a_loop_goes_on_from_the_step_that_was_restored(env):
     as_in_a_new_process()
     checkpoints = env.checkpoints({"results": (results := [])})
     checkpoints.restore(2)
+    fuse = Fuse()
     for item in checkpoints.loop(list("abXY")):
+        fuse(item)
         results.append(item)
     assert results == list("abXY")
     assert len(env.checkpoints(folder="checkpoints.earlier-1").all()) == 2

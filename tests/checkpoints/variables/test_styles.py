@@ -502,13 +502,12 @@ result = weights(plain)"""
         ("Linear(4, 2)", "Linear(4, 3)", r"its model.0.weight has the shape \(2, 4\), not \(3, 4\)"),
         ("Linear(4, 2)", "Linear(4, 2), nn.Linear(2, 2)", "its model has no 1.weight"),
         ("Adam", "SGD", "its optimizer was Adam, and is now SGD"),
-        ("range(3)", "range(2)", "it has done epoch 3, and the loop now ends at epoch 2"),
     ],
 )
-def test_an_edit_that_does_not_fit_is_an_error(programs, before, after, words):
+def test_going_on_with_an_edit_that_does_not_fit_is_an_error(programs, before, after, words):
     code = """
 model = nn.Sequential(nn.Linear(4, 2)); optimizer = torch.optim.Adam(model.parameters())
-for epoch in env.loop(range(3)): model(X).sum().backward(); optimizer.step()
+for epoch in env.loop(range(3), if_edited="continue"): model(X).sum().backward(); optimizer.step()
 result = 0"""
     programs.run(START + code, folder := programs.new_folder())
     assert re.search(f"^NbenvError: .*{words}", programs.run(START + code.replace(before, after), folder).error)

@@ -3,6 +3,8 @@
 import dataclasses
 import warnings
 from collections import deque
+from functools import partial
+from types import SimpleNamespace
 
 import numpy
 import torch
@@ -51,6 +53,8 @@ def experiments(env):
 
 def read(program):
     env = nbenv.setup("pets", show=False)
+    # The programs stop at a step that they are given, which would otherwise count as an edit.
+    stoppable = SimpleNamespace(checkpoints=partial(env.checkpoints, ignore="until"), paths=env.paths)
     found = {"before": experiments(env), "values": {}, "resumed": {}}
     with warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("always")
@@ -59,9 +63,9 @@ def read(program):
             checkpoints.save(1)
             found["values"][folder] = [spell(make()), spell(values), spell(restored(env, folder)[0])]
         for folder, run in program.RUNS.items():
-            run(env, program.STOPPED_AT + 1)  # so the rest goes on from a checkpoint that this checkout has saved
+            run(stoppable, program.STOPPED_AT + 1)  # so the rest goes on from a checkpoint that this checkout has saved
             nbenv._session.current_registry().turns.clear()  # as in a new process
-            found["resumed"][folder] = run(env, program.LAST)
+            found["resumed"][folder] = run(stoppable, program.LAST)
     found["warnings"] = [str(each.message) for each in heard if "nbenv" in str(each.message)]
     found["last.pt"] = torch.load(env.paths.model / "last.pt")["weights"].tolist()
     return {**found, "after": experiments(env)}

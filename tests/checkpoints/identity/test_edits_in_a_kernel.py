@@ -1,0 +1,127 @@
+"""Cells that are edited and run again in a real kernel: all of them, or only the loop's."""
+
+import pytest
+
+from tests.checkpoints.identity.common import edited
+from tests.rig import needs
+
+FIRST = "import nbenv, os, random\nenv = nbenv.setup('p', show=False)"
+MAKING = """random.seed(0); weights, losses = {'w': 1.0}, []
+def step(rate): weights['w'] *= 1 + rate * random.random()"""
+TRAINING = """for epoch in env.loop(range(3), every=0):
+    if epoch == 2 and os.path.exists('fail'): raise ValueError
+    print('tick'); step(0.5); losses.append(weights['w'])"""
+
+
+def plain(*cells):
+    variables = {"env": type("Bare", (), {"loop": lambda items, every: items}), "print": len}
+    exec("\n".join(["import os, random", *cells]).replace("%%time\n", ""), variables)
+    return variables["losses"]
+
+
+def run_all(kernel, *cells, has_ids=True):
+    """Returns how many iterations were done, and the losses."""
+    said = [kernel.run(cell, cell_id=str(number) if has_ids else None).stdout for number, cell in enumerate(cells)]
+    return "".join(said).count("tick"), kernel.value("losses")
+
+
+@pytest.mark.parametrize("has_ids", [True, False], ids=["cells with ids", "cells without"])
+@pytest.mark.parametrize("magic", ["", "%%time\n"], ids=["plain", "timed"])
+def test_run_all_in_the_same_kernel(either_stack, has_ids, magic):
+    kernel, below = either_stack.kernel(), "random.seed(7); shown = random.random()"
+    for pairs, ticks in [
+        ((), 3),
+        (("losses.append", "print(epoch)  # a comment\n    losses.append", "def step(rate):", "\ndef step(rate):  # more\n   "), 0),
+        (("0.5", "0.25"), 3),
+        (("1 + rate", "2 + rate"), 3),
+        (("seed(0)", "seed(1)"), 3),
+        (("range(3)", "range(4)"), 1),
+    ]:
+        cells = edited(f"{magic}{MAKING}|{magic}{TRAINING}", *pairs).split("|")
+        assert run_all(kernel, FIRST, *cells, below, has_ids=has_ids) == (ticks, plain(*cells)), pairs
+
+
+def test_an_edit_that_mends_an_error_begins_where_the_loop_began(machine):
+    kernel = machine.kernel()
+    (machine.cwd / "fail").touch()
+    run_all(kernel, FIRST, MAKING)
+    assert kernel.attempt(TRAINING, cell_id="loop").error.startswith("ValueError")
+    mended = edited(TRAINING, "epoch == 2", "epoch == 9")
+    assert "A new run, since the loop's code has changed" in kernel.run(mended, cell_id="loop").stdout
+    assert kernel.value("losses") == plain(MAKING, mended)
+
+
+def test_an_edited_cell_goes_on_from_what_is_trained_and_never_stands_in_for_a_clean_run(machine):
+    kernel, slower = machine.kernel(), edited(TRAINING, "0.5", "0.25")
+    run_all(kernel, FIRST, MAKING, TRAINING, "random.seed(9)")
+    assert "tick" not in kernel.run(TRAINING, cell_id="2").stdout
+    for ticks in (3, 0):
+        said = kernel.run(slower, cell_id="2").stdout
+        assert (said.count("tick"), kernel.value("losses")) == (ticks, plain(MAKING, TRAINING, slower))
+        assert not ticks or "begins from losses and weights as that left them" in said
+    assert "tick" not in kernel.run(TRAINING, cell_id="2").stdout
+    assert kernel.value("losses") == plain(MAKING, TRAINING)
+    assert run_all(kernel, FIRST, MAKING, slower) == (3, plain(MAKING, slower))
+
+
+def test_the_question_about_a_long_run_leaves_the_variables_as_they_were(machine):
+    kernel, fail = machine.kernel(), machine.cwd / "fail"
+    run_all(kernel, FIRST + "\nimport nbenv._checkpoints.loop.chooser as chooser; chooser.LONG = -1", MAKING)
+    fail.touch()
+    kernel.attempt(TRAINING, cell_id="loop")
+    fail.unlink()
+    slower = edited(TRAINING, "0.5", "0.25")
+    asked = kernel.attempt(slower, cell_id="loop")
+    assert "This loop differs from its last run" in asked.traceback.strip().splitlines()[0]
+    assert kernel.value("losses") == plain(MAKING, TRAINING)[:2]
+    assert kernel.run(edited(slower, "every=0", "if_edited='continue'"), cell_id="loop").stdout.count("tick") == 1
+    in_two_parts = edited(TRAINING, "range(3)", "range(2)"), edited(slower, "range(3)", "range(1)")
+    assert kernel.value("losses") == plain(MAKING, *in_two_parts)
+    assert "A new run" in kernel.run(edited(TRAINING, "0.5", "0.1"), cell_id="loop").stdout  # it has just been finished
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("width", [16, 1200], ids=["small", "too large to be undone"])
+def test_an_unseeded_model_in_a_cell_of_its_own(machine, width):
+    needs.module("torch")
+    first = FIRST + "\nimport copy, torch"
+    making = f"""model = torch.nn.Linear({width}, {width}); losses = []
+optimizer = torch.optim.Adam(model.parameters())"""
+    training = f"""for epoch in env.checkpoints(config={{'scale': (scale := 1)}}).loop(range(2)):
+    print('tick'); optimizer.zero_grad(); (model(torch.ones({width})).sum() * scale).backward(); optimizer.step()
+    losses.append(epoch)
+    if epoch == 0: best = copy.deepcopy(model.state_dict())
+model.load_state_dict(best); model.eval()"""
+    kernel, other = machine.kernel(), edited(training, ":= 1", ":= 2")
+    assert run_all(kernel, first, making, training, "torch.manual_seed(1); torch.seed()") == (2, [0, 1])
+    assert run_all(kernel, "", "", edited(training, "range(2)", "range(3)")) == (1, [0, 1, 2])
+    assert run_all(kernel, "", "", other) == (2, [0, 1, 2, 0, 1])
+    assert run_all(kernel, first, making, other) == (2, [0, 1])
+    assert run_all(machine.kernel(), first, making, other) == (0, [0, 1])
+    table = kernel.value("repr(env.experiments())")
+    assert table.count("It began from model as another run had trained it") == 1
+
+
+@pytest.mark.own_python
+def test_a_run_goes_on_under_another_python(machine):
+    script = """
+        import dataclasses, random
+        @dataclasses.dataclass
+        class Counter:
+            count: int = 0
+            def add(self, *parts, by=1):
+                try:
+                    while parts and not (last := parts[-1]) is None: self.count, parts = self.count + by, parts[:-1]
+                finally:
+                    return {f"{self.count:>{by}}|{each!r}" for each in sorted({1, 2})}
+        random.seed(0)
+        counter, seen, halve = Counter(), [], lambda x: x / 2
+        for n in nbenv.setup("p", show=False).loop(range(int(os.environ["EPOCHS"]))):
+            seen += [halve(each) for each in range(n) if each in {0, 1}] + sorted(counter.add(random.random()))
+            print("tick", file=sys.stderr)
+        tell(seen)"""
+    runs = []
+    for python, epochs in ((None, "2"), ("colab", "3"), ("oldest", "4")):
+        seen = machine.run(script, python=python and needs.env(python), variables={"EPOCHS": epochs})
+        runs.append(machine.last.stderr.count("tick"))
+    assert (runs, len(seen)) == ([2, 1, 1], 13)
