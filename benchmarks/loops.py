@@ -114,6 +114,30 @@ FINDING = """
     tell([found, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / 1e10])
 """
 
+IDENTITY = """
+    import datasets, pandas
+    from nbenv._checkpoints.loop import starter
+    pictures, tokens = numpy.random.default_rng(0).random((5_000, 125_000)), torch.ones(5_000, 250_000)  # 5 GB each
+    rows = [{"text": f"row {number}", "label": number % 2} for number in range(1_000_000)]
+    texts = [row["text"] for row in rows]
+    table, dataset = pandas.DataFrame(rows), datasets.Dataset.from_dict({"text": texts})
+    model = torch.nn.Transformer(256, batch_first=True)
+    optimizer, times, sight, found = torch.optim.Adam(model.parameters()), [], starter.sight, {}
+    def timed(*arguments):
+        began, sighting = time.perf_counter(), sight(*arguments)
+        times.append(time.perf_counter() - began)
+        return sighting
+    starter.sight = timed
+    for name, read in {
+        "10 GB of arrays, and a Transformer with its optimizer": "pictures[0], tokens[0], model, optimizer",
+        "a million rows each in a list of dicts, a list of texts, pandas and datasets": "rows, texts, table, dataset",
+    }.items():
+        for _ in range(5):
+            exec(f"for n in wrapped(range(1), progress=False): batch = len([{read}])")
+        found[name], times[:] = times[:], []
+    tell(found)
+"""
+
 
 def medians(rounds: list[list[float]]) -> list[float]:
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
@@ -137,6 +161,10 @@ def main() -> None:
         verdict("Only copying the weights to other memory, against that", copying / plain, " x")
         verdict("A loop's stall at its first save, into new memory", first[0] / plain, " x")
         verdict("The stall of torch's async_save, against that", dcps / plain, " x", at_least=ours / plain)
+        for name, times in machine.run(START + IDENTITY).items():
+            verdict(
+                f"The identity of a run with {name}", max(times[0], statistics.median(times)) * 1000, " ms", at_most=200
+            )
         found, growth = machine.run(START + FINDING)
         (reads, save), (assigns, _), (rows, _) = (medians(rounds[1:]) for rounds in found.values())
         verdict("Finding the variables, with 10 GB of arrays and 1,000 names", reads * 1000, " ms", at_most=50)

@@ -306,4 +306,10 @@ def _folder_of(config: Config, parent: Path) -> Path:
         names = []
     except OSError as error:
         raise NbenvError(f"Cannot look for this config's folder in {parent}: {explain(error)}.") from error
-    return parent / config.folder_among(names)
+    own = config.folder_among(names)
+    if own not in names and config.as_in_0_3 and (earlier := config.as_in_0_3.folder_among(names)) in names:
+        run = run_folders.read_run(parent / earlier)
+        # The first config of this release that saves there has it for itself.
+        if run and run.manifest and run.manifest.config in (config.as_in_0_3.settings, config.settings):
+            return parent / earlier
+    return parent / own

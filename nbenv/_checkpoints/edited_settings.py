@@ -1,6 +1,7 @@
 """What `restore()` and Trainer do after an edit. Neither begins a new run unless `if_edited="new"` says so."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,6 @@ from nbenv._checkpoints.loop import edits
 from nbenv._checkpoints.loop.edits import Edit
 from nbenv._checkpoints.loop.object_settings import KIND, number_in_text
 from nbenv._checkpoints.loop.starter import Starter
-from nbenv._checkpoints.ranks import own_rank
 
 EditsSince = Callable[[Mapping[str, Any]], list[Edit]]  # is given a checkpoint's `nbenv-run.json`
 
@@ -27,10 +27,9 @@ def choose_a_run(starter: Starter, edits_since: EditsSince, if_edited: str | Non
     if not found:
         return ""
     for folder in last.watched(lambda: [base, *run_folders.subfolders(base)]):
-        other = last.watched(lambda: run_folders.read_run(folder))  # noqa: B023
+        other = last.watched(partial(run_folders.read_run, folder))
         if other and other.record and not other.loop and not edits_since(other.record):
-            if not own_rank():
-                last.watched(lambda: run_folders.note_use(folder, base))  # noqa: B023
+            last.watched(partial(run_folders.note_use, folder, base))
             starter.use(folder)
             return ""
     if if_edited != "new":

@@ -235,11 +235,14 @@ class Resumer:
     ) -> None:
         """Restores a checkpoint that the user has asked for, into the state or else into a loop's variables."""
         in_force = InForce(place for edit in kept_edits for place in edit.places or ())
+        holders = object_settings.holders(self._objects)
         with self.resuming(saved, loaded, None, kept_edits=kept_edits):
             kept = [] if restore_variables else self.put_back(saved.path, loaded)
             if restore_variables:
                 restore_variables()
-            in_force.apply()
+            in_force.apply(
+                {id(holders.get(part)): each for part, each in object_settings.holders(self._objects).items()}
+            )
             say(start_notice.resumed(saved, self.folder.watched(lambda: stored.saved_at(saved.path)), kept))
             if kept_edits:
                 say(f"It goes on with the edit: {edits.sentence(kept_edits)}.")

@@ -101,12 +101,12 @@ def on_a_new_runtime(machine, cells):
 def test_the_training_run_learns_on_colab_and_resumes_in_a_new_runtime(machine):
     cells = code_cells("colab_training")
     stopped = [
-        cell.replace(
-            "    checkpoints.score(loss)", "    logging.warning(epoch)\n    checkpoints.score(loss)"
-        )
+        cell.replace("    checkpoints.score(loss)", "    logging.warning(epoch)\n    checkpoints.score(loss)")
         for cell in cells
     ]
-    stopping = "import logging\ndef stop(record):\n if record.msg == 3: raise InterruptedError\nlogging.root.addFilter(stop)"
+    stopping = (
+        "import logging\ndef stop(record):\n if record.msg == 3: raise InterruptedError\nlogging.root.addFilter(stop)"
+    )
     caught = stopping + "\ntry:\n{}\nexcept InterruptedError: pass"
     stopped = [caught.format(textwrap.indent(cell, " ")) if "logging.warning" in cell else cell for cell in stopped]
     on_a_new_runtime(machine.as_colab(), stopped)

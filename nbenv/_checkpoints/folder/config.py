@@ -8,12 +8,14 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import suppress
 from pathlib import Path, PurePath
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from nbenv._base.redaction import MASK, is_secret_name, mask_secrets
 from nbenv._base.words import listing
+from nbenv._checkpoints.identity.outputs import DEVICES
 
 _LONGEST_NAME = 54  # before the hash. Windows allows a whole path only 260 characters
 _LONGEST_VALUE = 24
@@ -27,6 +29,7 @@ _RANDOM = r"(?=[A-Za-z+/]{0,64}\d)[A-Za-z0-9+]{16}|[A-Za-z]{32}|[0-9a-f]{8}-[0-9
 class Config(NamedTuple):
     settings: dict[str, Any]  # as JSON can hold them, with secrets masked
     folder_name: str
+    as_in_0_3: "Config | None" = None  # if release 0.3, which read less of a dataclass, had another hash for it
 
     def folder_among(self, names: Iterable[str]) -> str:
         """Returns its folder's name. One that is there counts by its hash, whatever settings its name shows."""
@@ -39,7 +42,11 @@ def read_config(config: object, project: Path) -> Config:
     """Checks what was given as `config=`. Raises TypeError for a value that could differ from one run to the next."""
     if _fields(config) is None:
         raise TypeError(f"config must be a dict, a dataclass or an argparse.Namespace, not {type(config).__name__}.")
-    settings = _plain(config, "config", project, _DEEPEST)
+    now, before = (_named(_plain(config, "config", project, _DEEPEST, reads_classes=each)) for each in (True, False))
+    return now._replace(as_in_0_3=before) if before.folder_name != now.folder_name else now
+
+
+def _named(settings: dict[str, Any]) -> Config:
     digest = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:8]
     masked = _masked(settings)
     name = ""
@@ -88,7 +95,19 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
     return value if isinstance(value, Mapping) else None
 
 
-def _plain(value: Any, where: str, project: Path, depth: int) -> Any:
+def _unannotated(kind: type) -> dict[str, Any]:
+    """Returns the settings of a dataclass that are no fields, for lack of an annotation, but no device or dtype."""
+    members = {name: value for base in reversed(kind.__mro__) for name, value in vars(base).items() if name[0] != "_"}
+    settings = {}
+    for name, value in members.items():
+        with suppress(TypeError):  # a method, or another object that is no setting
+            _plain(value, name, Path(), _DEEPEST - 1, reads_classes=True)
+            if not (isinstance(value, str) and re.fullmatch(DEVICES, value)) and type(value).__name__ != "dtype":
+                settings[name] = value
+    return settings
+
+
+def _plain(value: Any, where: str, project: Path, depth: int, *, reads_classes: bool) -> Any:
     """Writes a value in the one form that it has on every machine."""
     if not depth:
         raise TypeError("config is nested too deeply, or holds itself.")
@@ -110,8 +129,14 @@ def _plain(value: Any, where: str, project: Path, depth: int) -> Any:
     if library == "torch" and type(value).__name__ == "dtype":
         return str(value)
     if (fields := _fields(value)) is not None:
+        if reads_classes and not isinstance(value, (Mapping, argparse.Namespace, SimpleNamespace)):
+            fields = {
+                **_unannotated(type(value)),
+                **fields,
+                **({"class": type(value).__name__} if depth < _DEEPEST else {}),
+            }
         plain = {
-            str(key): _plain(item, f"{where}[{key!r}]", project, depth - 1)
+            str(key): _plain(item, f"{where}[{key!r}]", project, depth - 1, reads_classes=reads_classes)
             for key, item in fields.items()
             if isinstance(key, (str, int))
         }
@@ -119,7 +144,7 @@ def _plain(value: Any, where: str, project: Path, depth: int) -> Any:
             raise TypeError(f"The keys of {where} must be strings or whole numbers, and no two may read alike.")
         return dict(sorted(plain.items()))
     if isinstance(value, (Sequence, Set)) and not isinstance(value, (bytes, bytearray)):
-        items = [_plain(item, f"an item of {where}", project, depth - 1) for item in value]
+        items = [_plain(item, f"an item of {where}", project, depth - 1, reads_classes=reads_classes) for item in value]
         return sorted(items, key=json.dumps) if isinstance(value, Set) else items
     raise TypeError(
         f"{where} is a {type(value).__name__}, which has no form that stays the same from one run to the next. "

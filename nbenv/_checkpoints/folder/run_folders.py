@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from nbenv._checkpoints.folder import manifest as stored
 from nbenv._checkpoints.folder.manifest import Manifest
+from nbenv._checkpoints.ranks import own_rank
 
 RUN_FILE = "nbenv-run.json"
 _SUBFOLDER = re.compile(r"run-(\d+)-(.*-)?[0-9a-f]{4}")
@@ -94,7 +95,7 @@ def release(file: Path) -> None:
 
 def note_use(folder: Path, base: Path) -> None:
     """Notes that a run has been gone back to, which a run that has ended does not show by a save."""
-    if subfolders(base):
+    if subfolders(base) and not own_rank():
         with suppress(OSError):
             (folder / USED).write_text(str(time.time()))
 

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
+from nbenv._base.log import failing_alone
 from nbenv._base.modules import is_a
 from nbenv._checkpoints.identity import samples, values
 from nbenv._checkpoints.identity.contents import format_of
@@ -61,7 +62,7 @@ class Survey:
                 self._seen.pop(id(value), None)  # all of a dict is restored, so all of it counts
                 self._findings.add(value, Way.from_variable(name))
         self._walk()
-        self.objects.add_entries_of_dicts()
+        self.objects.add_what_depends_on_all_the_code()
         self._walk()
         traits = {
             re.sub(r"\[#\w+\]", self._key_in_the_code, name): each for name, each in self._findings.traits.items()
@@ -96,7 +97,8 @@ class Survey:
                 self._note_another_name(value, kind, way)
             else:
                 self._seen[id(value)] = value, way.name
-                self._add(value, kind, way)
+                with failing_alone(f"Describing a {type(value).__name__}"):  # a library's object may raise anything
+                    self._add(value, kind, way)
 
     def _note_another_name(self, value: Any, kind: Kind, way: Way) -> None:
         first = self._seen[id(value)][1]

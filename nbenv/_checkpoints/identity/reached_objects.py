@@ -22,6 +22,7 @@ from nbenv._checkpoints.variables.kinds import Kind
 
 _MOST_PARTS, _FEW_PARTS = 200, 8  # a container that has more than the first is data
 _KEEPS_THE_ORDER = r"\w*iterator|zip|map|filter|enumerate|islice|iterrows|itertuples|<genexpr>"
+_HAS_TWO_MODES = r"Dropout|BatchNorm|InstanceNorm|RReLU|DropPath|StochasticDepth"
 _BARE_BASES = ("object", "Module", "Dataset", "IterableDataset", "Iterable", "Generic", "ABC")
 
 
@@ -30,6 +31,7 @@ class ReachedObjects:
         self._findings, self._usage, self._code, self._values = findings, usage, code, values
         self.optimized: set[int] = set()  # the ids of the weights that an optimizer has
         self.keys: dict[str, Any] = {}  # of dicts, by the step that hides each
+        self._layers: list[tuple[Any, Way]] = []
         self._dicts: list[tuple[Any, dict[Any, Any], Way]] = []
 
     def add(self, value: Any, kind: Kind, way: Way) -> None:
@@ -48,14 +50,14 @@ class ReachedObjects:
                 self._findings.note(self._values.subset(value), way.to_attribute("indices"))
                 del attributes["indices"]
         elif is_a(value, "torch.nn", "Module"):
-            self._add_layers(attributes, way._replace(library="torch", may_grow=False))
+            self._add_layers(value, attributes, way._replace(library="torch", may_grow=False))
         self._add_attributes(value, attributes, way)
         if isinstance(content, dict):
             self._add_dict(value, content, way._replace(may_grow=False))
         elif content is not None:
             self._add_items(value, content, way)
 
-    def _add_layers(self, attributes: dict[str, Any], way: Way) -> None:
+    def _add_layers(self, layer: Any, attributes: dict[str, Any], way: Way) -> None:
         for part in ("_modules", "_parameters", "_buffers"):
             for key, each in attributes.pop(part, {}).items():
                 # A buffer may be a cache, which is made or grows at the first batch.
@@ -63,6 +65,7 @@ class ReachedObjects:
                     self._findings.add(each, way.to_attribute(key, is_required=each is not None))
         attributes.pop("_non_persistent_buffers_set", None)
         attributes.pop("training", None)
+        self._layers.append((layer, way))
 
     def _add_attributes(self, value: Any, attributes: dict[str, Any], way: Way) -> None:
         """Of a library's object all may count. Of the user's own, only what some code reads does."""
@@ -111,7 +114,16 @@ class ReachedObjects:
                 own = way.on(step, f"[{key!r}]" if is_a_name else "[...]", place=(value, key), is_one_of_many=is_many)
                 self._findings.add_if(partial(self._usage.looks_up, key, way), item, own)
 
-    def add_entries_of_dicts(self) -> None:
+    def add_what_depends_on_all_the_code(self) -> None:
+        self._add_entries_of_dicts()
+        words = self._usage.words
+        for layer, way in self._layers if words.isdisjoint(("train", "eval")) else ():  # else the loop sets the mode
+            has_modes = re.search(_HAS_TWO_MODES, type(layer).__name__) or isinstance(vars(layer).get("dropout"), float)
+            if has_modes or ("training" in words and is_users_class(type(layer))):
+                self._findings.add(layer.training, way.to_attribute("training", layer))
+        self._layers.clear()
+
+    def _add_entries_of_dicts(self) -> None:
         """Names each number or text whose key is in the code. The other keys may be data, so those share one trait."""
         for value, content, way in self._dicts:
             others = []

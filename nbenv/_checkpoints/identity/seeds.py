@@ -19,7 +19,7 @@ from nbenv._checkpoints.identity import sources
 from nbenv._checkpoints.variables import bytecode
 from nbenv._checkpoints.variables.bytecode import Instruction
 from nbenv._checkpoints.variables.frames import callers, is_users, visible_variables
-from nbenv._machine.hosts.frontends import current_cell_source
+from nbenv._machine.hosts.frontends import current_cell_source, current_shell
 
 _SEEDING = r"seed|Random|(set|fix|setup|init|same)_?(all_|random_|global_)?seeds?|seed_(all|every\w+)"
 _LIBRARIES = ("Python", "NumPy", "MLX")
@@ -40,7 +40,7 @@ def code_before(loop: FrameType, own_cells: Collection[str]) -> list[Ran]:
     `own_cells` are the texts that the loop's cell has had. Of that, only the part above the loop counts.
     """
     frames = [frame for frame in callers(loop) if is_users(frame.f_globals)][::-1] or [loop]
-    cells, namespace = sources.cells_so_far(), frames[0].f_globals
+    cells, namespace = sources.cells_so_far(), getattr(current_shell(), "user_ns", {})
     if starts := [number for number, cell in enumerate(cells) if re.search(r"nbenv\.setup\(|%load_ext +nbenv", cell)]:
         cells = cells[: starts[0]] + cells[starts[-1] :]
     own_cells = {cell.strip() for cell in own_cells}
@@ -52,6 +52,12 @@ def code_before(loop: FrameType, own_cells: Collection[str]) -> list[Ran]:
             ran.append(Ran(_statements_above(frame), variables, True))  # IPython runs each of a cell's apart
         ran.append(Ran(flow.instructions[: flow.number_at(frame.f_lasti)], variables, True))
     return ran
+
+
+def assigned_since(count: int, own_cells: Collection[str]) -> set[str]:
+    """Names the variables that the other cells have assigned to since so many had run."""
+    cells = set(map(str.strip, sources.cells_so_far()[count:])) - set(map(str.strip, own_cells))
+    return {name for cell in cells for each in _of_a_cell(cell) for action, name in each.uses if action == "STORE"}
 
 
 def seeds_in(ran: Sequence[Ran]) -> dict[str, list[float]]:

@@ -19,6 +19,7 @@ from nbenv._checkpoints.identity.traits import CODE, Difference
 from nbenv._checkpoints.loop.level import Level
 from nbenv._checkpoints.loop.sighting import Sighting
 from nbenv._checkpoints.loop.turns import Past, Turn
+from nbenv._checkpoints.ranks import own_rank
 
 LONG = 600.0  # seconds of work, after which an edit is asked about
 _MANY_TURNS = 20
@@ -124,7 +125,7 @@ class Chooser:
             raise NbenvError(
                 f"This loop differs from its last run, which has taken {duration(rival.identity.seconds)}: "
                 f"{traits.sentence(rival.differences)}.{traits.likely_cause(rival.differences)} Undo that to resume. "
-                'Or give the loop `if_edited="continue"` to go on from its checkpoint with the edit, or '
+                'Or give the outer loop `if_edited="continue"` to go on from its checkpoint with the edit, or '
                 '`if_edited="new"` to begin a new run. Nothing is deleted.'
             )
 
@@ -136,9 +137,14 @@ class Chooser:
                 mine = sighting
                 if restored := self._folder.current_registry().restored.get(run.folder):
                     mine = replace(sighting, identity=restored.as_it_began(sighting.identity, saved, sighting.objects))
-                differences = mine.identity.differences_from(saved)
+                differences = list(filter(_is_the_same_on_every_rank, mine.identity.differences_from(saved)))
                 # Only now are the items read, since a run that differs anyway needs no second reason.
-                if not differences and "items" not in sighting.stuck and (words := _other_items(self._level, saved)):
+                if (
+                    not differences
+                    and not own_rank()
+                    and "items" not in sighting.stuck
+                    and (words := _other_items(self._level, saved))
+                ):
                     differences = [Difference(traits.ITEMS, None, None, words)]
                 compared.append(_Compared(run, saved, differences, mine))
                 if self._match_among(compared[-1:]) and self._is_its_own(run) and not saved.edited_at:
@@ -205,6 +211,12 @@ def not_saved(variables: Sequence[str]) -> NbenvError:
         f"The last run of this loop has changed {listing(f'`{name}`' for name in variables)}, and has not saved that. "
         "Going on from there would not give what Run all gives. Run the cell that makes it again, and then this one."
     )
+
+
+def _is_the_same_on_every_rank(difference: Difference) -> bool:
+    """A rank that has no process group must come to rank 0's choice by itself, though it has data of its own."""
+    is_the_rank = difference.now and difference.now.shown == own_rank()
+    return not own_rank() or (difference.sort in ("code", "class", "setting") and not is_the_rank)
 
 
 def _label_in(key: str) -> str:

@@ -1,7 +1,7 @@
 """Puts edited settings back after a restore has overridden them, for `if_edited="continue"`."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from nbenv._checkpoints.loop.object_settings import number_in
@@ -34,12 +34,15 @@ class InForce:
             if not (key == "lr" and has_another_schedule and isinstance(holder, dict) and "initial_lr" in holder)
         ]
 
-    def apply(self) -> None:
-        for group, edited, factor in self._scaled:
+    def apply(self, replaced: Mapping[int, Any] | None = None) -> None:
+        """`replaced` has, by id, the holders that the restore has made anew, as `load_state_dict()` does its groups."""
+        replaced = replaced or {}
+        for before, edited, factor in self._scaled:
+            group = replaced.get(id(before), before)
             if group["lr"] is not edited or kinds.is_tensor(edited):  # else the checkpoint has left it alone
                 _set(group, "lr", number_in(group["lr"]) * factor)
         for holder, key, value in self._settings:
-            _set(holder, key, value)
+            _set(replaced.get(id(holder), holder), key, value)
         for scheduler in (holder for holder, key, _ in self._settings if key == "base_lrs"):
             scheduler._last_lr = [group["lr"] for group in scheduler.optimizer.param_groups]
         self._scaled, self._settings = [], []

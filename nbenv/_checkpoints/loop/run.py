@@ -101,9 +101,9 @@ class Run:
                 is_repeated=self._turn.repeats > 0,
                 reason=self._tracker.identity.news,
             )
-            if self._turn.repeats == 1:
+            if self._turn.repeats == 10:
                 say(
-                    "This loop is running for the second time, and each time keeps checkpoints of its own. If a loop "
+                    "This loop is running for the eleventh time, and each time keeps checkpoints of its own. If a loop "
                     "goes around it, wrap that too, and they all share a few."
                 )
             self._files.appended.start_afresh()
@@ -171,7 +171,9 @@ class Run:
 
     def _begin_anew(self, level: Level, way_back: WayBack) -> Iterator[Any]:
         """Has an inner loader whose batches have been edited begin again, since its old position means nothing."""
-        say(f"This {self.levels[-2].noun} has other batches now, so it begins at its first one, with all else as saved.")
+        say(
+            f"This {self.levels[-2].noun} has other batches now, so it begins at its first one, with all else as saved."
+        )
         with way_back.explaining():
             self._tracker.restore(way_back, is_final=True)
         self._arrive()

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from nbenv._checkpoints.folder import run_folders
-from nbenv._checkpoints.identity import splits, traits
+from nbenv._checkpoints.identity import sources, splits, traits
 from nbenv._checkpoints.identity.identity import Identity
 from nbenv._checkpoints.identity.saved_traits import SavedTraits
 from nbenv._checkpoints.identity.trained import Trained
@@ -95,7 +95,9 @@ class RunIdentity:
         unchanged = {trait.live.checksum for trait in self._identity.traits.values()}
         self._registry.trained.append(trained := Trained(variables.by_name().values(), turn.order, unchanged))
         if undo:
-            past = Past(undo, self._identity, self._sighting.objects, trained, turn.is_over)
+            past = Past(
+                undo, self._identity, self._sighting.objects, trained, turn.is_over, len(sources.cells_so_far())
+            )
             turn.pasts = [*turn.pasts, past][-_MOST_PASTS:]
             others = [each for turns in self._registry.turns.values() for each in turns if each.pasts and each.is_over]
             for other in [each for each in others if each is not turn][_MOST_TURNS_WITH_A_PAST:]:

@@ -40,8 +40,9 @@ def sight(
     survey = Survey(level.statements, level.options.ignore, texts, registry.trained)
     traits = survey.find(level.feed.iterable, state, are_items_checked=level.feed.checks_its_items)
     objects, ran = survey.code.objects, seeds.code_before(level.statements[0].frame, turn.cells)
+    same = _still_the_same(objects, undone, turn) if undone else set()
     if "seed" not in level.options.ignore:
-        is_intact = bool(undone and objects and objects == undone.objects)
+        is_intact = bool(same) and same == objects.keys()
         traits |= _seeds(ran, undone.identity.traits if undone and is_intact else None)
     subsets = [trait for trait in traits.values() if trait.live.subset is not None]
     drawn = [trait.live.subset for trait in subsets] if subsets and seeds.splits_at_random(ran) else []
@@ -50,8 +51,14 @@ def sight(
         if trait.live.subset in registry.used_subsets:  # an earlier loop has relied on these rows
             trait.live = trait.live._replace(subset=None)
     if undone:
-        _as_they_began(traits, undone, stuck, objects, registry)
+        _as_they_began(traits, undone, stuck, same, registry)
     return Sighting(Identity(traits, this_machine()), objects, survey.objects.optimized, drawn, list(stuck))
+
+
+def _still_the_same(objects: Mapping[str, int], past: Past, turn: Turn) -> set[str]:
+    """Names the variables that hold the very objects that they held. An id alone may have been used again."""
+    assigned = seeds.assigned_since(past.cells_before, turn.cells)
+    return {name for name, each in objects.items() if past.objects.get(name) == each and name not in assigned}
 
 
 def _seeds(ran: list[seeds.Ran], earlier: Mapping[str, Trait] | None) -> dict[str, Trait]:
@@ -68,7 +75,7 @@ def _seeds(ran: list[seeds.Ran], earlier: Mapping[str, Trait] | None) -> dict[st
 
 
 def _as_they_began(
-    traits: dict[str, Trait], past: Past, stuck: Collection[str], objects: Mapping[str, int], registry: Registry
+    traits: dict[str, Trait], past: Past, stuck: Collection[str], same: set[str], registry: Registry
 ) -> None:
     """Gives the traits that they had to what is still as the loop left it, or as it was at another of its epochs."""
     all_ = list(registry.trained)
@@ -76,7 +83,7 @@ def _as_they_began(
     above = {each for each in since if each.order < past.trained.order}  # a cell above has trained it anew
     own = {trait.live.variable for trait in traits.values() if past.trained in trait.live.known_by}
     own -= {trait.live.variable for trait in traits.values() if not above.isdisjoint(trait.live.known_by)}
-    own = {name for name in own if name in objects and objects[name] == past.objects.get(name)}
+    own &= same
     for name, old in past.identity.traits.items():
         is_stuck = old.live.variable in stuck and old.sort in _OF_CONTENT
         if name in traits and (is_stuck or (old.live.variable in own and old.is_saved)):

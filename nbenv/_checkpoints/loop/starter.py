@@ -23,7 +23,7 @@ from nbenv._checkpoints.loop.run_identity import RunIdentity
 from nbenv._checkpoints.loop.sighting import sight
 from nbenv._checkpoints.loop.turns import Turn
 from nbenv._checkpoints.loop.way_back import FromRecord, WayBack, no_position
-from nbenv._checkpoints.ranks import current_ranks
+from nbenv._checkpoints.ranks import current_ranks, own_rank
 from nbenv._checkpoints.resumer import LOOP, Resumer
 from nbenv._machine.facts import Platform
 from nbenv._machine.hosts.frontends import current_execution
@@ -91,7 +91,8 @@ class Starter:
     def start_over(self) -> None:
         registry = self._first.registry
         self._first.start_over(lambda: run_folders.subfolders(self.base))
-        self._first.folder.watched(lambda: [(self.base / name).unlink(missing_ok=True) for name in (NOTES, run_folders.USED)])
+        for name in (NOTES, run_folders.USED):
+            self._first.folder.watched(partial((self.base / name).unlink, missing_ok=True))
         self._resumers, self.used, self._wanted = {self.base: self._first}, [], None
         registry.used_last.pop(self.base, None)
         for key in [key for key in registry.turns if key[0] == self.base]:
@@ -166,8 +167,8 @@ class Starter:
         taken = [each.folder for each in others if each.folder and each.keeps_its_run_from(turn)]
         tag, name = choice.sighting.identity.tag(turn.key), level.options.name or ""
         if self.base not in taken and (saved := run_folders.read_run(self.base)) is None:
-            choice.reservation = run_folders.reserve(self.base, self._paths.project, tag)
-            if choice.reservation:
+            choice.reservation = None if own_rank() else run_folders.reserve(self.base, self._paths.project, tag)
+            if choice.reservation or own_rank():
                 return self.base
         elif self.base not in taken and saved and not saved.loop:
             # With a state, it is the loop that release 0.3 has saved there, or one that has to be told of a `save()`.

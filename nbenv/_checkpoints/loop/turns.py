@@ -20,6 +20,7 @@ class Past(NamedTuple):
     objects: dict[str, int]  # the ids of its variables' values as it began
     trained: Trained
     has_ended: bool
+    cells_before: int  # how many the kernel had run
 
 
 @dataclass(eq=False)

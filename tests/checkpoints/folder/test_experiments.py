@@ -15,6 +15,7 @@ import nbenv
 from nbenv._checkpoints.folder import experiments, model_survey
 from nbenv._checkpoints.folder import manifest as stored
 from nbenv._commands import cli
+from tests.checkpoints.loop.test_loops import as_in_a_new_process
 from tests.checkpoints.test_checkpoints import names, save_steps, trainers
 
 pytestmark = pytest.mark.filterwarnings("error:nbenv")
@@ -59,6 +60,23 @@ def test_the_name_is_the_same_in_another_process_and_project(machine):
         tell(env.checkpoints({"a": []}, config=config).save(1).path.parent.name)
     """
     assert len({machine.with_variables(PYTHONHASHSEED=seed).run(code % seed) for seed in "12"}) == 1
+
+
+def test_a_dataclass_counts_with_its_class_and_with_what_has_no_annotation(env):
+    def made(name, **others):
+        return dataclasses.make_dataclass(name, [("alpha", float, 1.0)], namespace=others)()
+
+    configs = [
+        {"augment": made("Mixup")},
+        {"augment": made("CutMix")},
+        made("C", smoothing=0.1),
+        made("C", smoothing=0.2),
+    ]
+    assert len({name_of(env, config) for config in configs}) == 4
+    assert name_of(env, made("C", device="cuda", act=print)) == name_of(env, {"alpha": 1})
+    of_0_3 = folder_of(env, {"augment": {"alpha": 1}})
+    assert env.checkpoints({"a": []}, config=configs[0]).save(2).path.parent.name == of_0_3
+    assert [name_of(env, config) == of_0_3 for config in configs[:2]] == [True, False]
 
 
 LOOP = []
@@ -176,3 +194,39 @@ def test_a_folder_that_hangs_holds_up_neither_the_table_nor_the_panel(env, monke
         assert [each.folder.name for each in env.experiments()] == ["a"]
     assert "Ready" in str(nbenv.setup("p", show=False))
     stuck.set()
+
+
+def test_the_panel_says_when_old_runs_take_a_tenth_of_what_is_free(env, monkeypatch):
+    def problems(free):
+        monkeypatch.setattr("nbenv._project.survey.System.disk_usage", lambda system, path: (10**12, 0, free))
+        return [each for each in nbenv.setup("p", show=False).problems if each.code == "old-runs"]
+
+    def run(size, rate):
+        as_in_a_new_process()
+        for _ in env.loop(range(1)):
+            filled = bytes([rate]) * size
+        return filled
+
+    run(900_000, 1)
+    for _ in env.loop(range(1)):  # another loop's run is no old one
+        filled = bytes(500_000)
+    assert filled
+    assert not problems(1000)
+    run(10, 2)
+    old = env.experiments()[0].size
+    assert not problems(11 * old)
+    [problem] = problems(9 * old)
+    assert re.search(r"Old runs take .*env.experiments\(\)", f"{problem.message} {problem.fix}")
+    run(900_000, 1)
+    assert not problems(9 * old)
+
+
+def test_the_best_run_needs_scores_that_can_be_compared(env):
+    with pytest.raises(nbenv.NbenvError, match="No run has a best metric"):
+        env.experiments().best()
+    for folder, metric in (("a", 1), ("b", 2)):
+        save_steps(env, [metric], folder=folder, best="max")
+    assert env.experiments().best().folder.name == "b"
+    save_steps(env, [0], folder="c", best="min")
+    with pytest.raises(nbenv.NbenvError, match="cannot be compared"):
+        env.experiments().best()

@@ -14,7 +14,7 @@ TRAINING = """for epoch in env.loop(range(3), every=0):
 
 
 def plain(*cells):
-    variables = {"env": type("Bare", (), {"loop": lambda items, every: items}), "print": len}
+    variables = {"env": type("Bare", (), {"loop": lambda items, every: items}), "print": repr}
     exec("\n".join(["import os, random", *cells]).replace("%%time\n", ""), variables)
     return variables["losses"]
 
@@ -31,7 +31,15 @@ def test_run_all_in_the_same_kernel(either_stack, has_ids, magic):
     kernel, below = either_stack.kernel(), "random.seed(7); shown = random.random()"
     for pairs, ticks in [
         ((), 3),
-        (("losses.append", "print(epoch)  # a comment\n    losses.append", "def step(rate):", "\ndef step(rate):  # more\n   "), 0),
+        (
+            (
+                "losses.append",
+                "print(epoch)  # a comment\n    losses.append",
+                "def step(rate):",
+                "\ndef step(rate):  # more\n   ",
+            ),
+            0,
+        ),
         (("0.5", "0.25"), 3),
         (("1 + rate", "2 + rate"), 3),
         (("seed(0)", "seed(1)"), 3),
@@ -102,7 +110,18 @@ model.load_state_dict(best); model.eval()"""
     assert table.count("It began from model as another run had trained it") == 1
 
 
-@pytest.mark.own_python
+@pytest.mark.full
+def test_a_split_that_a_cell_above_has_drawn_comes_back_in_a_new_kernel(machine):
+    needs.module("torch")
+    splitting = (
+        "from torch.utils.data import random_split\ntrain, test = random_split(range(50), [40, 10]); losses = []"
+    )
+    training = "for epoch in env.loop(range(2)): print('tick'); losses += list(train)"
+    outcomes = [run_all(machine.kernel(), FIRST, splitting, training, "losses += list(test)") for _ in range(2)]
+    assert outcomes == [(2, outcomes[0][1]), (0, outcomes[0][1])]
+
+
+@pytest.mark.full
 def test_a_run_goes_on_under_another_python(machine):
     script = """
         import dataclasses, random
@@ -116,12 +135,13 @@ def test_a_run_goes_on_under_another_python(machine):
                     return {f"{self.count:>{by}}|{each!r}" for each in sorted({1, 2})}
         random.seed(0)
         counter, seen, halve = Counter(), [], lambda x: x / 2
-        for n in nbenv.setup("p", show=False).loop(range(int(os.environ["EPOCHS"]))):
+        for n in nbenv.setup("p", show=False).loop(range(EPOCHS)):
             seen += [halve(each) for each in range(n) if each in {0, 1}] + sorted(counter.add(random.random()))
             print("tick", file=sys.stderr)
         tell(seen)"""
     runs = []
-    for python, epochs in ((None, "2"), ("colab", "3"), ("oldest", "4")):
-        seen = machine.run(script, python=python and needs.env(python), variables={"EPOCHS": epochs})
+    for epochs, python in enumerate([machine.python, *map(needs.interpreter, ("colab", "oldest"))], 2):
+        machine.python = python
+        seen = machine.run(script.replace("EPOCHS", str(epochs)))
         runs.append(machine.last.stderr.count("tick"))
     assert (runs, len(seen)) == ([2, 1, 1], 13)

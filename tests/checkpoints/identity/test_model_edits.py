@@ -57,6 +57,7 @@ EDITS = {
     "model.head's out_features is 3 and was 2": ("Linear(8, 2)", "Linear(8, 3)"),
     r"the code of Net.forward\(\) has changed": ("self.body(x))", "self.body(x)) * 2"),
     "model.head.weight is frozen": ("criterion, ", "model.head.requires_grad_(False); criterion, "),
+    "model.body.1's training is False and was True": ("criterion, ", "model.eval(); criterion, "),
     "model has other weights": ("criterion, ", "nn.init.normal_(model.body[0].weight); criterion, "),
     "the seed is 1 and was 0": ("manual_seed(0)", "manual_seed(1)"),
     "the seed is 3 and was not set": ("data = ", "np.random.seed(3); data = "),
@@ -75,7 +76,7 @@ NO_EDITS = {
     "DataParallel": ("net = model = Net()", "model = nn.DataParallel(net := Net())"),
     "a fused optimizer": ("lr=0.01", "lr=0.01, fused=True"),
     "a method for later": ("return 1", "return 2"),
-    "a trial of the model": ("criterion, ", "model(X); model.eval(); criterion, "),
+    "a trial of the model": ("criterion, ", "model(X); criterion, "),
     "a draw in a cell above": ("net = ", "torch.rand(3); net = "),
     "other last digits in the data": ("data = ", "X = X * (1 + 2e-7); data = "),
 }

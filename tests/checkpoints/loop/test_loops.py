@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
 import itertools
 import logging
 import os
@@ -12,6 +11,7 @@ import tempfile
 import threading
 import time
 from collections import UserList
+from collections.abc import Iterator
 from pathlib import Path
 
 import pytest

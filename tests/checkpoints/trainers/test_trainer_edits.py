@@ -28,7 +28,9 @@ def train(env, torch):
                 done.append((state.global_step, round(optimizer.param_groups[0]["lr"], 9)))
 
         options = {"learning_rate": 0.1, "lr_scheduler_type": "constant", "per_device_train_batch_size": 2, **edits}
-        arguments = TrainingArguments(env.paths.model, max_steps=steps, report_to="none", disable_tqdm=True, use_cpu=True, **options)
+        arguments = TrainingArguments(
+            env.paths.model, max_steps=steps, report_to="none", disable_tqdm=True, use_cpu=True, **options
+        )
         checkpoints = env.checkpoints(if_edited=if_edited)
         first = checkpoints.latest() if asks_first else None
         callbacks = [Noting, *[checkpoints.callback()] * has_callback]
