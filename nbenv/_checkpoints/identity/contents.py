@@ -41,8 +41,10 @@ _MOST_TEXT, _PART_OF_A_TEXT = 16 * MIB, 2048
 class Contents:
     """`on_code` is given each function and each of the user's classes that turns up in the data."""
 
-    def __init__(self, texts: Texts, on_code: Callable[[Any], None] = lambda code: None) -> None:
-        self._texts, self._on_code = texts, on_code
+    def __init__(
+        self, texts: Texts, on_code: Callable[[Any], None] = lambda code: None, *, reads_weights: bool = True
+    ) -> None:
+        self._texts, self._on_code, self._reads_weights = texts, on_code, reads_weights
         self._open: dict[int, int] = {}  # the depth of each value that is being read, since it may hold itself
         self._left = 0
 
@@ -144,7 +146,8 @@ class Contents:
         return None
 
     def _array(self, array: Any, room: int) -> str:
-        values = samples.values_of(array, max(64, 4 * room))
+        is_read = self._reads_weights or not kinds.is_parameter(array)
+        values = samples.values_of(array, max(64, 4 * room)) if is_read else None
         if values is None:
             return samples.form_of(array)
         is_text = values.dtype.hasobject or values.dtype.kind == "U"

@@ -1,6 +1,7 @@
 """The identity of a run: as a loop finds it, and as a checkpoint has it."""
 
 import platform
+import re
 import sys
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -16,6 +17,7 @@ class Identity:
     machine: str  # a sum of what may change the last digits of a number
     seconds: float = 0.0  # of work, in all processes so far
     edited_at: list[int] = field(default_factory=list)  # the steps from which it went on with an edit
+    files: dict[str, str] = field(default_factory=dict)  # checksums of the first that it has read, by name
     # Of the outermost loop, at a checkpoint:
     feed: str = ""
     done: int = 0
@@ -23,7 +25,14 @@ class Identity:
     is_inside: bool = False  # of the next iteration
 
     def differences_from(self, saved: "Identity") -> list[Difference]:
-        return traits.differences(saved.traits, self.traits, is_same_machine=saved.machine == self.machine)
+        """Leaves out those in items that the saved run has not come to."""
+        found = traits.differences(saved.traits, self.traits, is_same_machine=saved.machine == self.machine)
+        numbers = (re.match(rf"{traits.ITEMS}\[#(\d+)\]", each.name) for each in found)
+        return [
+            each
+            for each, number in zip(found, numbers, strict=True)
+            if not number or int(number[1]) < saved.done + saved.is_inside
+        ]
 
     def go_on_from(self, saved: "Identity", edited: Collection[str]) -> None:
         """Takes over what is known of the run, and the first values of the arrays that its checkpoint has."""

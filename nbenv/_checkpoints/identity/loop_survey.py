@@ -4,7 +4,8 @@ This follows less than a loop saves. A method that nothing calls, or a setting t
 """
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, ItemsView, Mapping, Sequence, ValuesView
+from itertools import islice
 from types import FunctionType
 from typing import Any
 
@@ -26,7 +27,7 @@ from nbenv._checkpoints.variables.bytecode import For
 from nbenv._checkpoints.variables.frames import visible_variables
 from nbenv._checkpoints.variables.kinds import Kind
 
-_MOST_TRAITS = 30_000
+_MOST_TRAITS, _MOST_MODELS = 30_000, 100
 _MACHINES_CLASSES = ("GradScaler", "autocast", "nullcontext")
 
 
@@ -52,8 +53,8 @@ class Survey:
             self._findings.add(items, way)
         elif is_a(items, "datasets", "Dataset"):
             self._findings.note(self._values.data(format_of(items)), way)
-        elif type(items) in (list, tuple):
-            self._values.contents.checksum(items[:1])
+        elif type(items) in (list, tuple) or isinstance(items, (ValuesView, ItemsView)):
+            self._add_models_among(list(islice(items, _MOST_MODELS)), way._replace(may_grow=False))
         self.code.add_the_loop(counts_up=isinstance(items, range) and items.step > 0)
         self._walk()
         self._usage.wholes.update(state)
@@ -70,6 +71,14 @@ class Survey:
         self._seen.clear()
         self._findings.traits.clear()
         return traits
+
+    def _add_models_among(self, items: list[Any], way: Way) -> None:
+        """The loop's own check of its items leaves out weights, which may be drawn at random, and all code."""
+        self._values.contents.checksum(items[:1])
+        for number, item in enumerate(items):
+            parts = item.values() if type(item) is dict else item if type(item) in (list, tuple) else [item]
+            if type(item) is FunctionType or any(map(object_settings.is_model, islice(parts, _MOST_MODELS))):
+                self._findings.add(item, way.on(f"[#{number}]", f"[{number}]"))
 
     def _key_in_the_code(self, step: re.Match[str]) -> str:
         key = self.objects.keys.get(step[0])

@@ -181,7 +181,7 @@ def for_a_name(found: Sequence[Difference]) -> str:
     """Words the first difference for the name of a folder, as in `lr=0.001`. It has no text of the user's data."""
     first = in_order(found)[0]
     if first.sort in ("code", "items"):
-        return "edited" if first.sort == "code" else "items"
+        return "edited" if first.sort == "code" else first.name.split()[-1]
     shown, name = first.now and first.now.shown, re.findall(r"[^\W\d]\w*", readable(first.name))
     if shown is None or first.sort not in ("setting", "seed", "class"):
         return "items" if first.name.startswith(ITEMS) else name[0]

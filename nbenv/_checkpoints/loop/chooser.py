@@ -16,10 +16,13 @@ from nbenv._checkpoints.folder.run_folders import SavedRun
 from nbenv._checkpoints.identity import traits
 from nbenv._checkpoints.identity.identity import Identity
 from nbenv._checkpoints.identity.traits import CODE, Difference
+from nbenv._checkpoints.loop.file_names import FileNames
 from nbenv._checkpoints.loop.level import Level
+from nbenv._checkpoints.loop.read_files import first_that_differs
 from nbenv._checkpoints.loop.sighting import Sighting
 from nbenv._checkpoints.loop.turns import Past, Turn
 from nbenv._checkpoints.ranks import own_rank
+from nbenv._machine.report_records import Paths
 
 LONG = 600.0  # seconds of work, after which an edit is asked about
 _MANY_TURNS = 20
@@ -65,9 +68,11 @@ class Chooser:
         others: Sequence[Turn],
         sight: Callable[[Past | None, list[str]], Sighting],
         wanted: tuple[Path, int] | None,
+        paths: Paths,
     ) -> None:
         self._folder, self._level, self._turn, self._sight, self._wanted = folder, level, turn, sight, wanted
         self._others = [each for each in others if each.keeps_its_run_from(turn)]
+        self._paths = paths
         self._runs: dict[Path, tuple[SavedRun, Identity | None] | None] = {}
 
     def choose(self) -> Choice:
@@ -138,18 +143,20 @@ class Chooser:
                 if restored := self._folder.current_registry().restored.get(run.folder):
                     mine = replace(sighting, identity=restored.as_it_began(sighting.identity, saved, sighting.objects))
                 differences = list(filter(_is_the_same_on_every_rank, mine.identity.differences_from(saved)))
-                # Only now are the items read, since a run that differs anyway needs no second reason.
-                if (
-                    not differences
-                    and not own_rank()
-                    and "items" not in sighting.stuck
-                    and (words := _other_items(self._level, saved))
-                ):
-                    differences = [Difference(traits.ITEMS, None, None, words)]
+                if not differences and not own_rank():  # this reads more, and one reason is enough
+                    differences = self._other_input(run, saved, sighting)
                 compared.append(_Compared(run, saved, differences, mine))
                 if self._match_among(compared[-1:]) and self._is_its_own(run) and not saved.edited_at:
                     break
         return compared
+
+    def _other_input(self, run: SavedRun, saved: Identity, sighting: Sighting) -> list[Difference]:
+        """Compares the items that a run has done, and the files that it has read."""
+        if "items" not in sighting.stuck and (words := _other_items(self._level, saved)):
+            return [Difference(traits.ITEMS, None, None, words)]
+        names = FileNames(self._paths, self._folder.beside(run.folder), self._folder.path, ())
+        file = first_that_differs(saved.files, names)
+        return [Difference("a file", None, None, f"{file} has changed")] if file else []
 
     def _free_runs(self) -> Iterator[tuple[SavedRun, Identity | None]]:
         base, taken = self._folder.path, [each.folder for each in self._others if each.folder]

@@ -56,6 +56,9 @@ class FileNames:
         last, base = self._read().get(self.name_of(path), (self._loop, self._base))
         return base != self._base or (self.is_under_way and last not in self._related)
 
+    def has_written(self, path: Path) -> bool:
+        return self._read().get(self.name_of(path), ("", ""))[0] == self._loop
+
     def is_another_loops(self, path: Path) -> bool:
         """Whether another loop has written a file since this one has."""
         return self._read().get(self.name_of(path), (self._loop, ""))[0] != self._loop

@@ -18,6 +18,7 @@ from nbenv._checkpoints.folder.checkpoint_folder import CheckpointFolder
 from nbenv._checkpoints.folder.manifest import checksum_of
 from nbenv._checkpoints.loop.appended_files import AppendedFiles
 from nbenv._checkpoints.loop.file_names import FileNames
+from nbenv._checkpoints.loop.read_files import ReadFiles
 from nbenv._checkpoints.loop.written_files import WRITES_WEIGHTS, Stamp, Written, WrittenFiles, stamp_of
 from nbenv._checkpoints.messages import say
 from nbenv._checkpoints.ranks import own_rank
@@ -36,13 +37,14 @@ _FEW = 32, 16 * MIB  # files and bytes. So little is carried even if nothing sho
 
 
 class Files:
-    """The files of one run: those that it appends to, that it writes, or whose folder will be lost."""
+    """The files of one run: those that it reads, that it appends to, that it writes, or whose folder will be lost."""
 
     def __init__(
         self, folder: CheckpointFolder, base: Path, related: Collection[Path], paths: Paths, platform: Platform
     ) -> None:
         self._base, self._paths, self.names = base, paths, FileNames(paths, folder, base, related)
         self.appended = AppendedFiles(folder, self.names)
+        self.read = ReadFiles(self.names)
         self.iteration_began = time.time()  # the outermost loop's, whose code a resume may run again
         self._set_aside: dict[Path, Path] = {}  # copies of the files that this code might write over
         self._copies: dict[Path, tuple[Stamp, Path]] = {}
@@ -67,6 +69,8 @@ class Files:
                 self.appended.note_opened(arguments[0])
             else:
                 self.written.note_opened(arguments[0], flags)
+                if not flags & (os.O_WRONLY | os.O_RDWR):
+                    self.read.note_opened(arguments[0])
 
     def take(self, texts: Collection[str], *, is_last: bool) -> tuple[dict[str, Any], list[Path]]:
         """Describes the files as they are now, and returns copies of those that go with the checkpoint.

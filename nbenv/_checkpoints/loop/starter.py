@@ -139,9 +139,9 @@ class Starter:
     ) -> tuple[Choice, Path]:
         """Rank 0 chooses, since the others have data of their own."""
         first, ranks, texts = self._first, current_ranks(), Texts(self._paths)
-        level.feed.remember_items(Contents(texts))
+        level.feed.remember_items(Contents(texts, reads_weights=False))
         look = partial(sight, level, first.state.objects, turn, texts, first.registry)
-        chooser = Chooser(first.folder, level, turn, others, look, self._wanted)
+        chooser = Chooser(first.folder, level, turn, others, look, self._wanted, self._paths)
         if ranks and ranks.rank:
             name, error = ranks.gather("choosing a run")[0]
             if error:

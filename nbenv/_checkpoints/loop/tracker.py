@@ -65,6 +65,8 @@ class Tracker:
         self._first_generators = global_rng.capture(self._resumer.device_types)
         read = {name: value for name, value in variables.by_name().items() if id(value) in variables.reach.nodes}
         self._outline = object_settings.outline(read | dict(state.objects))
+        if way_back and not self.identity.edits:
+            self._files.read.sums = dict(way_back.loaded.run.get("identity", {}).get("files", {}))
         self._files.names.is_under_way = way_back is not None and way_back.ending is None
         self._files.appended.counts = variables.counts()
         self._files.written.begin(variables.texts())
@@ -220,6 +222,7 @@ class Tracker:
         changed = {name: values[name] for name in names if name in values}
         place = where([(each.noun, each.done + (each is not level), each.feed.total) for each in levels])
         described = self.identity.as_data(record.names, levels[0], is_inside=level is not levels[0])
+        described["files"] = self._files.read.as_they_are({*self._files.written.files, *self._files.appended.paths})
         contents = Contents(
             loop=self.identity.key, identity=described, changed=changed, files=copies, is_last=bool(ending), place=place
         )

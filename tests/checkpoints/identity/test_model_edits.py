@@ -319,3 +319,21 @@ def test_the_table_shows_the_rate_that_was_used_and_not_the_one_in_the_config(pr
     )
     heading, row = (line.split() for line in programs.run(code).result.splitlines())
     assert (heading[1:3], row[1]) == (["optimizer.lr", "Step"], "0.01")
+
+
+def test_unseeded_models_that_are_the_items(programs):
+    code = (
+        UNSEEDED[: UNSEEDED.index("for epoch")]
+        + """models = {"a": Net(), "b": nn.Linear(16, 2), "c": Net(), "d": Net()}
+for name, each in env.loop(models.items()):
+    print("tick"); each(X).sum().backward(); torch.optim.SGD(each.parameters(), 0.1).step()
+result = 0"""
+    )
+    require_a_resume(
+        programs,
+        edited(code, ", self.spare = nn.Linear(8, 2), nn.Linear(8, 8)", " = nn.Linear(8, 2)"),
+        ('"d": Net()', '"d": nn.Linear(16, 1)'),
+    )
+    require_a_new_run(
+        programs, edited(code, "torch.seed()", "torch.manual_seed(0)"), ("Linear(16, 2)", "Linear(16, 3)"), ""
+    )

@@ -349,3 +349,18 @@ def test_a_log_that_an_edited_run_has_added_to_loses_no_line_when_the_edit_is_un
     programs.run(code, folder := programs.new_folder(), kill=2)
     programs.run(edited(code, 'write("a")', 'write("b")'), folder)
     assert programs.run(code, folder).result == "'abbbaa'"
+
+
+def test_a_file_that_the_loop_reads_counts_by_its_content(programs):
+    code = """
+        import gzip, pathlib, time
+        for name in "abcd": pathlib.Path(name).write_bytes(gzip.compress(b"some text", mtime=time.time_ns() % 10**9))
+        pathlib.Path("cache").touch()
+        texts = []
+        for name in env.loop("abcd"):
+            pathlib.Path("cache").read_text()
+            if name == "c": pathlib.Path("cache").write_text("filled")
+            print("tick"); texts.append(gzip.open(name).read())
+        result = texts"""
+    require_a_new_run(programs, code, ("some text", "same text"), ".*/a has changed")
+    require_a_resume(programs, code, ())

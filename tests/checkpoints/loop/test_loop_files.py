@@ -129,7 +129,7 @@ def test_large_files_that_are_safe_where_they_are_stay_out_of_the_checkpoints(pr
     assert "Warning" not in programs.run(code, folder).said
 
 
-def test_what_is_only_read_or_logged_to_or_written_by_others_is_left_alone(programs):
+def test_what_is_only_logged_to_or_written_by_others_is_left_alone(programs):
     code = f"""{START}
 import logging
 logging.basicConfig(filename=(log := "train.log"), level=logging.INFO, format="%(message)s")
@@ -139,11 +139,11 @@ logging.info("after"); result = 0"""
     (folder := programs.new_folder()).joinpath("notes.txt").write_text("first ")
     os.utime(folder / "notes.txt", (0, 0))
     programs.run(code, folder)
-    others = ("notes.txt", "notebook.ipynb", "other_1.txt")
+    others = ("notebook.ipynb", "other_1.txt")
     for name in others:
         (folder / name).write_text("edited")
     assert programs.run(code, folder).result == "0"
-    assert [(folder / name).read_text() for name in others] == ["edited"] * 3
+    assert [(folder / name).read_text() for name in others] == ["edited"] * 2
     assert (folder / "train.log").read_text().splitlines() == ["first t", "first t", "after", "after"]
 
 
