@@ -11,7 +11,7 @@ from nbenv._base.words import listing, size
 from nbenv._checkpoints.folder import config
 from nbenv._checkpoints.folder.experiments import Experiment, best_run
 from nbenv._checkpoints.identity import traits
-from nbenv._checkpoints.identity.traits import CODE, ITEMS, Trait
+from nbenv._checkpoints.identity.traits import CODE, ITEMS, TEMPORARIES, Trait
 from nbenv._ui.tables import Column, Layout, Table
 
 _MOST_COLUMNS = 6
@@ -83,7 +83,13 @@ def _other_differences(runs: Sequence[Experiment], named: set[str]) -> dict[str,
         if difference.sort == "class" and all(each.shown for each in values.values()):
             columns[name] = {folder: each.shown for folder, each in values.items()}
         else:
-            title = "code" if name == CODE else name if difference.sort in ("code", "setting") else difference.variable
+            title = (
+                "code"
+                if name in (CODE, TEMPORARIES)
+                else name
+                if difference.sort in ("code", "setting")
+                else difference.variable
+            )
             columns[title] = _as_letters(name, values)
     return columns
 

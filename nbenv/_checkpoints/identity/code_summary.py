@@ -5,12 +5,13 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from types import CodeType
 
 from nbenv._checkpoints.identity import sources
-from nbenv._checkpoints.identity.outputs import HARMLESS, spelling, without_outputs
+from nbenv._checkpoints.identity.outputs import HARMLESS, Callee, spelling, without_outputs
+from nbenv._checkpoints.identity.temporaries import without_temporaries
 from nbenv._checkpoints.identity.traits import digest_of
 from nbenv._checkpoints.variables import bytecode
 from nbenv._checkpoints.variables.bytecode import For, Instruction
@@ -24,6 +25,10 @@ class Summary:
     """A piece of code, and what it uses. It is the same as another if they have a sum in common."""
 
     sums: list[str]  # of its syntax tree if there is one, and of its instructions on this Python
+    with_temporaries: list[str] = field(default_factory=list)  # a loop's, with the variables that it only prints
+    has_a_tree: bool = False
+    is_empty: bool = False
+    iterated: set[str] = field(default_factory=set)  # the names and attributes that a `for` goes through
     names: list[str] = field(default_factory=list)  # that it reads, in order
     words: set[str] = field(default_factory=set)  # the attributes that it reads, and its texts
     in_head: set[str] = field(default_factory=set)  # the words after a loop's `in`, such as the "epochs" of a config
@@ -33,44 +38,59 @@ class Summary:
     indexed: set[str] = field(default_factory=set)  # names that are used only as in `texts[start : start + 8]`
 
 
-def of_a_loop(statement: For) -> Summary:
+def of_a_loop(statement: For, callees: frozenset[Callee]) -> Summary:
     flow = statement.flow
-    compiled = _of_instructions(
-        [(number, flow.instructions[number]) for number in sorted(flow.body_of(statement.head))]
-    )
-    loop = sources.statement_of(statement)
+    body = [(number, flow.instructions[number]) for number in sorted(flow.body_of(statement.head))]
+    compiled, loop = _of_instructions(body), sources.statement_of(statement)
     if loop is None:
         return compiled
-    summary = _of_a_loops_tree(loop)
-    return Summary(**{**vars(summary), "sums": [*summary.sums, *compiled.sums]})
+    summary = _of_a_loops_tree(loop, callees)
+    return replace(
+        summary, sums=summary.sums + compiled.sums, with_temporaries=summary.with_temporaries + compiled.sums
+    )
 
 
 @lru_cache(maxsize=64)
-def _of_a_loops_tree(loop: ast.For) -> Summary:
-    kept = without_outputs([loop.target, *loop.body])
-    summary = _of_trees(kept)
+def _of_a_loops_tree(loop: ast.For, callees: frozenset[Callee]) -> Summary:
+    # The items count by themselves, so of the head only an `enumerate()` is left.
+    items: ast.expr = ast.Constant(None)
+    if any(spelling(node) == "enumerate()" for node in ast.walk(loop.iter)):
+        items = ast.Call(ast.Name("enumerate", ast.Load()), [items], [])
+    whole = [ast.For(loop.target, items, loop.body, [])]
+    strict = without_outputs(whole, callees)
+    kept = without_temporaries(strict, whole)
+    summary = _of_trees(kept, callees)
+    summary.with_temporaries = [digest_of(_spelt(strict))]
     summary.in_head = set(_words(ast.walk(loop.iter)))
     summary.indexed = _indexed_by(spelling(loop.target), kept)
     return summary
 
 
-def of_a_function(code: CodeType) -> Summary:
-    return _of_a_function(code, code.co_filename)  # codes of different files may be equal
+def of_a_function(code: CodeType, callees: frozenset[Callee] = frozenset()) -> Summary:
+    return _of_a_function(code, code.co_filename, callees)  # codes of different files may be equal
+
+
+def as_a_callee(name: str, code: CodeType) -> Callee:
+    summary, parameters = of_a_function(code), tuple(_parameters_of(code).split(","))
+    if not summary.has_a_tree or not {"locals", "vars", "eval"}.isdisjoint(summary.names):
+        return Callee(name, only_shows=False)
+    unused, looked_up = frozenset(parameters).difference(summary.names), frozenset(parameters) - summary.wholes
+    return Callee(name, summary.is_empty, parameters, unused, looked_up)
 
 
 @lru_cache(maxsize=2048)
-def _of_a_function(code: CodeType, file: str) -> Summary:
+def _of_a_function(code: CodeType, file: str, callees: frozenset[Callee]) -> Summary:
     compiled = _of_instructions(list(enumerate(bytecode.flow_of(code).instructions)), _parameters_of(code))
     definitions = sources.definitions_of(code)
     if not definitions:
         return compiled
-    parts: list[ast.AST] = [ast.Name(_parameters_of(code), ast.Store())]
+    parts: list[ast.AST] = []
     for each in definitions:  # the defaults and the decorators count by their values
         body = _without_its_items(each) if isinstance(each, ast.GeneratorExp) else getattr(each, "body", each)
         parts += body if isinstance(body, list) else [ast.Return(body)]  # type: ignore[arg-type]
-    summary = _of_trees(without_outputs(parts))
-    summary.sums += compiled.sums
-    return summary
+    kept = without_temporaries(without_outputs(parts, callees), parts)
+    summary = _of_trees([ast.Name(_parameters_of(code), ast.Store()), *kept], callees)
+    return replace(summary, sums=summary.sums + compiled.sums, has_a_tree=True, is_empty=not kept)
 
 
 def _without_its_items(expression: ast.GeneratorExp) -> ast.GeneratorExp:
@@ -90,7 +110,7 @@ def _parameters_of(code: CodeType) -> str:
     return ",".join(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
 
 
-def _of_trees(kept: Sequence[ast.AST]) -> Summary:
+def _of_trees(kept: Sequence[ast.AST], callees: Iterable[Callee] = ()) -> Summary:
     nodes = [node for tree in kept for node in _in_order(tree)]
     summary = Summary([digest_of(_spelt(list(kept)))], words=set(_words(nodes)))
     changed = [node.target for node in nodes if isinstance(node, ast.AugAssign)]
@@ -98,6 +118,9 @@ def _of_trees(kept: Sequence[ast.AST]) -> Summary:
     names = [node for node in nodes if isinstance(node, ast.Name) and (_is_read(node) or node in changed)]
     summary.names = list(dict.fromkeys(node.id for node in names))
     looked_up = {id(owner) for node in nodes if (owner := _looked_up_in(node))}
+    looked_up |= {id(each) for callee in callees for each in _only_looked_up_by(callee, nodes)}
+    iterated = (spelling(node.iter) for node in nodes if isinstance(node, (ast.For, ast.comprehension)))
+    summary.iterated = {re.sub(r"\.(items|keys|values)\(\)$", "", each).rpartition(".")[2] for each in iterated}
     summary.wholes = {_last_name(node) for node in nodes if _is_read(node) and id(node) not in looked_up}
     for node in nodes:
         if isinstance(node, ast.Call):
@@ -168,11 +191,21 @@ def _looked_up_in(node: ast.AST) -> ast.AST | None:
     return None
 
 
+def _only_looked_up_by(callee: Callee, nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    for node in nodes:
+        if isinstance(node, ast.Call) and spelling(node.func) == callee.name:
+            given = [
+                *zip(callee.parameters, node.args, strict=False),
+                *((each.arg, each.value) for each in node.keywords),
+            ]
+            yield from (value for parameter, value in given if parameter in callee.looked_up)
+
+
 def _indexed_by(target: str, kept: Sequence[ast.AST]) -> set[str]:
     nodes = [node for tree in kept for node in ast.walk(tree)]
     indexed: Counter[str] = Counter()
     for node in nodes:
-        if isinstance(node, ast.Subscript):
+        if isinstance(node, ast.Subscript) and _is_read(node):  # data that it writes to comes back at its old length
             index = node.slice.lower if isinstance(node.slice, ast.Slice) and node.slice.upper else node.slice
             if isinstance(index, ast.Name) and index.id == target:
                 indexed[re.sub(r"\.i?loc$", "", spelling(node.value))] += 1

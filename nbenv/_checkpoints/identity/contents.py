@@ -30,21 +30,19 @@ _NOT_CONTENT = (
     r"((run|job|process|request|session|trace)_)?(id|uuid|pid)|(\w+_)?(time|timestamp|started|host|version|lock)"
     r"|(log|logging|output|save)_dir|(train|test|predict)_function|name|training|built|stop_(training|\w+ing)"
     r"|.*(device|cache|handle|workers|thread|pin_memory|prefetch|verbose|logger|timeout|tracker|_warned|_fields_set).*"
-    r"|_hf_hook|_old_forward|_original_forward|_iterator|_nbenv\w+"
+    r"|call_count|.*gradient_checkpointing.*|_parent|_metadata|_hf_hook|_old_forward|_original_forward|_iterator|_nbenv\w+"
     r"|n_jobs|num_replicas|total_size|multiprocessing_context|in_order"
 )
 _PLAIN_FOR_ONE, _FEWEST_ITEMS, _MOST_FIELDS, _DEEPEST = 50, 16, 64, 12
-_ROWS_OF_A_DATASET = 32
 _MOST_TEXT, _PART_OF_A_TEXT = 16 * MIB, 2048
 
 
 class Contents:
     """`on_code` is given each function and each of the user's classes that turns up in the data."""
 
-    def __init__(
-        self, texts: Texts, on_code: Callable[[Any], None] = lambda code: None, *, reads_weights: bool = True
-    ) -> None:
-        self._texts, self._on_code, self._reads_weights = texts, on_code, reads_weights
+    def __init__(self, texts: Texts, *, reads_weights: bool = True) -> None:
+        self._texts, self._reads_weights = texts, reads_weights
+        self.on_code: Callable[[Any], None] = lambda code: None
         self._open: dict[int, int] = {}  # the depth of each value that is being read, since it may hold itself
         self._left = 0
 
@@ -75,7 +73,7 @@ class Contents:
             return self._pairs(value, room)
         kind, name = kinds.kind_of(value), type(value).__name__
         if is_users_class(type(value)) or type(value) is FunctionType:
-            self._on_code(value)
+            self.on_code(value)
         with failing_alone(f"Reading a {name}"):  # a library's object may raise anything
             if (special := self._special(value, room)) is not None:
                 return special
@@ -122,11 +120,16 @@ class Contents:
         if is_a(value, "pandas.core.groupby.groupby", "BaseGroupBy"):
             return self._items([value.obj, value.keys], room)
         if is_a(value, "datasets", "Dataset"):
-            rows = rows_of(value, _spread(len(value), min(room, _ROWS_OF_A_DATASET)))
+            affordable = int(_MOST_TEXT / (1 + value._data.nbytes / max(1, value._data.num_rows)))
+            rows = rows_of(value, _spread(len(value), max(_FEWEST_ITEMS, min(room // 8, affordable))))
             return f"{len(value)}{self._items(rows, room)}{self._items(format_of(value), LITTLE)}"
         if is_a(value, "pyarrow", "Table") or is_a(value, "pyarrow", "Array") or is_a(value, "pyarrow", "ChunkedArray"):
             rows = [value.slice(place, 1).to_pylist() for place in _spread(len(value), min(room, LITTLE))]
             return f"{len(value)}{self._items(rows, room)}"
+        if is_a(value, "xgboost", "DMatrix"):
+            is_quantized = type(value).__name__ != "DMatrix"  # and so cannot be sliced
+            sample = None if is_quantized else value.slice(list(_spread(value.num_row(), LITTLE)), True).get_data()
+            return self._items([value.num_row(), value.num_col(), value.get_label(), value.get_weight(), sample], room)
         if is_a(value, "h5py", "Dataset"):
             rows = [value[place] for place in _spread(len(value), _FEWEST_ITEMS)] if value.shape else [value[()]]
             return f"{value.shape}{self._items(rows, room)}"
@@ -140,9 +143,11 @@ class Contents:
             return f"{value.size}{value.mode}{self._spell(pixels, room)}"
         if is_a(value, "transformers.tokenization_utils_base", "PreTrainedTokenizerBase"):
             settings = value.name_or_path, len(value), value.padding_side, value.model_max_length, value.chat_template
-            return self._items([*settings, str(value.pad_token)], room)
+            return self._items([*settings, str(value.pad_token), value.truncation_side], room)
         if is_a(value, "tokenizers", "Tokenizer"):
-            return str([value.id_to_token(place) for place in _spread(value.get_vocab_size(), LITTLE)])
+            tokens = [value.id_to_token(place) for place in _spread(value.get_vocab_size(), LITTLE)]
+            steps = value.normalizer, value.pre_tokenizer, value.truncation, value.padding
+            return re.sub(r" at 0x\w+", "", str([tokens, *steps]))
         return None
 
     def _array(self, array: Any, room: int) -> str:
@@ -197,6 +202,11 @@ class Contents:
                 return self._items(sorted(items), room)
         is_short = len(items) <= max(room, _MOST_FIELDS)
         return "".join(sorted(self._spell(each, 1) for each in items)) if is_short else str(len(items))
+
+
+def is_read_whole(value: object) -> bool:
+    """Whether an object has attributes, but its content is not in those."""
+    return is_a(value, "uuid", "UUID") or is_a(value, "xgboost", "DMatrix")
 
 
 def format_of(dataset: Any) -> list[Any]:

@@ -23,6 +23,7 @@ class Identity:
     done: int = 0
     items: int | None = None  # a checksum of those that are done
     is_inside: bool = False  # of the next iteration
+    ending: str | None = None
 
     def differences_from(self, saved: "Identity") -> list[Difference]:
         """Leaves out those in items that the saved run has not come to."""

@@ -3,6 +3,7 @@
 This follows less than a loop saves. A method that nothing calls, or a setting that only a print reads, may change.
 """
 
+import os
 import re
 from collections.abc import Collection, ItemsView, Mapping, Sequence, ValuesView
 from itertools import islice
@@ -11,15 +12,14 @@ from typing import Any
 
 from nbenv._base.log import failing_alone
 from nbenv._base.modules import is_a
-from nbenv._checkpoints.identity import samples, values
-from nbenv._checkpoints.identity.contents import format_of
+from nbenv._checkpoints.identity import samples
+from nbenv._checkpoints.identity.contents import format_of, is_read_whole
 from nbenv._checkpoints.identity.findings import Findings, Way
 from nbenv._checkpoints.identity.reached_code import ReachedCode
 from nbenv._checkpoints.identity.reached_objects import ReachedObjects
-from nbenv._checkpoints.identity.texts import Texts
-from nbenv._checkpoints.identity.trained import Trained
 from nbenv._checkpoints.identity.traits import ITEMS, Trait, digest_of
 from nbenv._checkpoints.identity.usage import Usage
+from nbenv._checkpoints.identity.values import Values, can_grow
 from nbenv._checkpoints.loop import object_settings
 from nbenv._checkpoints.state.walk import PLAIN
 from nbenv._checkpoints.variables import kinds
@@ -28,18 +28,17 @@ from nbenv._checkpoints.variables.frames import visible_variables
 from nbenv._checkpoints.variables.kinds import Kind
 
 _MOST_TRAITS, _MOST_MODELS = 30_000, 100
+_MACHINES_VARIABLES = r"(SLURM|CUDA|COLAB|KAGGLE|MASTER|OMP)_\w+|\w*(RANK|WORLD_SIZE|HOME|PATH|DIR|HOSTNAME|USER)"
 _MACHINES_CLASSES = ("GradScaler", "autocast", "nullcontext")
 
 
 class Survey:
     """Finds the traits of one outermost loop, before its first iteration."""
 
-    def __init__(
-        self, statements: Sequence[For], ignore: Collection[str], texts: Texts, trained: Sequence[Trained]
-    ) -> None:
-        self._statements, self._ignore = statements, ignore
+    def __init__(self, statements: Sequence[For], ignore: Collection[str], values: Values) -> None:
+        self._statements, self._ignore, self._values = statements, ignore, values
         self._findings, self._usage = Findings(), Usage()
-        self._values = values.Values(texts, trained, self._add_code_in_data)
+        values.contents.on_code = self._add_code_in_data
         self.code = ReachedCode(statements, self._findings, self._usage)
         self.objects = ReachedObjects(self._findings, self._usage, self.code, self._values)
         self._seen: dict[int, tuple[Any, str]] = {}  # by id: each value, which keeps that its own, and its name
@@ -64,6 +63,7 @@ class Survey:
                 self._findings.add(value, Way.from_variable(name))
         self._walk()
         self.objects.add_what_depends_on_all_the_code()
+        self._add_environment_variables()
         self._walk()
         traits = {
             re.sub(r"\[#\w+\]", self._key_in_the_code, name): each for name, each in self._findings.traits.items()
@@ -79,6 +79,12 @@ class Survey:
             parts = item.values() if type(item) is dict else item if type(item) in (list, tuple) else [item]
             if type(item) is FunctionType or any(map(object_settings.is_model, islice(parts, _MOST_MODELS))):
                 self._findings.add(item, way.on(f"[#{number}]", f"[{number}]"))
+
+    def _add_environment_variables(self) -> None:
+        words = self._usage.words
+        for name in sorted(words & os.environ.keys()) if {"environ", "getenv"} & words else ():
+            if not re.fullmatch(_MACHINES_VARIABLES, name):
+                self._findings.add(os.environ[name], Way.from_variable(name))
 
     def _key_in_the_code(self, step: re.Match[str]) -> str:
         key = self.objects.keys.get(step[0])
@@ -98,6 +104,7 @@ class Survey:
                 self._findings.note(self._values.setting(value, way.last, library=way.library), way)
                 continue
             value = object_settings.unwrapped(value)
+            value = value._items if is_a(value, "wandb", "Config") else value
             value = value.base_dataloader if is_a(value, "accelerate.data_loader", "DataLoaderAdapter") else value
             kind = kinds.kind_of(value)
             if kind in (Kind.OUTPUT, Kind.OUTSIDE) or type(value).__name__.endswith(_MACHINES_CLASSES):
@@ -118,7 +125,7 @@ class Survey:
             self._findings.note(Trait("class", [digest_of(first)]) if is_a_variables else None, way)
 
     def _add(self, value: Any, kind: Kind, way: Way) -> None:
-        if way.may_grow and values.can_grow(value):
+        if way.may_grow and can_grow(value):
             self._findings.note(self._values.growing(value), way)
         elif kind is Kind.CODE:
             self.code.add(value, way)
@@ -126,11 +133,13 @@ class Survey:
             self.objects.add_iterator(value, way)
         elif kind is Kind.HANDLED:
             self.objects.add_handled(value, way)
-        elif kind in (Kind.HOLDER, Kind.TUPLE) and not is_a(value, "uuid", "UUID"):
+        elif kind in (Kind.HOLDER, Kind.TUPLE) and not is_read_whole(value):
             self.objects.add(value, kind, way)
         elif samples.is_array(value):
             is_weights = kinds.is_parameter(value) or way.is_required or way.library.startswith("mlx")
             most = samples.FEW if is_weights or way.is_one_of_many else samples.WHOLE
             self._findings.note(self._values.array(value, most, is_weights=is_weights), way)
+            for number, hook in enumerate((kinds.attributes_of(value, kind).get("_backward_hooks") or {}).values()):
+                self._findings.add(hook, way.on(f".hooks[{number}]"))
         else:
             self._findings.note(self._values.other(value, kind, way.last), way)

@@ -1,14 +1,15 @@
 """Takes out of a syntax tree what only shows something, tells the time, or picks a part of the machine.
 
-It goes by spelling alone, so the same text always gives the same tree. A call inside a `print()` stays, unless it is
-known to change nothing.
+It goes by how a call is spelt, and never by a variable's value. A call inside a `print()` stays, unless it is known to
+change nothing.
 """
 
 import ast
 import copy
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, repeat
+from typing import Any, NamedTuple
 
 DEVICES = r"(cpu|cuda|mps|xla|xpu|gpu|tpu)(:\d+)?"
 _BAR = r"(.*\.)?(\w*_)?(p?bar|progress|tqdm)(_\w*)?"
@@ -16,17 +17,21 @@ SHOWS = (
     r"(\w+\.)*(p?print|display|clear_output|sleep|empty_cache|synchronize)|gc\.collect|warnings\.warn"
     r"|(tqdm|sys\.stdout|sys\.stderr)\.(write|flush)|env\.flush|wandb\.log|mlflow\.log_metrics?|plt\.(?!savefig|imsave)\w+"
     r"|(.*\.)?\w*(?i:log)\w*\.(debug|info|warning|error|exception)"
-    r"|.*\.(set_postfix(_str)?|set_description(_str)?|add_scalars?|add_histogram)"
+    r"|.*\.(set_postfix(_str)?|set_description(_str)?|add_(scalars?|histogram|text|images?|figure))"
+    r"|(.*\.)?(tb_|summary_)?writer\.flush|accelerator\.log|traceback\.print_exc|logging\.getLogger\(\)\.\w+"
     rf"|{_BAR}\.(update|refresh|close|write|reset)"
 )
 HARMLESS = (
     r"len|round|float|int|str|repr|format|sum|min|max|abs|bool|list|dict|sorted|range|enumerate|zip|type|divmod|item"
     r"|mean|std|median|norm|exp|log|sqrt|tolist|numpy|cpu|detach|size|numel|items|keys|values|get|join|upper|lower"
     r"|strip|get_last_lr|memory_allocated|max_memory_allocated|memory_reserved|timedelta|strftime|total_seconds"
-    r"|time|time_ns|monotonic|perf_counter|process_time|now|default_timer"
+    r"|time|time_ns|monotonic|perf_counter|process_time|now|default_timer|dumps|center|[lr]just|zfill|title|replace"
+    r"|arg(min|max)|array|asarray|tensor|stack|cat|concatenate|nan\w+|average|percentile|var|any|all|isnan|floor|ceil"
+    r"|(accuracy|f1|precision|recall|roc_auc|r2)_score|mean_\w+_error|confusion_matrix|classification_report"
 )
 _CLOCKS = r"(time\.)?(time|time_ns|monotonic|perf_counter|process_time)|(\w+\.)*(now|default_timer)"
 _WRAPS_ITEMS = r"(\w+\.)*tqdm(_notebook)?|(env|\w*(checkpoints?|ckpts?)|.*checkpoints\(\))\.loop"
+_SHELLS_OUTPUTS = ("'nvidia-smi", "'free ", "'df ", "'date'")
 _MACHINES_ARGUMENTS = (
     *(
         "device",
@@ -42,8 +47,18 @@ _MACHINES_ARGUMENTS = (
 )
 
 
-def without_outputs(nodes: Iterable[ast.AST]) -> list[ast.AST]:
-    stripper = _Stripper()
+class Callee(NamedTuple):
+    """One of the user's functions or methods, as far as that decides what a call of it means."""
+
+    name: str  # a method's begins with a dot
+    only_shows: bool
+    parameters: tuple[str, ...] = ()
+    unused: frozenset[str] = frozenset()  # or only shown
+    looked_up: frozenset[str] = frozenset()  # those that are used only as in `config["lr"]`
+
+
+def without_outputs(nodes: Iterable[ast.AST], callees: Iterable[Callee] = ()) -> list[ast.AST]:
+    stripper = _Stripper({each.name: each for each in callees})
     return stripper.each(copy.deepcopy(list(nodes)))
 
 
@@ -60,7 +75,8 @@ def spelling(node: ast.AST) -> str:
 
 
 class _Stripper(ast.NodeTransformer):
-    def __init__(self) -> None:
+    def __init__(self, callees: Mapping[str, Callee]) -> None:
+        self._callees = callees
         self._bars: dict[str, ast.expr | None] = {}  # by variable: the items that each gives
 
     def each(self, nodes: Iterable[ast.AST]) -> list[Any]:
@@ -127,6 +143,10 @@ class _Stripper(ast.NodeTransformer):
             return self.visit(node.args[0])
         if name.rpartition(".")[2] == "trange":
             node = ast.Call(ast.Name("range", ast.Load()), node.args, [])
+        if name.endswith(("Executor", "Pool")):
+            node.args = node.args[1:]  # how many workers it has
+        if callee := self._callees.get(name):
+            self._drop_unused_arguments(node, callee)
         node.keywords = [each for each in node.keywords if each.arg not in _MACHINES_ARGUMENTS]
         if isinstance(node.func, ast.Attribute) and not node.keywords:
             is_moved = node.func.attr == "to" and len(node.args) < 2 and all(map(_is_a_device, node.args))
@@ -134,12 +154,26 @@ class _Stripper(ast.NodeTransformer):
                 return self.visit(node.func.value)
         return self.generic_visit(node)
 
+    def _drop_unused_arguments(self, call: ast.Call, callee: Callee) -> None:
+        def is_needed(parameter: str | None, value: ast.expr) -> bool:
+            return parameter not in callee.unused or any(may_change_something(value))
+
+        if not any(isinstance(each, ast.Starred) for each in call.args):
+            named = zip(chain(callee.parameters, repeat(None)), call.args, strict=False)
+            call.args = [value if is_needed(parameter, value) else ast.Constant(None) for parameter, value in named]
+        call.keywords = [each for each in call.keywords if is_needed(each.arg, each.value)]
+
     def _only_shows(self, node: ast.expr) -> bool:
         if not isinstance(node, ast.Call):
             return False
         name = spelling(node.func)
         files = [spelling(each.value) for each in node.keywords if each.arg == "file"]
         is_a_bars = name.count(".") == 1 and name.partition(".")[0] in self._bars
+        callee = self._callees.get(name) or self._callees.get("." + name.partition(".")[2].rpartition(".")[2])
+        if (callee and callee.only_shows) or (
+            name == "get_ipython().system" and ast.unparse(node.args[0]).startswith(_SHELLS_OUTPUTS)
+        ):
+            return True
         return (is_a_bars or bool(re.fullmatch(SHOWS, name))) and set(files) <= {"sys.stdout", "sys.stderr"}
 
     def _only_surrounds(self, item: ast.withitem) -> bool:
@@ -155,19 +189,19 @@ class _Stripper(ast.NodeTransformer):
         return True
 
     def _effects(self, nodes: Iterable[ast.AST]) -> list[ast.Expr]:
-        return [ast.Expr(self.visit(each)) for node in nodes for each in _may_change_something(node)]
+        return [ast.Expr(self.visit(each)) for node in nodes for each in may_change_something(node)]
 
 
-def _may_change_something(node: ast.AST) -> Iterator[ast.AST]:
+def may_change_something(node: ast.AST) -> Iterator[ast.AST]:
     is_unknown = isinstance(node, ast.Call) and not re.fullmatch(HARMLESS, spelling(node.func).rpartition(".")[2])
     if is_unknown or isinstance(node, (ast.NamedExpr, ast.Await, ast.Yield, ast.YieldFrom)):
         yield node
     elif isinstance(node, (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)):
-        if any(any(_may_change_something(part)) for part in ast.iter_child_nodes(node)):
+        if any(any(may_change_something(part)) for part in ast.iter_child_nodes(node)):
             yield node
     else:
         for part in ast.iter_child_nodes(node):
-            yield from _may_change_something(part)
+            yield from may_change_something(part)
 
 
 def _is_a_device(node: ast.expr) -> bool:

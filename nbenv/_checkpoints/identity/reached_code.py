@@ -1,5 +1,6 @@
 """Gives traits to the code that a loop reaches, and adds the variables that this code reads."""
 
+import enum
 import inspect
 import re
 from collections.abc import Mapping, Sequence
@@ -12,7 +13,8 @@ from nbenv._base.modules import find_module, namespace_of
 from nbenv._checkpoints.identity import code_summary, samples
 from nbenv._checkpoints.identity.code_summary import Summary
 from nbenv._checkpoints.identity.findings import Findings, Way
-from nbenv._checkpoints.identity.traits import CODE, Trait
+from nbenv._checkpoints.identity.outputs import Callee
+from nbenv._checkpoints.identity.traits import CODE, TEMPORARIES, Trait, digest_of
 from nbenv._checkpoints.identity.usage import Usage, is_called_by_others
 from nbenv._checkpoints.state.walk import PLAIN
 from nbenv._checkpoints.variables import bytecode, kinds
@@ -30,6 +32,7 @@ class ReachedCode:
         self._globals = statements[-1].frame.f_globals
         self._targets = {name for statement in statements for name in statement.targets}
         self._variables: set[tuple[int, str]] = set()  # each with the id of its frame or its namespace
+        self._methods: dict[int, list[tuple[str, Any]]] = {}  # of the user's classes, by the id of their namespace
         self._classes: set[type] = set()
         self.objects: dict[str, int] = {}  # the id of each variable's value, where that is a model, a list or the like
 
@@ -37,9 +40,15 @@ class ReachedCode:
         """If the loop `counts_up`, data that it only indexes by its count may get more items."""
         stack = Stack([self._statements], "an item")
         for statement in self._statements:
-            frame, summary, code = statement.frame, code_summary.of_a_loop(statement), statement.flow.code
+            frame, summary, code = (
+                statement.frame,
+                code_summary.of_a_loop(statement, self._callees(statement.flow.code, statement.frame.f_globals)),
+                statement.flow.code,
+            )
             visible, own = visible_variables(frame), stack.own[frame]
             self._take(summary, visible, Way.from_variable(CODE))
+            if summary.with_temporaries:
+                self._findings.note(Trait("code", summary.with_temporaries), Way(TEMPORARIES, CODE, CODE))
             for name in (name for name in summary.names if name in visible and name not in self._targets):
                 is_own = own is not None and name in own.read()
                 scope = own if own and is_own else Scope("", frame.f_globals)
@@ -49,7 +58,7 @@ class ReachedCode:
                     self._add_variable(frame if is_own else frame.f_globals, name, visible[name], way)
 
     def add_code(self, code: CodeType, namespace: dict[str, Any], way: Way) -> Summary:
-        summary = code_summary.of_a_function(code)
+        summary = code_summary.of_a_function(code, self._callees(code, namespace))
         self._take(summary, namespace, way._replace(label=f"{way.label}()"))
         used = {name for _, name in bytecode.global_uses(code)}
         own = {name for each in bytecode.nested_codes(code) for name in (*each.co_varnames, *each.co_freevars)}
@@ -70,6 +79,8 @@ class ReachedCode:
         elif isinstance(value, type):
             self._findings.note_a_class(value.__name__, way)
             self.add_class(value)
+            if is_users_class(value) and (schema := _schema_of(value)):
+                self._findings.note(Trait("code", [digest_of(repr(schema))]), way.on(".schema", ""))
         elif isinstance(value, ModuleType):
             self._add_module(namespace_of(value))
         elif isinstance(value, (staticmethod, classmethod)):
@@ -99,6 +110,26 @@ class ReachedCode:
                     if _is_users_member(name, member):
                         own = way.to_attribute(name, each, is_required=is_called_by_others(each, name))
                         self._findings.add_if(partial(self._usage.needs, each, name), member, own)
+
+    def _callees(self, code: CodeType, namespace: Mapping[str, Any]) -> frozenset[Callee]:
+        """Describes the user's functions that some code names, and those methods that no class has otherwise."""
+        if id(namespace) not in self._methods:
+            classes = [each for each in namespace.values() if isinstance(each, type) and is_users_class(each)]
+            self._methods[id(namespace)] = [member for each in classes for member in vars(each).items()]
+        words = {word for each in bytecode.nested_codes(code) for word in each.co_names}
+        found = {
+            code_summary.as_a_callee(name, namespace[name].__code__) for name in words if _is_plain(namespace.get(name))
+        }
+        for name in words:
+            methods = [each for key, each in self._methods[id(namespace)] if key == name]
+            is_a_report = re.search(r"log|print|report|show|display", name)  # and so no library's method by that name
+            if (
+                is_a_report
+                and methods
+                and all(_is_plain(each) and code_summary.of_a_function(each.__code__).is_empty for each in methods)
+            ):
+                found.add(Callee(f".{name}", only_shows=True))
+        return frozenset(found)
 
     def _take(self, summary: Summary, namespace: Mapping[str, Any], way: Way) -> None:
         self._findings.note(Trait("code", summary.sums), way)
@@ -132,17 +163,33 @@ class ReachedCode:
             held |= dict(zip(last_first, (function.__defaults__ or ())[::-1], strict=False))
             held |= function.__kwdefaults__ or {}
             read = {name: each for name, each in held.items() if name in summary.names}
+            doc = way.on(".__doc__", library="")
+            self._findings.add_if(
+                lambda: not self._usage.words.isdisjoint(("__doc__", "getdoc")), function.__doc__, doc
+            )
             self._add_parts(read | kinds.attributes_of(function, Kind.CODE), way._replace(library=""))
         elif str(namespace.get("__name__")).startswith("torch._dynamo") and "__wrapped__" in vars(function):
             self._findings.add(vars(function)["__wrapped__"], way)
         else:  # a decorator, or a schedule such as optax's
             self._findings.note_a_class(function.__qualname__.partition(".<locals>")[0], way)
-            given = {name: each for name, each in held.items() if _may_be_an_argument(each)}
+            given = {name: each for name, each in {**held, **vars(function)}.items() if _may_be_an_argument(each)}
             self._add_parts(given, way._replace(library=function.__module__ or "?"))
 
     def _add_parts(self, parts: Mapping[str, Any], way: Way) -> None:
         for name, part in parts.items():
             self._findings.add(part, way.to_attribute(name, may_grow=False))
+
+
+def _is_plain(function: Any) -> bool:
+    """Whether it is a function of the user's that no decorator has wrapped."""
+    return type(function) is FunctionType and is_users(function.__globals__) and not function.__closure__
+
+
+def _schema_of(kind: Any) -> object:
+    """Returns what a class says as a whole, where it is given to a language model or gone through."""
+    if issubclass(kind, enum.Enum):
+        return [(each.name, each.value) for each in kind]
+    return kind.model_json_schema() if hasattr(kind, "__pydantic_fields__") and is_users_class(kind) else None
 
 
 def _is_users_member(name: str, member: object) -> bool:
@@ -167,6 +214,7 @@ def _may_be_an_argument(value: object) -> bool:
         type(value) in (int, float, bool, list)
         or isinstance(value, tuple)
         or kinds.is_users_concern(value)
+        or type(value).__module__.startswith("mlx")
         or samples.is_array(value)
     )
 

@@ -3,7 +3,7 @@
 import gc
 import re
 from functools import partial
-from types import GeneratorType
+from types import FunctionType, GeneratorType
 from typing import Any
 
 from nbenv._base.modules import is_a, namespace_of
@@ -11,7 +11,7 @@ from nbenv._checkpoints.identity import samples, splits
 from nbenv._checkpoints.identity.contents import is_an_address, is_not_content
 from nbenv._checkpoints.identity.findings import Findings, Way
 from nbenv._checkpoints.identity.reached_code import ReachedCode
-from nbenv._checkpoints.identity.traits import Trait, digest_of
+from nbenv._checkpoints.identity.traits import ITEMS, Trait, digest_of
 from nbenv._checkpoints.identity.usage import Usage
 from nbenv._checkpoints.identity.values import Values
 from nbenv._checkpoints.loop import object_settings
@@ -41,7 +41,7 @@ class ReachedObjects:
         if kinds.is_optimizer(value):
             self._add_optimizer(value, way._replace(library="torch"))
             return
-        attributes, content = _attributes_of(value, kind), kinds.content_of(value, kind)
+        attributes, content = _attributes_of(value, kind, is_the_items=way.name == ITEMS), kinds.content_of(value, kind)
         if kinds.is_loader(value) and type(value.sampler).__name__ != "SequentialSampler":
             way = way._replace(may_grow=False)
         elif is_a(value, "torch.utils.data", "Subset"):
@@ -60,8 +60,7 @@ class ReachedObjects:
     def _add_layers(self, layer: Any, attributes: dict[str, Any], way: Way) -> None:
         for part in ("_modules", "_parameters", "_buffers"):
             for key, each in attributes.pop(part, {}).items():
-                # A buffer may be a cache, which is made or grows at the first batch.
-                if part != "_buffers" or key not in attributes.get("_non_persistent_buffers_set", ()):
+                if part != "_buffers" or "cache" not in key:  # which is made or grows at the first batch
                     self._findings.add(each, way.to_attribute(key, is_required=each is not None))
         attributes.pop("_non_persistent_buffers_set", None)
         attributes.pop("training", None)
@@ -78,10 +77,15 @@ class ReachedObjects:
             self._usage.note_an_object(kind, way)
         for name, each in attributes.items():
             if name.endswith("_hooks") and isinstance(each, dict):  # whose keys count all that the process has made
-                hooks = [hook for hook in each.values() if kinds.is_users_concern(hook)]
+                hooks = [
+                    hook
+                    for hook in each.values()
+                    if kinds.is_users_concern(hook) and (type(hook) is not FunctionType or is_users(hook.__globals__))
+                ]
                 self._add_parts(hooks, way.to_attribute(name))
             elif (library or not is_own) and _counts(name, each):
-                self._findings.add(each, way.to_attribute(name, value, library=library or "torch"))
+                own = way.to_attribute(name, value, library=library or "torch")
+                self._findings.add_if(partial(self._usage.may_use, name), each, own)
             elif is_own:
                 is_read = partial(self._usage.reads, name, None if is_torchs or library else way)
                 self._findings.add_if(is_read, each, way.to_attribute(name, value, library=""))
@@ -137,8 +141,10 @@ class ReachedObjects:
                     trait = self._values.setting(item, str(key)) if is_plain else None
                     name = self._values.contents.checksum(None if is_an_address(key) else key)
                     others += [f"{name} {trait and trait.sums[0]}"] if trait or not is_plain else []
+            others = others if way.last in self._usage.iterated else sorted(others)
+            others += [str([key for key in content if type(key) is str])] * (way.last in self._usage.iterated)
             place = way.place if way.library and are_plain(content.values()) else None
-            self._findings.note(Trait("data", [digest_of(str(sorted(others)))]), way.on("[]", "", place=place))
+            self._findings.note(Trait("data", [digest_of(str(others))]), way.on("[]", "", place=place))
         self._dicts.clear()
 
     def _add_optimizer(self, optimizer: Any, way: Way) -> None:
@@ -164,8 +170,11 @@ class ReachedObjects:
                     owner = getattr(value, "optimizer", value) if key == "learning_rate" else None
                     trait = Trait("setting", [digest_of(text)], object_settings.number_in_text(text))
                     self._findings.note(trait, way.on(part).to_attribute(key, owner))
-        for layer in value._flatten_layers() if hasattr(value, "_flatten_layers") else [value]:
+        layers = value._flatten_layers() if hasattr(value, "_flatten_layers") else [value]
+        numbers = {id(layer): number for number, layer in enumerate(layers)}
+        for layer in layers:
             self._code.add_class(type(layer))
+            self._add_what_a_layer_holds(layer, numbers, way.on(f".all_layers[{numbers[id(layer)]}]", ".layers"))
         if callable(loss := namespace_of(value).get("loss")):
             self._findings.add(loss, way.on(".loss()", ".loss", library="keras"))
         if not kinds.is_sharded(value):
@@ -173,6 +182,17 @@ class ReachedObjects:
             for number, weight in enumerate(weights):
                 trait = self._values.array(weight, samples.FEW, is_weights=True)
                 self._findings.note(trait, way.on(f".weights[{number}]"))
+
+    def _add_what_a_layer_holds(self, layer: Any, numbers: dict[int, int], way: Way) -> None:
+        """Adds the regularizers and the functions of one of Keras's layers, and the layers that feed it."""
+        for name, each in namespace_of(layer).items():
+            if name.endswith(("_regularizer", "_constraint")) or (
+                name in ("_function", "activation") and callable(each)
+            ):
+                self._findings.add(each, way.to_attribute(name, library="keras"))
+        for node in namespace_of(layer).get("_inbound_nodes", [])[:1]:
+            feeding = [numbers.get(id(parent.operation)) for parent in node.parent_nodes]
+            self._findings.note(Trait("data", [str(feeding)]), way.on(".inputs"))
 
     def add_iterator(self, iterator: Any, way: Way) -> None:
         """Adds what a stream of items is made from."""
@@ -202,11 +222,14 @@ class ReachedObjects:
             self._findings.add(part, way.on(f"[{number}]", "", is_required=way.last.endswith("_hooks")))
 
 
-def _attributes_of(value: Any, kind: Kind) -> dict[str, Any]:
+def _attributes_of(value: Any, kind: Kind, *, is_the_items: bool) -> dict[str, Any]:
     if is_a(value, "accelerate", "Accelerator"):
         return {"gradient_accumulation_steps": value.gradient_accumulation_steps}
     if is_a(value, "datasets", "IterableDataset"):
-        return {"steps": value._ex_iterable}
+        steps = value._ex_iterable  # of which a last `take()` only says how many items there are
+        return {
+            "steps": steps.ex_iterable if type(steps).__name__ == "TakeExamplesIterable" and is_the_items else steps
+        }
     attributes = kinds.attributes_of(value, kind)
     if is_a(value, "torch.utils.data", "DistributedSampler"):
         del attributes["num_samples"]  # which follows the number of ranks
@@ -219,5 +242,6 @@ def _attributes_of(value: Any, kind: Kind) -> dict[str, Any]:
 
 def _counts(attribute: str, value: object) -> bool:
     """Whether an attribute of a library's object may decide a result."""
-    is_bookkeeping = attribute.startswith("_") and (type(value) in PLAIN or attribute in ("_last_lr", "_state_dict"))
+    is_private = attribute.startswith("_") and attribute not in ("_anneal_func_type", "_val")
+    is_bookkeeping = is_private and (type(value) in PLAIN or attribute in ("_last_lr", "_state_dict"))
     return not is_bookkeeping and not is_not_content(attribute) and not is_a(value, "torch", "dtype")

@@ -4,137 +4,152 @@ Only torch remembers its seed. The state of another generator would also change 
 so those seeds are read from the calls that have set them.
 """
 
-import ast
 import random
 import re
 import sys
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import lru_cache
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile
-from types import CodeType, FrameType, FunctionType
-from typing import Any, NamedTuple
+from types import FunctionType
+from typing import Any
 
 from nbenv._base.modules import is_a, namespace_of
-from nbenv._checkpoints.identity import sources
+from nbenv._checkpoints.identity.above import Above, Statement, statements_in
+from nbenv._checkpoints.identity.traits import Trait, digest_of
+from nbenv._checkpoints.state import global_rng
 from nbenv._checkpoints.variables import bytecode
 from nbenv._checkpoints.variables.bytecode import Instruction
-from nbenv._checkpoints.variables.frames import callers, is_users, visible_variables
-from nbenv._machine.hosts.frontends import current_cell_source, current_shell
+from nbenv._checkpoints.variables.frames import is_users
 
-_SEEDING = r"seed|Random|(set|fix|setup|init|same)_?(all_|random_|global_)?seeds?|seed_(all|every\w+)"
-_LIBRARIES = ("Python", "NumPy", "MLX")
 LARGEST_TYPED = 2**32  # torch draws a far larger one for itself
+_SEEDING = re.compile(r"seed|manual_seed|Random|set_seed|set_random_seed|seed_everything")
+_GENERATORS = {"Python": "python", "NumPy": "numpy", "MLX": "mlx"}  # each with its key in a checkpoint
+_DEEPEST = 2  # of the user's functions, one inside the other
+
+Found = dict[str, list[float] | None]  # by library: the numbers in its seed, or None if they cannot be read
 
 
-class Ran(NamedTuple):
-    """Code that has run before the loop."""
+class Seeds:
+    def __init__(self, above: Above) -> None:
+        self._above = above
+        self._found = _seeds_in(above.statements)
+        torch = sys.modules.get("torch")
+        is_set_below = "torch" not in self._found and "torch" in _seeds_in(above.below)
+        self.of_torch = (
+            torch.initial_seed() if torch and torch.initial_seed() < LARGEST_TYPED and not is_set_below else None
+        )
 
-    instructions: Sequence[Instruction]
-    variables: Mapping[str, Any]
-    is_in_this_cell: bool
+    def traits(self, earlier: Mapping[str, Trait] | None) -> dict[str, Trait]:
+        """With `earlier` traits, only the loop's cell is run again, and no seed of a cell below counts."""
+        found = (
+            self._found
+            if earlier is None
+            else _seeds_in(each for each in self._above.statements if each.is_in_this_cell)
+        )
+        if earlier is None or "torch" in found:
+            found = {**found, "torch": [] if self.of_torch is None else [self.of_torch]}
+        traits = {name: trait for name, trait in (earlier or {}).items() if name.endswith(" seed")}
+        for library, numbers in found.items():
+            if numbers:
+                shown = numbers[0] if len(numbers) == 1 else str(numbers)
+                traits[f"{library} seed"] = Trait("seed", [str(numbers)], shown, is_required=True)
+            elif numbers is None and library in _GENERATORS:
+                state = global_rng.capture(()).get(_GENERATORS[library])
+                traits[f"{library} seed"] = Trait("seed", [digest_of(str(state))])
+        return traits
 
+    def draws_of_torch(self) -> str | None:
+        """Sums up what torch has drawn since its seed, if it has one and has drawn anything."""
+        if self.of_torch is None:
+            return None
+        torch = sys.modules["torch"]
+        state = torch.get_rng_state()
+        is_unused = state.equal(torch.Generator().manual_seed(self.of_torch).get_state())
+        return None if is_unused else digest_of(global_rng.to_text(state))
 
-def code_before(loop: FrameType, own_cells: Collection[str]) -> list[Ran]:
-    """Lists the cells that Run all has run so far, and then the functions that have led to the loop.
+    def made_after_torchs_seed(self) -> set[str]:
+        before = list(takewhile(lambda each: "torch" not in _seeds_in([each]), self._above.statements))
+        later = {name for each in self._above.statements[len(before) :] for name in each.assigned}
+        return later.difference(*(each.assigned for each in before))
 
-    `own_cells` are the texts that the loop's cell has had. Of that, only the part above the loop counts.
-    """
-    frames = [frame for frame in callers(loop) if is_users(frame.f_globals)][::-1] or [loop]
-    cells, namespace = sources.cells_so_far(), getattr(current_shell(), "user_ns", {})
-    if starts := [number for number, cell in enumerate(cells) if re.search(r"nbenv\.setup\(|%load_ext +nbenv", cell)]:
-        cells = cells[: starts[0]] + cells[starts[-1] :]
-    own_cells = {cell.strip() for cell in own_cells}
-    cells = [cell for cell in cells if cell.strip() not in own_cells and re.search(r"seed|[Rr]andom", cell)]
-    ran = [Ran(_of_a_cell(cell), namespace, False) for cell in cells]
-    for frame in frames:
-        flow, variables = bytecode.flow_of(frame.f_code), visible_variables(frame)
-        if frame.f_code.co_name == "<module>" or frame.f_code.co_name.startswith("<cell line"):
-            ran.append(Ran(_statements_above(frame), variables, True))  # IPython runs each of a cell's apart
-        ran.append(Ran(flow.instructions[: flow.number_at(frame.f_lasti)], variables, True))
-    return ran
+    def may_be_unseeded(self, array: Any) -> bool:
+        if is_a(array, "numpy", "ndarray"):
+            return "NumPy" not in self._found or any("default_rng" in each.words for each in self._above.statements)
+        return self.of_torch is None if is_a(array, "torch", "Tensor") else not is_a(array, "jax", "Array")
 
-
-def assigned_since(count: int, own_cells: Collection[str]) -> set[str]:
-    """Names the variables that the other cells have assigned to since so many had run."""
-    cells = set(map(str.strip, sources.cells_so_far()[count:])) - set(map(str.strip, own_cells))
-    return {name for cell in cells for each in _of_a_cell(cell) for action, name in each.uses if action == "STORE"}
-
-
-def seeds_in(ran: Sequence[Ran]) -> dict[str, list[float]]:
-    """Returns the numbers in the last seed of each library that has one."""
-    seeds: dict[str, list[float]] = {}
-    for each in ran:
-        for function, arguments in _calls(each, _SEEDING):
-            numbers = _numbers(arguments, each.variables)
-            if type(function) is FunctionType and is_users(function.__globals__) and not arguments:
-                body = Ran(bytecode.flow_of(function.__code__).instructions, function.__globals__, False)
-                inner = [_numbers(given, body.variables) for _, given in _calls(body, _SEEDING)]
-                numbers = [n for part in (function.__defaults__ or (), *inner) for n in part if type(n) is int]
-            seeds |= dict.fromkeys(_libraries_of(function), numbers)
-    if (torch := sys.modules.get("torch")) and is_torch_seeded():
-        seeds["torch"] = [torch.initial_seed()]
-    return {library: numbers for library, numbers in seeds.items() if numbers}
-
-
-def sets_a_seed(ran: Sequence[Ran]) -> bool:
-    return any(any(_calls(each, f"manual_seed|{_SEEDING}")) for each in ran if each.is_in_this_cell)
-
-
-def is_torch_seeded() -> bool:
-    return "torch" in sys.modules and sys.modules["torch"].initial_seed() < LARGEST_TYPED
-
-
-def is_numpy_seeded() -> bool:
-    module = sys.modules.get("numpy.random")
-    return module is not None and module.mtrand._rand._bit_generator._seed_seq is None
-
-
-def splits_at_random(ran: Sequence[Ran]) -> bool:
-    """Whether `random_split` has been called, and never with a generator or after a seed."""
-    values = [value for each in ran[-1:] for value in each.variables.values()]
-    owners = [each for value in values if isinstance(value, type) for each in vars(value).values()]
-    functions = [each for each in (*values, *owners) if type(each) is FunctionType and is_users(each.__globals__)]
-    codes = [each.__code__ for each in functions if "random_split" in each.__code__.co_names]
-    rests = [
-        list(takewhile(lambda later: not later.name.startswith(("STORE", "RETURN")), instructions[number:]))
-        for instructions in (*(each.instructions for each in ran), *map(bytecode.all_instructions, codes))
-        for number, instruction in enumerate(instructions)
-        if instruction.argument == "random_split" and instruction.name.startswith("LOAD")
-    ]
-    generator = sys.modules["torch"].Generator
-    names = {"Generator", *(name for each in ran for name, value in each.variables.items() if type(value) is generator)}
-    has_a_generator = any(type(each.argument) is str and each.argument in names for rest in rests for each in rest)
-    return bool(rests) and not has_a_generator and not is_torch_seeded()
+    def splits_at_random(self) -> bool:
+        """Whether `random_split` has been called, and never with a generator or after a seed."""
+        statements = list(self._above.statements)
+        values = list(statements[-1].variables.values()) if statements else []
+        values += [member for value in values if isinstance(value, type) for member in vars(value).values()]
+        statements += [
+            each
+            for value in values
+            if _is_users(value) and "random_split" in value.__code__.co_names
+            for each in _body_of(value)
+        ]
+        splitting = [each for each in statements if "random_split" in each.words]
+        generator = sys.modules["torch"].Generator
+        has_one = any(
+            word.lower() == "generator" or type(each.variables.get(word)) is generator
+            for each in splitting
+            for word in each.words
+        )
+        return bool(splitting) and not has_one and self.of_torch is None
 
 
-@lru_cache(maxsize=256)
-def _of_a_cell(cell: str) -> Sequence[Instruction]:
-    tree = sources.parsed(sources.as_python(cell))
-    return _instructions(sources.compiled(tree) if tree else None)
+def _seeds_in(statements: Iterable[Statement], depth: int = _DEEPEST) -> Found:
+    """Returns the last seed of each library that has one."""
+    found: Found = {}
+    constants: dict[str, Any] = {}  # what the variables held at the time, where the code says
+    for each in statements:
+        variables = ChainMap(constants, each.variables)  # type: ignore[arg-type]  # it is only read
+        for function, arguments in _calls(each):
+            numbers = _numbers(arguments, variables)
+            function = (
+                vars(function).get("__init__", function)
+                if isinstance(function, type) and function is not random.Random
+                else function
+            )
+            if _is_users(function):
+                inner = _seeds_in(_body_of(function), depth - 1) if depth else {}
+                given = (
+                    numbers
+                    if arguments
+                    else [each for each in function.__defaults__ or () if isinstance(each, (int, float))]
+                )
+                found |= {library: own or (given if len(given) == 1 else None) for library, own in inner.items()}
+            elif _SEEDING.fullmatch(str(getattr(function, "__name__", ""))):
+                found |= dict.fromkeys(_libraries_of(function), numbers)
+        first, *rest = each.instructions
+        for name in each.assigned:
+            constants.pop(name, None)
+            if first.name in ("LOAD_CONST", "LOAD_SMALL_INT") and len(rest) == 1:
+                constants[name] = first.argument
+    return found
 
 
-def _statements_above(frame: FrameType) -> Sequence[Instruction]:
-    tree = next(sources.trees_of(frame.f_code), None) if current_cell_source() else None
-    above = [each for each in tree.body if (each.end_lineno or 0) < frame.f_lineno] if tree else []
-    return _instructions(sources.compiled(ast.Module(above, [])))
+def _body_of(function: FunctionType) -> Iterator[Statement]:
+    code = function.__code__
+    variables = ChainMap(dict.fromkeys(code.co_varnames), function.__globals__)
+    return statements_in(bytecode.flow_of(code).instructions, variables)
 
 
-def _instructions(code: CodeType | None) -> Sequence[Instruction]:
-    return bytecode.flow_of(code).instructions if code else ()
+def _is_users(value: object) -> bool:
+    return type(value) is FunctionType and is_users(value.__globals__)
 
 
-def _calls(ran: Ran, name: str) -> Iterator[tuple[Any, list[Instruction]]]:
-    """Yields each function of such a name that the code calls, with the instructions that give its arguments."""
-    instructions, pattern = ran.instructions, re.compile(name)
-    for number, each in enumerate(instructions):
-        if each.name.startswith("LOAD") and type(each.argument) is str and pattern.fullmatch(each.argument):
-            start = number
-            while instructions[start].name in ("LOAD_ATTR", "LOAD_METHOD"):
-                start -= 1
-            function = _values(instructions[start : number + 1], ran.variables)[-1:]
-            if function and callable(function[0]):
-                arguments = takewhile(lambda later: not later.name.startswith("CALL"), instructions[number + 1 :])
-                yield function[0], list(arguments)
+def _calls(statement: Statement) -> Iterator[tuple[Any, list[Instruction]]]:
+    """Yields each function that a statement may call, with the instructions that give its arguments."""
+    instructions = statement.instructions
+    for start, each in enumerate(instructions):
+        if each.name in ("LOAD_NAME", "LOAD_GLOBAL"):
+            rest = instructions[start + 1 :]
+            attributes = list(takewhile(lambda later: later.name in ("LOAD_ATTR", "LOAD_METHOD"), rest))
+            arguments = list(takewhile(lambda later: not later.name.startswith("CALL"), rest[len(attributes) :]))
+            [function] = _values([each, *attributes], statement.variables)
+            if callable(function) and len(attributes) + len(arguments) < len(rest):
+                yield function, arguments
 
 
 def _numbers(instructions: Sequence[Instruction], variables: Mapping[str, Any]) -> list[float]:
@@ -151,7 +166,7 @@ def _values(instructions: Sequence[Instruction], variables: Mapping[str, Any]) -
             values.append(dict.get(values.pop(), each.argument) if is_a_key else each.argument)
         elif each.name in ("LOAD_ATTR", "LOAD_METHOD") and values:
             owner = values.pop()
-            values.append({**vars(type(owner)), **namespace_of(owner)}.get(each.argument))
+            values.append(namespace_of(owner).get(each.argument, vars(type(owner)).get(each.argument)))
         else:
             values += [variables.get(name) for action, name in each.uses if action == "LOAD"]
     return values
@@ -163,5 +178,5 @@ def _libraries_of(function: Any) -> Sequence[str]:
     if function == random.seed:
         return ["Python"]
     module = str(getattr(function, "__module__", None) or type(getattr(function, "__self__", None)).__module__)
-    own = {"numpy": ["NumPy"], "mlx": ["MLX"], "torch": [], "random": [], "builtins": []}
-    return own.get(module.partition(".")[0], _LIBRARIES)
+    own = {"numpy": ["NumPy"], "mlx": ["MLX"], "torch": ["torch"], "torch_xla": [], "random": [], "builtins": []}
+    return own.get(module.partition(".")[0], ["Python", "NumPy", "torch"])

@@ -15,7 +15,7 @@ from nbenv._checkpoints.variables.bytecode import For
 from nbenv._machine.hosts.frontends import current_cell_source, current_shell
 from nbenv._machine.software.conflicts import process_start
 
-_TIMED = "<timed exec>"
+TIMED = "<timed exec>"
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -39,7 +39,7 @@ def definitions_of(code: CodeType) -> list[ast.AST]:
 def trees_of(code: CodeType) -> Iterator[ast.Module]:
     """Yields what code may have been compiled from. A file that has been edited since counts only if it still fits."""
     name = code.co_filename
-    if name == _TIMED:
+    if name == TIMED:
         cells = [current_cell_source(), *reversed(cells_so_far())]
         texts, is_sure = (as_python(cell) for cell in cells if cell.lstrip().startswith("%%time")), False
     else:
@@ -47,7 +47,7 @@ def trees_of(code: CodeType) -> Iterator[ast.Module]:
         texts = (text for text in ["".join(linecache.getlines(name))] if text)
         is_sure = not os.path.isfile(name) or os.path.getmtime(name) < process_start() or _is_a_cell(name)
     for text in texts:
-        is_this_cell = name == _TIMED and code.co_name == "<module>"
+        is_this_cell = name == TIMED and code.co_name == "<module>"
         if (tree := parsed(text)) and (is_sure or is_this_cell or _compiles_to(tree, code)):
             yield tree
 

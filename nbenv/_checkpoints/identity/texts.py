@@ -16,6 +16,8 @@ from nbenv._machine.software.conflicts import process_start
 _PLACE = "<place>"
 _TEMPORARY = r"(?<=[/\\])tmp[a-z0-9_]{8}"
 _RANDOM_ID = r"[0-9a-f]{8}-?[0-9a-f]{4}-?4[0-9a-f]{3}-?[89ab][0-9a-f]{3}-?[0-9a-f]{12}"
+_KEY = r"(?=[A-Za-z]{0,64}\d)[A-Za-z0-9]{16}|[A-Za-z]{32}"
+_DATE_AND_TIME = r"(20\d\d[-_.]?\d\d[-_.]?\d\d)[ /\\]([0-2]\d[-_.]?[0-5]\d)"
 _DATES = ("%Y%m%d", "%y%m%d", "%d%m%Y", "%m%d%Y", "%b%d", "%d%b")
 _DAY = 86_400
 _LONGEST_NAME = 4096
@@ -48,9 +50,10 @@ class Texts:
         """Returns a variable's text without what names this one run, such as the time in the name of a folder."""
         if len(text) > _LONGEST_NAME:
             return self.without_places(without_exported_secrets(text))
-        if is_secret_name(name) and re.fullmatch(r"\S{16,}", text):
+        if is_secret_name(name) and re.search(_KEY, text):
             return ""
         text = self.without_places(mask_secrets(text) + "\0")
+        text = re.sub(_DATE_AND_TIME, r"\1_\2", text)  # which makes one word of them
         return re.sub(r"[^/\\\s\0]+", partial(self._steady_word, text), text)
 
     def _steady_word(self, text: str, word: re.Match[str]) -> str:

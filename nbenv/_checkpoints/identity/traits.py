@@ -3,7 +3,7 @@
 import hashlib
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -12,7 +12,7 @@ from nbenv._checkpoints.identity import samples
 from nbenv._checkpoints.identity.samples import Sample
 
 Sort = Literal["code", "class", "setting", "seed", "data", "array", "weights"]
-CODE, ITEMS = "the loop's code", "the items"
+CODE, TEMPORARIES, ITEMS = "the loop's code", "the loop's temporaries", "the items"
 _ORDER = ("setting", "class", "seed", "code", "items", "data", "array", "weights")  # in which differences are named
 _FOLLOW_THE_RATE = (".initial_lr", ".base_lrs[]")
 _MOST_NAMED = 3
@@ -45,6 +45,8 @@ class Trait:
     may_be_drawn: bool = False  # it may differ by chance, which does no harm if the checkpoint has it
     is_saved: bool = False
     is_trained: bool = False
+    is_loaded: bool = False  # at least some of its model's weights are from a file
+    draws: str | None = None  # a sum of what torch has drawn since a seed that came before it
     live: Live = field(default=Live(), compare=False, repr=False)
 
     def as_data(self) -> dict[str, Any]:
@@ -83,8 +85,25 @@ def differences(saved: Mapping[str, Trait], now: Mapping[str, Trait], *, is_same
         old, new = saved.get(name), now.get(name)
         if not _are_alike(old, new, is_same_machine) if old and new else _is_missed(name, saved, now):
             found.append(Difference(name, old, new))
+    found += _loaded_from_another_file(saved, now)
     replaced = tuple(f"{each.name}{sign}" for each in found if each.sort == "class" for sign in ".[")
     return [each for each in found if not each.name.startswith(replaced)]
+
+
+def _loaded_from_another_file(saved: Mapping[str, Trait], now: Mapping[str, Trait]) -> Iterator[Difference]:
+    """A model that has been loaded may have a new head, but not all of its weights can differ by chance."""
+    by_variable: dict[str, list[tuple[Difference, bool]]] = {}
+    for name, new in now.items():
+        if (
+            (old := saved.get(name))
+            and (old.is_loaded or new.is_loaded)
+            and old.sample
+            and new.sample
+            and new.sample.is_uneven
+        ):
+            is_same = samples.are_the_same(old.sample, new.sample, is_same_machine=False)
+            by_variable.setdefault(new.live.variable, []).append((Difference(name, old, new), is_same))
+    return (each[0][0] for each in by_variable.values() if not any(is_same for _, is_same in each))
 
 
 def _is_missed(name: str, saved: Mapping[str, Trait], now: Mapping[str, Trait]) -> bool:
@@ -108,7 +127,8 @@ def _are_alike(old: Trait, new: Trait, is_same_machine: bool) -> bool:
         or samples.are_the_same(old.sample, new.sample, is_same_machine=is_same_machine)
     ):
         return True
-    is_excused = old.is_saved and old.may_be_drawn and new.may_be_drawn
+    has_the_same_draws = old.draws is not None and old.draws == new.draws
+    is_excused = old.is_saved and old.may_be_drawn and new.may_be_drawn and not has_the_same_draws
     return is_excused and samples.may_be_two_draws(old.sample, new.sample)
 
 
@@ -124,6 +144,8 @@ def in_order(found: Sequence[Difference]) -> list[Difference]:
             continue
         if each.sort == "setting" and old and new and new.shown is not None:
             kept.setdefault((each.name.rpartition(".")[2], old.shown, new.shown), each)
+        elif each.name.endswith(".indices") and kept:  # a new run before this one has drawn another split
+            continue
         elif each.sort == "code" or all(other.variable != each.variable for other in kept.values()):
             kept.setdefault(clause(each), each)
     return list(kept.values())
@@ -139,7 +161,14 @@ def sentence(found: Sequence[Difference]) -> str:
 
 def likely_cause(found: Sequence[Difference]) -> str:
     """Words what may have changed data, if nothing else differs."""
-    if any(each.sort not in ("data", "array", "weights") or not (each.saved and each.now) for each in found):
+    is_typed = (
+        each.now is None
+        or each.saved is None
+        or each.sort in ("code", "class", "seed")
+        or (each.sort == "setting" and each.now.shown is not None)
+        for each in found
+    )
+    if any(is_typed):
         return ""
     if any(each.saved and each.now and (each.saved.is_trained or each.now.is_trained) for each in found):
         return ""
@@ -154,6 +183,8 @@ def clause(difference: Difference) -> str:
     name = (new and new.live.label) or readable(name)
     if words:
         return words
+    if difference.sort == "seed" and any(each and each.shown is None for each in (old, new)):
+        return "the seed has changed, or what is drawn before the loop"
     if difference.sort == "seed":
         owner = "the" if name.endswith(" seed") else f"{name}'s"
         return f"{owner} seed is {new.shown if new else 'not set'} and was {old.shown if old else 'not set'}"

@@ -11,7 +11,7 @@ from nbenv._checkpoints.identity.findings import Way
 from nbenv._checkpoints.variables.frames import is_users, is_users_class
 
 _READS_ANY_ATTRIBUTE = frozenset({"getattr", "vars", "__dict__", "asdict", "astuple"})
-_MACHINES_SETTINGS = r"(?i)(num_|n_)?workers|pin_memory|n_jobs|verbose|resume"
+_MACHINES_SETTINGS = r"(?i)(num_|n_)?workers|pin_memory|n_jobs|n_?threads?|verbose|verbosity|resume"
 _MAKES_AN_OBJECT = ("__init__", "__post_init__", "__new__", "__init_subclass__")
 # These bases call no method of a subclass that they do not have themselves.
 _KNOWN_BASES = r"builtins\.\w+|(abc|typing|torch\.utils\.data\.dataset|torch\.nn)\..*"
@@ -23,6 +23,7 @@ class Usage:
     def __init__(self) -> None:
         self.words: set[str] = set()
         self.wholes: set[str] = set()
+        self.iterated: set[str] = set()
         self._names: set[str] = set()
         self._in_head: set[str] = set()
         self._given_to_libraries: set[str] = set()
@@ -32,6 +33,7 @@ class Usage:
         self._names.update(summary.names)
         self.words |= summary.words
         self.wholes |= summary.wholes
+        self.iterated |= summary.iterated
         self._in_head |= summary.in_head
         self._given_to_libraries |= {last for first, last in summary.handed if _is_a_librarys(namespace.get(first))}
 
@@ -44,6 +46,10 @@ class Usage:
         is_dynamic = not _READS_ANY_ATTRIBUTE.isdisjoint(self._names) or "__dict__" in self.words
         is_open = is_dynamic or "asdict" in self.words or (way is not None and self._is_with_a_library(way))
         return attribute in self.words or (is_open and not self._is_only_for_the_head(attribute))
+
+    def may_use(self, attribute: str) -> bool:
+        """Whether an attribute of a library's object may be used."""
+        return attribute in self.words or not self._is_only_for_the_head(attribute)
 
     def needs(self, kind: type, member: str) -> bool:
         """Whether a method or an attribute of one of the user's classes may be used."""

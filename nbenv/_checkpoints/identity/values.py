@@ -2,15 +2,16 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
 from nbenv._base.modules import is_a
-from nbenv._checkpoints.identity import samples, seeds
+from nbenv._checkpoints.identity import samples
 from nbenv._checkpoints.identity.contents import MUCH, Contents
 from nbenv._checkpoints.identity.findings import Way
 from nbenv._checkpoints.identity.outputs import DEVICES
+from nbenv._checkpoints.identity.seeds import LARGEST_TYPED, Seeds
 from nbenv._checkpoints.identity.texts import Texts
 from nbenv._checkpoints.identity.trained import Trained
 from nbenv._checkpoints.identity.traits import Live, Trait, digest_of
@@ -19,13 +20,13 @@ from nbenv._checkpoints.state.walk import PLAIN
 from nbenv._checkpoints.variables import kinds
 from nbenv._checkpoints.variables.kinds import Kind
 
-_SWITCHES = r"(?i)(\w+_)?(cuda|gpu|mps|tpu|amp|fp16|bf16|half|autocast|mixed_precision)(_available|_enabled)?"
+_SWITCHES = r"(?i)(\w+_)?(cuda|gpu|mps|tpu|amp|fp16|bf16|autocast|mixed_precision|verbose)(_available|_enabled)?"
 _START_OF_A_FILE = 1 << 16  # bytes
 
 
 class Values:
-    def __init__(self, texts: Texts, trained: Sequence[Trained], on_code: Callable[[Any], None]) -> None:
-        self._texts, self._trained, self.contents = texts, trained, Contents(texts, on_code)
+    def __init__(self, texts: Texts, seeds: Seeds, trained: Sequence[Trained]) -> None:
+        self._texts, self._seeds, self._trained, self.contents = texts, seeds, trained, Contents(texts)
 
     def setting(self, value: Any, name: str, *, library: str = "") -> Trait | None:
         """Returns None for a clock or a switch of the machine. A text is shown only if it is an option of torch's."""
@@ -80,7 +81,7 @@ class Values:
             known_by = tuple(each for each in self._trained if each.knows(array, few))
             trait.live = trait.live._replace(checksum=few.checksum, known_by=known_by)
             trait.is_trained = any(each.has_a_copy_of(few) for each in known_by)
-            trait.may_be_drawn = not known_by and (is_weights or _may_be_unseeded(array))
+            trait.may_be_drawn = not known_by and (is_weights or self._seeds.may_be_unseeded(array))
         return trait
 
     def data(self, value: Any) -> Trait:
@@ -128,10 +129,4 @@ def _seed_of(generator: Any) -> Trait | None:
         if is_a(generator, "numpy.random", "RandomState") and bits._seed_seq is None:
             return Trait("data", [digest_of(repr(generator.get_state()[1].tolist()))])
         seed = getattr(getattr(bits, "_seed_seq", None), "entropy", None)
-    return Trait("seed", [str(seed)], seed) if type(seed) is int and seed < seeds.LARGEST_TYPED else None
-
-
-def _may_be_unseeded(array: Any) -> bool:
-    if kinds.is_tensor(array):
-        return not seeds.is_torch_seeded()
-    return not seeds.is_numpy_seeded() if is_a(array, "numpy", "ndarray") else not is_a(array, "jax", "Array")
+    return Trait("seed", [str(seed)], seed) if type(seed) is int and seed < LARGEST_TYPED else None

@@ -44,9 +44,7 @@ class Choice:
             return f"{words}{cause} The earlier run is kept."
         words += " The earlier run is kept, and resumes if you undo that."
         if self.begins_from:
-            words += (
-                f" This one begins from {listing(self.begins_from[:5])} as that left them. Run all for a clean start."
-            )
+            words += f" This one goes on from the present {listing(self.begins_from[:5])}. Run all for a clean start."
         return words
 
 
@@ -143,6 +141,10 @@ class Chooser:
                 if restored := self._folder.current_registry().restored.get(run.folder):
                     mine = replace(sighting, identity=restored.as_it_began(sighting.identity, saved, sighting.objects))
                 differences = list(filter(_is_the_same_on_every_rank, mine.identity.differences_from(saved)))
+                total = self._level.feed.total
+                if not saved.ending or (saved.ending == "finished" and total is not None and total > saved.done):
+                    # The next iteration sets those anew, before any cell below can read them.
+                    differences = [each for each in differences if each.name != traits.TEMPORARIES]
                 if not differences and not own_rank():  # this reads more, and one reason is enough
                     differences = self._other_input(run, saved, sighting)
                 compared.append(_Compared(run, saved, differences, mine))

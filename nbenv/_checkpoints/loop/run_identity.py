@@ -55,7 +55,7 @@ class RunIdentity:
 
     def _go_on_from(self, saved: Identity, way_back: WayBack, level: Level, saver: LoopSaver) -> list[Difference]:
         # A checkpoint that is older than the newest may be from before an edit.
-        edits = self._identity.differences_from(saved)
+        edits = [each for each in self._identity.differences_from(saved) if each.name != traits.TEMPORARIES]
         first_ranks = saver.gather("comparing the settings", [each.name for each in edits])[0]
         edits = [each for each in edits if each.name in first_ranks]
         self.in_force = InForce(
@@ -77,13 +77,19 @@ class RunIdentity:
         self._saved = SavedTraits(self._identity.traits.values(), self._sighting.optimized, variables)
         self._let_go()
 
-    def as_data(self, saved: Collection[str], outermost: Level, *, is_inside: bool) -> dict[str, Any]:
+    def as_data(
+        self, saved: Collection[str], outermost: Level, ending: str | None, *, is_inside: bool
+    ) -> dict[str, Any]:
         """Describes the run for a checkpoint that has these variables."""
         assert self._saved
         self._saved.note_a_save(saved)
         position = {"done": outermost.done, "items": outermost.feed.checksum(outermost.done), "is_inside": is_inside}
         seconds = self._identity.seconds + time.monotonic() - self._began
-        return self._identity.as_data() | position | {"feed": outermost.feed.kind, "seconds": round(seconds, 1)}
+        return (
+            self._identity.as_data()
+            | position
+            | {"feed": outermost.feed.kind, "ending": ending, "seconds": round(seconds, 1)}
+        )
 
     def close(self, variables: Variables, undo: Undo | None) -> None:
         """Leaves what the loops after this one need to know of it."""

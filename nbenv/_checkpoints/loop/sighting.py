@@ -1,14 +1,16 @@
 """Finds the identity of a loop that is about to begin, also where its cell has run before in this kernel."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nbenv._checkpoints.identity import seeds
+from nbenv._checkpoints.identity.above import Above
 from nbenv._checkpoints.identity.identity import Identity, this_machine
 from nbenv._checkpoints.identity.loop_survey import Survey
+from nbenv._checkpoints.identity.seeds import Seeds
 from nbenv._checkpoints.identity.texts import Texts
 from nbenv._checkpoints.identity.traits import Trait
+from nbenv._checkpoints.identity.values import Values
 from nbenv._checkpoints.loop.level import Level
 from nbenv._checkpoints.loop.turns import Past, Turn
 from nbenv._checkpoints.registry import Registry
@@ -37,15 +39,23 @@ def sight(
     stuck: Collection[str] = (),
 ) -> Sighting:
     """`undone` is the earlier time whose changes have just been taken back."""
-    survey = Survey(level.statements, level.options.ignore, texts, registry.trained)
+    alike = [
+        each for turns in registry.turns.values() for each in turns if turn.cell_id and each.cell_id == turn.cell_id
+    ]
+    own_cells = turn.cells.union(*(each.cells for each in alike))
+    above, ignore = Above(level.statements[0].frame, own_cells), level.options.ignore
+    seeds = Seeds(above)
+    survey = Survey(level.statements, {*ignore, *above.made_for_this_run()}, Values(texts, seeds, registry.trained))
     traits = survey.find(level.feed.iterable, state, are_items_checked=level.feed.checks_its_items)
-    objects, ran = survey.code.objects, seeds.code_before(level.statements[0].frame, turn.cells)
-    same = _still_the_same(objects, undone, turn) if undone else set()
-    if "seed" not in level.options.ignore:
-        is_intact = bool(same) and same == objects.keys()
-        traits |= _seeds(ran, undone.identity.traits if undone and is_intact else None)
+    objects, same = survey.code.objects, set[str]()
+    if undone:  # an id alone may have been used again
+        same = {name for name, each in objects.items() if undone.objects.get(name) == each}
+        same -= above.assigned_since(undone.cells_before)
+    if "seed" not in ignore:
+        traits |= seeds.traits(undone.identity.traits if undone and same and same == objects.keys() else None)
+    _note_where_weights_are_from(traits.values(), above, seeds)
     subsets = [trait for trait in traits.values() if trait.live.subset is not None]
-    drawn = [trait.live.subset for trait in subsets] if subsets and seeds.splits_at_random(ran) else []
+    drawn = [trait.live.subset for trait in subsets] if subsets and seeds.splits_at_random() else []
     for trait in subsets if drawn else ():
         trait.may_be_drawn = trait.is_saved = True
         if trait.live.subset in registry.used_subsets:  # an earlier loop has relied on these rows
@@ -55,23 +65,13 @@ def sight(
     return Sighting(Identity(traits, this_machine()), objects, survey.objects.optimized, drawn, list(stuck))
 
 
-def _still_the_same(objects: Mapping[str, int], past: Past, turn: Turn) -> set[str]:
-    """Names the variables that hold the very objects that they held. An id alone may have been used again."""
-    assigned = seeds.assigned_since(past.cells_before, turn.cells)
-    return {name for name, each in objects.items() if past.objects.get(name) == each and name not in assigned}
-
-
-def _seeds(ran: list[seeds.Ran], earlier: Mapping[str, Trait] | None) -> dict[str, Trait]:
-    """With `earlier` traits, only the loop's cell is run again, and no seed of a cell below counts."""
-    found = seeds.seeds_in(ran if earlier is None else [each for each in ran if each.is_in_this_cell])
-    traits = {
-        f"{library} seed": Trait(
-            "seed", [str(numbers)], numbers[0] if len(numbers) == 1 else str(numbers), is_required=True
-        )
-        for library, numbers in found.items()
-    }
-    kept = {name: trait for name, trait in (earlier or {}).items() if name.endswith(" seed")}
-    return kept | traits if earlier is None or seeds.sets_a_seed(ran) else kept
+def _note_where_weights_are_from(traits: Iterable[Trait], above: Above, seeds: Seeds) -> None:
+    if weights := [trait for trait in traits if trait.sort == "weights"]:
+        loaded, draws = above.loaded_models(), seeds.draws_of_torch()
+        seeded = seeds.made_after_torchs_seed() if draws else ()
+        for trait in weights:
+            trait.is_loaded = trait.live.variable in loaded
+            trait.draws = draws if trait.live.variable in seeded else None
 
 
 def _as_they_began(

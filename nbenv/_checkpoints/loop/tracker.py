@@ -221,7 +221,7 @@ class Tracker:
         values |= self._resumer.state.objects
         changed = {name: values[name] for name in names if name in values}
         place = where([(each.noun, each.done + (each is not level), each.feed.total) for each in levels])
-        described = self.identity.as_data(record.names, levels[0], is_inside=level is not levels[0])
+        described = self.identity.as_data(record.names, levels[0], ending, is_inside=level is not levels[0])
         described["files"] = self._files.read.as_they_are({*self._files.written.files, *self._files.appended.paths})
         contents = Contents(
             loop=self.identity.key, identity=described, changed=changed, files=copies, is_last=bool(ending), place=place

@@ -66,7 +66,7 @@ def test_an_edited_cell_goes_on_from_what_is_trained_and_never_stands_in_for_a_c
     for ticks in (3, 0):
         said = kernel.run(slower, cell_id="2").stdout
         assert (said.count("tick"), kernel.value("losses")) == (ticks, plain(MAKING, TRAINING, slower))
-        assert not ticks or "begins from losses and weights as that left them" in said
+        assert not ticks or "goes on from the present losses and weights" in said
     assert "tick" not in kernel.run(TRAINING, cell_id="2").stdout
     assert kernel.value("losses") == plain(MAKING, TRAINING)
     assert run_all(kernel, FIRST, MAKING, slower) == (3, plain(MAKING, slower))
