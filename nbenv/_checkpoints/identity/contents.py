@@ -222,7 +222,7 @@ def rows_of(dataset: Any, places: Iterable[int]) -> list[Any]:
 
 
 def is_an_address(value: object) -> bool:
-    return type(value) is int and 1 << 40 < value < 1 << 48 and not value % 8
+    return type(value) is int and 1 << 40 < value < 1 << 48 and not value % 8 and bool(value % 1000)
 
 
 @lru_cache(maxsize=4096)

@@ -172,7 +172,8 @@ class ReachedCode:
             self._findings.add(vars(function)["__wrapped__"], way)
         else:  # a decorator, or a schedule such as optax's
             self._findings.note_a_class(function.__qualname__.partition(".<locals>")[0], way)
-            given = {name: each for name, each in {**held, **vars(function)}.items() if _may_be_an_argument(each)}
+            held["wrapped"] = vars(function).get("__wrapped__")
+            given = {name: each for name, each in held.items() if _may_be_an_argument(each)}
             self._add_parts(given, way._replace(library=function.__module__ or "?"))
 
     def _add_parts(self, parts: Mapping[str, Any], way: Way) -> None:

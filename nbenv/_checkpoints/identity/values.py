@@ -8,7 +8,7 @@ from typing import Any
 
 from nbenv._base.modules import is_a
 from nbenv._checkpoints.identity import samples
-from nbenv._checkpoints.identity.contents import MUCH, Contents
+from nbenv._checkpoints.identity.contents import MUCH, Contents, is_an_address
 from nbenv._checkpoints.identity.findings import Way
 from nbenv._checkpoints.identity.outputs import DEVICES
 from nbenv._checkpoints.identity.seeds import LARGEST_TYPED, Seeds
@@ -32,7 +32,7 @@ class Values:
         """Returns None for a clock or a switch of the machine. A text is shown only if it is an option of torch's."""
         value = value.item() if is_a(value, "numpy", "generic") and value.dtype.kind in "biufU" else value
         is_a_switch = type(value) is bool and re.fullmatch(_SWITCHES, name)
-        if is_a_switch or self._texts.is_a_clock(value) or is_a(value, "torch", "device"):
+        if is_a_switch or is_an_address(value) or self._texts.is_a_clock(value) or is_a(value, "torch", "device"):
             return None
         if is_a(value, "torch", "dtype"):
             return Trait("setting", [re.sub(r"b?float(16|32)", "float", str(value))])
