@@ -121,8 +121,7 @@ class Survey:
         if kind is Kind.CODE and (trait := self._findings.traits.get(first)):
             self._findings.note(Trait(trait.sort, trait.sums, trait.shown), way)
         elif kind in (Kind.HOLDER, Kind.ARRAY, Kind.HANDLED) and first != way.name:
-            is_a_variables = not way.library and way.name == way.variable and not first.startswith(ITEMS)
-            self._findings.note(Trait("class", [digest_of(first)]) if is_a_variables else None, way)
+            self._findings.note(Trait("class", [digest_of(first)]), way)
 
     def _add(self, value: Any, kind: Kind, way: Way) -> None:
         if way.may_grow and can_grow(value):

@@ -25,13 +25,13 @@ HARMLESS = (
     r"len|round|float|int|str|repr|format|sum|min|max|abs|bool|list|dict|sorted|range|enumerate|zip|type|divmod|item"
     r"|mean|std|median|norm|exp|log|sqrt|tolist|numpy|cpu|detach|size|numel|items|keys|values|get|join|upper|lower"
     r"|strip|get_last_lr|memory_allocated|max_memory_allocated|memory_reserved|timedelta|strftime|total_seconds"
-    r"|time|time_ns|monotonic|perf_counter|process_time|now|default_timer|dumps|center|[lr]just|zfill|title|replace"
+    r"|time|time_ns|monotonic|perf_counter|process_time|now|default_timer|getLogger|isoformat|ctime|dumps|center|[lr]just|zfill|title|replace"
     r"|arg(min|max)|array|asarray|tensor|stack|cat|concatenate|nan\w+|average|percentile|var|any|all|isnan|floor|ceil"
     r"|(accuracy|f1|precision|recall|roc_auc|r2)_score|mean_\w+_error|confusion_matrix|classification_report"
 )
 _CLOCKS = r"(time\.)?(time|time_ns|monotonic|perf_counter|process_time)|(\w+\.)*(now|default_timer)"
 _WRAPS_ITEMS = r"(\w+\.)*tqdm(_notebook)?|(env|\w*(checkpoints?|ckpts?)|.*checkpoints\(\))\.loop"
-_SHELLS_OUTPUTS = ("'nvidia-smi", "'free ", "'df ", "'date'")
+_SHELLS_OUTPUTS = r"'(nvidia-smi|free|df|du|ls|date|echo|pwd)\b[^>;&]*'"
 _MACHINES_ARGUMENTS = (
     *(
         "device",
@@ -171,7 +171,7 @@ class _Stripper(ast.NodeTransformer):
         is_a_bars = name.count(".") == 1 and name.partition(".")[0] in self._bars
         callee = self._callees.get(name) or self._callees.get("." + name.partition(".")[2].rpartition(".")[2])
         if (callee and callee.only_shows) or (
-            name == "get_ipython().system" and ast.unparse(node.args[0]).startswith(_SHELLS_OUTPUTS)
+            name == "get_ipython().system" and re.fullmatch(_SHELLS_OUTPUTS, ast.unparse(node.args[0]))
         ):
             return True
         return (is_a_bars or bool(re.fullmatch(SHOWS, name))) and set(files) <= {"sys.stdout", "sys.stderr"}

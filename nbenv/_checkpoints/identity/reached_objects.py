@@ -152,7 +152,7 @@ class ReachedObjects:
         shapes = [[samples.form_of(each).partition("[")[2] for each in group["params"]] for group in groups]
         self._findings.note(Trait("data", [digest_of(str(shapes))]), way.on(".param_groups"))
         use = "used" if any(optimizer.state.values()) else "new"
-        self._findings.note(Trait("data", [use]), way.on(".state"))
+        self._findings.note(Trait("class", [use], use), way.on(".state"))
         for number, group in enumerate(groups):
             self.optimized.update(map(id, group["params"]))
             own = way.on(f".param_groups[{number}]") if number else way
@@ -187,7 +187,7 @@ class ReachedObjects:
         """Adds the regularizers and the functions of one of Keras's layers, and the layers that feed it."""
         for name, each in namespace_of(layer).items():
             if name.endswith(("_regularizer", "_constraint")) or (
-                name in ("_function", "activation") and callable(each)
+                name in ("function", "activation") and callable(each)
             ):
                 self._findings.add(each, way.to_attribute(name, library="keras"))
         for node in namespace_of(layer).get("_inbound_nodes", [])[:1]:

@@ -165,7 +165,7 @@ def likely_cause(found: Sequence[Difference]) -> str:
         each.now is None
         or each.saved is None
         or each.sort in ("code", "class", "seed")
-        or (each.sort == "setting" and each.now.shown is not None)
+        or (each.sort == "setting" and _looks_typed(each.now.shown))
         for each in found
     )
     if any(is_typed):
@@ -176,6 +176,10 @@ def likely_cause(found: Sequence[Difference]) -> str:
         " If you have changed nothing, that is made anew each time: set a seed, or sort what comes from a set or a "
         "folder. If the result does not depend on it, name it in `ignore=`."
     )
+
+
+def _looks_typed(shown: object) -> bool:
+    return shown is not None and (not isinstance(shown, float) or shown == float(f"{shown:.5g}"))
 
 
 def clause(difference: Difference) -> str:

@@ -49,6 +49,13 @@ def test_run_all_in_the_same_kernel(either_stack, has_ids, magic):
         assert run_all(kernel, FIRST, *cells, below, has_ids=has_ids) == (ticks, plain(*cells)), pairs
 
 
+def test_a_seed_counts_as_it_was_set_though_its_variable_is_used_again(machine):
+    seeding, making = "seed = 0\nrandom.seed(seed)", edited(MAKING, "random.seed(0); ", "")
+    assert run_all(machine.kernel(), FIRST, seeding, making, "for seed in range(3): pass", TRAINING)[0] == 3
+    assert run_all(machine.kernel(), FIRST, seeding, making, TRAINING)[0] == 0
+    assert run_all(machine.kernel(), FIRST, edited(seeding, "0", "1"), FIRST, making, TRAINING)[0] == 3
+
+
 def test_an_edit_that_mends_an_error_begins_where_the_loop_began(machine):
     kernel = machine.kernel()
     (machine.cwd / "fail").touch()

@@ -10,7 +10,7 @@ from tests.checkpoints.identity.common import edited, require_a_new_run, require
 pytestmark = pytest.mark.full
 programs = serving(
     "import numpy, pandas, torch, torch._dynamo, datasets, jax, optax, flax.nnx",
-    needed=("torch", "datasets", "flax"),
+    needed=("torch", "datasets", "flax", "xgboost", "pydantic"),
 )
 
 TORCH = """
@@ -232,13 +232,15 @@ result = model.layers[0].bias[...].tolist()""",
     "Keras": (
         """
 import keras, numpy as np
-keras.utils.set_random_seed(0); model = keras.Sequential([keras.Input([2]), keras.layers.Dense(3, "relu")])
+keras.utils.set_random_seed(0); model = keras.Sequential([keras.Input([2]), keras.layers.Lambda(lambda x: x * 2), keras.layers.Dense(3, "relu")])
 model.compile(keras.optimizers.SGD(0.1), "mse"); losses = []
 for epoch in env.loop(range(4)):
     print("tick"); losses.append(float(model.train_on_batch(np.ones((2, 2)), np.ones((2, 3)))))
 result = losses""",
         {
             "model.optimizer's learning_rate is 0.2 and was 0.1": ("0.1", "0.2"),
+            "the code of": ("x * 2", "x * 3"),
+            ".*kernel_regularizer": ('"relu"', '"relu", kernel_regularizer="l2"'),
             "model's loss has|model.loss has": ("mse", "mae"),
         },
     ),
@@ -250,7 +252,33 @@ step = nn.value_and_grad(model, lambda x: model(x).sum())
 for epoch in env.loop(range(4)):
     print("tick"); optimizer.update(model, step(mx.ones(8))[1]); mx.eval(model.parameters())
 result = 0""",
-        {"optimizer's learning_rate is 0.2 and was 0.1": ("(0.1", "(0.2"), "model": ("0.25", "0.5")},
+        {
+            "optimizer's learning_rate is 0.2 and was 0.1": ("(0.1", "(0.2"),
+            "model": ("0.25", "0.5"),
+            "the code of": (".sum()", ".mean()"),
+        },
+    ),
+    "XGBoost": (
+        """
+import numpy as np, xgboost
+rows, seen = xgboost.DMatrix(np.arange(40.0).reshape(20, 2) % 7, np.arange(20.0)), []
+for depth in env.loop(range(1, 5)):
+    print("tick"); seen.append(xgboost.train({"max_depth": depth}, rows, 1).predict(rows).tolist())
+result = seen""",
+        {"rows has other values": ("% 7", "% 5")},
+    ),
+    "pydantic": (
+        """
+import pydantic
+class Answer(pydantic.BaseModel): label: str
+class Config(pydantic.BaseModel):
+    epochs: int = 4
+    rate: float = 0.1
+config, seen = Config(), []
+for epoch in env.loop(range(config.epochs)):
+    print("tick"); seen.append((Answer.model_json_schema(), config.rate))
+result = seen""",
+        {"the code of Answer": ("label: str", "label: int"), "config's rate": ("0.1", "0.2")},
     ),
     "pandas": (
         """
@@ -285,7 +313,8 @@ result = seen""",
 @pytest.mark.parametrize("library", OTHERS)
 def test_other_libraries(programs, library):
     code, edits = OTHERS[library]
-    require_a_resume(programs, code, ('"abcd"', '"abcdef"') if library in ("pandas", "datasets") else ())
+    longer = dict.fromkeys(("pandas", "datasets"), ('"abcd"', '"abcdef"')) | {"pydantic": ("= 4", "= 6")}
+    require_a_resume(programs, code, longer.get(library, ()))
     for words, pairs in edits.items():
         require_a_new_run(programs, code, pairs, f"({words})")
 
@@ -337,3 +366,15 @@ result = 0"""
     require_a_new_run(
         programs, edited(code, "torch.seed()", "torch.manual_seed(0)"), ("Linear(16, 2)", "Linear(16, 3)"), ""
     )
+
+
+@pytest.mark.parametrize("code", [TORCH, UNSEEDED], ids=["seeded", "unseeded"])
+def test_other_pretrained_weights_are_an_edit_and_a_new_head_is_none(programs, code):
+    making = """
+for name in "12": torch.save({"weight": torch.randn(8, 16, generator=torch.Generator().manual_seed(int(name)))}, name)
+model.body[0].load_state_dict(torch.load("1"), strict=False)
+criterion, """
+    code = edited(code, "\ncriterion, ", making)
+    require_a_resume(programs, code, (), kill=4, is_exact=False)
+    programs.run(code, folder := programs.new_folder())
+    assert "model has other weights" in programs.run(edited(code, 'load("1")', 'load("2")'), folder).said

@@ -77,6 +77,17 @@ NO_EDITS = {
     "a print now and then": ("    for x in", "    if epoch % args.workers == 0: print(epoch)\n    for x in"),
     "a print in a method": ("def act(self, x): ", "def act(self, x): print(self.unused); "),
     "a timer": ("    for x in", "    t0 = time.time(); took = time.time() - t0; print(took)\n    for x in"),
+    "a variable that is only printed": (
+        "    log.append(time",
+        "    mean = total / EPOCHS; print(mean)\n    log.append(time",
+    ),
+    "a count for a print": ("for x in data:", "for i, x in enumerate(data):\n        if i % 9 == 0: print(i)"),
+    "a function that only prints": (
+        "def scaled",
+        "def report(n): print(n)\ndef scaled",
+        '"tick")',
+        '"tick"); report(EPOCHS)',
+    ),
     "a logger": ("    for x in", "    logging.info('epoch %d', epoch)\n    for x in"),
     "a bar": ("in data:", "in tqdm(data, disable=True):"),
     "a bar with a name": (
@@ -113,12 +124,15 @@ def test_what_is_no_edit_resumes(programs, name):
         "time.time() + 3600",
         "time.time_ns()",
         "time.perf_counter()",
+        "time.process_time()",
+        "uuid.uuid4().hex[:8]",
+        "time.strftime('runs/%Y-%m-%d/%H-%M-%S')",
         "tempfile.mkdtemp(prefix='mine')",
         "'sk-' + os.urandom(16).hex()",
     ],
 )
 def test_what_only_names_this_run_is_no_edit(programs, value):
-    require_a_resume(programs, edited(PROGRAM, 'os.path.join(tempfile.mkdtemp(), "run")', value), ())
+    require_a_resume(programs, edited(PROGRAM, 'os.path.join(tempfile.mkdtemp(), "run")', f"0; out = {value}"), ())
 
 
 @settings(max_examples=25, suppress_health_check=list(HealthCheck))
@@ -364,3 +378,43 @@ def test_a_file_that_the_loop_reads_counts_by_its_content(programs):
         result = texts"""
     require_a_new_run(programs, code, ("some text", "same text"), ".*/a has changed")
     require_a_resume(programs, code, ())
+
+
+MORE = """
+import enum, os, random
+os.environ["MODEL"] = "small"
+class Label(enum.Enum): YES, NO = 1, 2
+class Agent:
+    def __init__(self, rate, seed): random.seed(seed)
+def tool():
+    "Adds numbers."
+def one_epoch(epoch, epochs, config):
+    print(f"{epoch}/{epochs}")
+    return config["width"]
+epochs, config, order, answer_key, seen = 4, {"width": 1, "note": "a"}, {"a": 1, "b": 2}, "gold_label_of_rater_1", []
+Agent(0.1, 5)
+for epoch in env.loop(range(epochs)):
+    print("tick"); share = epoch / 2; print(share)
+    seen += [one_epoch(epoch, epochs, config), os.environ["MODEL"], tool.__doc__, answer_key, random.random()]
+    seen += [each.value for each in Label] + [key for key in order]
+result = seen, share"""
+
+
+@pytest.mark.parametrize(
+    "pairs",
+    [
+        ("small", "large"),
+        ("1, 2\n", "1, 3\n"),
+        ("Adds", "Sums"),
+        ('"a": 1, "b": 2', '"b": 2, "a": 1'),
+        ("rater_1", "rater_2"),
+        ("0.1, 5", "0.1, 6"),
+        ("epoch / 2", "epoch / 4"),
+    ],
+)
+def test_what_reaches_the_loop_in_a_roundabout_way_counts(programs, pairs):
+    require_a_new_run(programs, MORE, pairs, "")
+
+
+def test_what_a_function_is_given_and_only_prints_or_never_reads_does_not(programs):
+    require_a_resume(programs, MORE, ("seen = 4,", "seen = 6,", '"note": "a"', '"note": "b"'))
