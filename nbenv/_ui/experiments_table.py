@@ -10,7 +10,7 @@ from typing import Any
 from nbenv._base.words import listing, size
 from nbenv._checkpoints.folder import config
 from nbenv._checkpoints.folder.experiments import Experiment, best_run
-from nbenv._checkpoints.identity import traits
+from nbenv._checkpoints.identity import traits, wording
 from nbenv._checkpoints.identity.traits import CODE, ITEMS, TEMPORARIES, Trait
 from nbenv._ui.tables import Column, Layout, Table
 
@@ -42,7 +42,7 @@ class Experiments(Table[Experiment]):
 
 
 def _column(title: str, values: Values) -> Column:
-    return Column(title, lambda each: values.get(each.folder), traits.spell)
+    return Column(title, lambda each: values.get(each.folder), wording.spell)
 
 
 def _settings_to_show(runs: Sequence[Experiment]) -> dict[str, Values]:
@@ -63,7 +63,7 @@ def _settings_to_show(runs: Sequence[Experiment]) -> dict[str, Values]:
     shown |= {name: values for name, values in used.items() if _differ(values)}
     shown |= _other_differences(runs, set(used))
     usual = {name: values for name, values in used.items() if re.fullmatch(_USUAL, name)}
-    return {traits.readable(name).replace(ITEMS, "items"): values for name, values in (shown or usual).items()}
+    return {wording.readable(name).replace(ITEMS, "items"): values for name, values in (shown or usual).items()}
 
 
 def _other_differences(runs: Sequence[Experiment], named: set[str]) -> dict[str, Values]:
@@ -75,7 +75,7 @@ def _other_differences(runs: Sequence[Experiment], named: set[str]) -> dict[str,
         each for before, after in pairwise(every) for each in traits.differences(before, after, is_same_machine=False)
     ]
     columns: dict[str, Values] = {}
-    for difference in traits.in_order([each for each in found if each.saved and each.now]):
+    for difference in wording.in_order([each for each in found if each.saved and each.now]):
         name = difference.name
         values = {folder: each[name] for folder, each in described.items() if name in each}
         if name.removesuffix("[]") in named and all(each.shown is not None for each in values.values()):
@@ -118,7 +118,7 @@ def _by_name(runs: Sequence[Experiment], read: Callable[[Experiment], Mapping[st
 
 
 def _differ(values: Values) -> bool:
-    return len(set(map(traits.spell, values.values()))) > 1
+    return len(set(map(wording.spell, values.values()))) > 1
 
 
 def _agree(given: str, used: object) -> bool:

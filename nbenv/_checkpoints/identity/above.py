@@ -26,6 +26,7 @@ class Statement(NamedTuple):
     is_in_this_cell: bool
     words: frozenset[str]  # the names and attributes that it loads
     assigned: tuple[str, ...]
+    is_certain: bool  # no `if` may have passed over it
 
 
 class Above:
@@ -48,8 +49,8 @@ class Above:
             flow, variables = bytecode.flow_of(frame.f_code), visible_variables(frame)
             is_a_cell = frame.f_code.co_name.startswith(("<module>", "<cell line"))
             earlier = _statements_above(frame) if is_a_cell else ()  # IPython runs each of a cell's apart
-            instructions = [*earlier, *flow.instructions[: flow.number_at(frame.f_lasti)]]
-            self.statements += statements_in(instructions, variables, is_in_this_cell=True)
+            for instructions in (earlier, flow.instructions[: flow.number_at(frame.f_lasti)]):
+                self.statements += statements_in(instructions, variables, is_in_this_cell=True)
 
     def _cells(self) -> tuple[list[str], list[str]]:
         """What has run between the loop and the first cell of the last Run all is taken to lie below the loop."""
@@ -57,7 +58,8 @@ class Above:
         first = next((number for number, cell in enumerate(cells) if cell in self._own_cells), len(cells))
         again = max((number for number, cell in enumerate(cells) if re.search(_SETS_UP, cell)), default=0)
         above, below = cells[:first] + cells[max(first, again) :], cells[first:again]
-        return [each for each in above if each not in self._own_cells], below
+        latest = dict.fromkeys(each for each in reversed(above) if each not in self._own_cells)  # each cell once
+        return list(reversed(latest)), list(dict.fromkeys(below))
 
     def assigned_since(self, count: int) -> set[str]:
         """Names the variables that the other cells have assigned to since so many had run."""
@@ -82,9 +84,13 @@ class Above:
         found, from_files = set[str](), {"load", "load_file", "load_state_dict_from_url"}
         for each in self.statements:
             is_from_a_file = bool(each.words & from_files)
+            if not each.is_certain or not found.intersection(each.words):
+                found.difference_update(each.assigned)
+            if not each.is_certain:
+                continue
             if "load_weights" in each.words or ("load_state_dict" in each.words and is_from_a_file):
                 found.update(each.words)
-            elif "from_pretrained" in each.words:
+            elif "from_pretrained" in each.words and not any(word.endswith("Config") for word in each.words):
                 found.update(each.assigned)
             elif is_from_a_file:
                 from_files.update(each.assigned)
@@ -94,8 +100,10 @@ class Above:
 def statements_in(
     instructions: Sequence[Instruction], variables: Mapping[str, Any], *, is_in_this_cell: bool = False
 ) -> Iterator[Statement]:
-    start = 0
+    start = skipped_to = 0
     for end, each in enumerate(instructions, 1):
+        if each.target and each.target < len(instructions):  # a jump past the end was not taken
+            skipped_to = max(skipped_to, each.target)
         is_last = end == len(instructions)
         if is_last or (
             each.name.startswith(("STORE", "POP_TOP", "RETURN")) and not instructions[end].name.startswith("STORE")
@@ -104,7 +112,7 @@ def statements_in(
             words = {one.argument for one in part if one.name in ("LOAD_ATTR", "LOAD_METHOD")}
             words |= {name for one in part for action, name in one.uses if action == "LOAD" and "CONST" not in one.name}
             assigned = tuple(name for one in part for action, name in one.uses if action == "STORE")
-            yield Statement(part, variables, is_in_this_cell, frozenset(words), assigned)
+            yield Statement(part, variables, is_in_this_cell, frozenset(words), assigned, end > skipped_to)
 
 
 @lru_cache(maxsize=1024)

@@ -42,7 +42,7 @@ class Contents:
 
     def __init__(self, texts: Texts, *, reads_weights: bool = True) -> None:
         self._texts, self._reads_weights = texts, reads_weights
-        self.on_code: Callable[[Any], None] = lambda code: None
+        self.on_code: Callable[[Any], None] | None = None
         self._open: dict[int, int] = {}  # the depth of each value that is being read, since it may hold itself
         self._left = 0
 
@@ -72,7 +72,7 @@ class Contents:
         if type(value) is dict:
             return self._pairs(value, room)
         kind, name = kinds.kind_of(value), type(value).__name__
-        if is_users_class(type(value)) or type(value) is FunctionType:
+        if self.on_code and (is_users_class(type(value)) or type(value) is FunctionType):
             self.on_code(value)
         with failing_alone(f"Reading a {name}"):  # a library's object may raise anything
             if (special := self._special(value, room)) is not None:

@@ -58,6 +58,10 @@ class Findings:
         """Adds a value as soon as some code that has been found needs it."""
         self._if_needed.append((is_needed, value, way))
 
+    def clear(self) -> None:
+        """Drops the user's values at once, which would otherwise wait for the collector."""
+        self.traits, self._if_needed = {}, []
+
     def waiting(self) -> Iterator[tuple[Any, Way]]:
         """Yields the values, also those that are added meanwhile, the nearest to a variable first."""
         while self._waiting:

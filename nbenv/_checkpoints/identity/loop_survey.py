@@ -69,7 +69,8 @@ class Survey:
             re.sub(r"\[#\w+\]", self._key_in_the_code, name): each for name, each in self._findings.traits.items()
         }
         self._seen.clear()
-        self._findings.traits.clear()
+        self._findings.clear()
+        self._values.contents.on_code = None
         return traits
 
     def _add_models_among(self, items: list[Any], way: Way) -> None:

@@ -24,6 +24,7 @@ from nbenv._checkpoints.variables.frames import is_users
 LARGEST_TYPED = 2**32  # torch draws a far larger one for itself
 _SEEDING = re.compile(r"seed|manual_seed|Random|set_seed|set_random_seed|seed_everything")
 _GENERATORS = {"Python": "python", "NumPy": "numpy", "MLX": "mlx"}  # each with its key in a checkpoint
+_A_PARAMETER = -0.5  # stands for an argument, while a function is read
 _DEEPEST = 2  # of the user's functions, one inside the other
 
 Found = dict[str, list[float] | None]  # by library: the numbers in its seed, or None if they cannot be read
@@ -105,22 +106,7 @@ def _seeds_in(statements: Iterable[Statement], depth: int = _DEEPEST) -> Found:
     for each in statements:
         variables = ChainMap(constants, each.variables)  # type: ignore[arg-type]  # it is only read
         for function, arguments in _calls(each):
-            numbers = _numbers(arguments, variables)
-            function = (
-                vars(function).get("__init__", function)
-                if isinstance(function, type) and function is not random.Random
-                else function
-            )
-            if _is_users(function):
-                inner = _seeds_in(_body_of(function), depth - 1) if depth else {}
-                given = (
-                    numbers
-                    if arguments
-                    else [each for each in function.__defaults__ or () if isinstance(each, (int, float))]
-                )
-                found |= {library: own or (given if len(given) == 1 else None) for library, own in inner.items()}
-            elif _SEEDING.fullmatch(str(getattr(function, "__name__", ""))):
-                found |= dict.fromkeys(_libraries_of(function), numbers)
+            found |= _seeds_of_a_call(function, _numbers(arguments, variables) if arguments else None, depth)
         first, *rest = each.instructions
         for name in each.assigned:
             constants.pop(name, None)
@@ -129,9 +115,25 @@ def _seeds_in(statements: Iterable[Statement], depth: int = _DEEPEST) -> Found:
     return found
 
 
+def _seeds_of_a_call(function: Any, numbers: list[float] | None, depth: int) -> Found:
+    """`numbers` are those among its arguments, or None if it has no arguments."""
+    if isinstance(function, type) and function is not random.Random:
+        function = vars(function).get("__init__")
+    if not _is_users(function):
+        is_seeding = _SEEDING.fullmatch(str(getattr(function, "__name__", "")))
+        return dict.fromkeys(_libraries_of(function) if is_seeding else (), numbers or [])
+    if numbers is None:
+        numbers = [each for each in function.__defaults__ or () if type(each) is int]
+    given = numbers if len(numbers) == 1 else None
+    inner = _seeds_in(_body_of(function), depth - 1) if depth else {}
+    return {library: given if own and _A_PARAMETER in own else own for library, own in inner.items()}
+
+
 def _body_of(function: FunctionType) -> Iterator[Statement]:
     code = function.__code__
-    variables = ChainMap(dict.fromkeys(code.co_varnames), function.__globals__)
+    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    own = dict.fromkeys(code.co_varnames) | dict.fromkeys(parameters, _A_PARAMETER)
+    variables = ChainMap(own, function.__globals__)
     return statements_in(bytecode.flow_of(code).instructions, variables)
 
 
@@ -166,7 +168,8 @@ def _values(instructions: Sequence[Instruction], variables: Mapping[str, Any]) -
             values.append(dict.get(values.pop(), each.argument) if is_a_key else each.argument)
         elif each.name in ("LOAD_ATTR", "LOAD_METHOD") and values:
             owner = values.pop()
-            values.append(namespace_of(owner).get(each.argument, vars(type(owner)).get(each.argument)))
+            attribute = namespace_of(owner).get(each.argument, vars(type(owner)).get(each.argument))
+            values.append(owner if owner is _A_PARAMETER else attribute)
         else:
             values += [variables.get(name) for action, name in each.uses if action == "LOAD"]
     return values

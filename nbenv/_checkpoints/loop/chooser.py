@@ -13,7 +13,7 @@ from nbenv._base.words import duration, listing
 from nbenv._checkpoints.folder import run_folders
 from nbenv._checkpoints.folder.checkpoint_folder import CheckpointFolder
 from nbenv._checkpoints.folder.run_folders import SavedRun
-from nbenv._checkpoints.identity import traits
+from nbenv._checkpoints.identity import traits, wording
 from nbenv._checkpoints.identity.identity import Identity
 from nbenv._checkpoints.identity.traits import CODE, Difference
 from nbenv._checkpoints.loop.file_names import FileNames
@@ -39,8 +39,8 @@ class Choice:
 
     def news(self) -> str:
         """Words why a run is a new one."""
-        words = f"A new run, since {traits.sentence(self.edits)}."
-        if cause := traits.likely_cause(self.edits):
+        words = f"A new run, since {wording.sentence(self.edits)}."
+        if cause := wording.likely_cause(self.edits):
             return f"{words}{cause} The earlier run is kept."
         words += " The earlier run is kept, and resumes if you undo that."
         if self.begins_from:
@@ -98,7 +98,9 @@ class Chooser:
         edits = rival.differences if rival else []
         if rival and self._level.options.if_edited == "continue":
             return self._undone(Choice(rival.sighting, rival.run.folder, edits=edits))
-        if damaged := self._damaged_run():  # which then says what is wrong with it
+        if self._level.options.if_edited != "new" and (
+            damaged := self._damaged_run()
+        ):  # which then says what is wrong with it
             return self._undone(Choice(sighting, damaged))
         if rival and rival.differences:
             self._ask_if_it_is_long(rival)
@@ -127,7 +129,7 @@ class Chooser:
         if rival.identity.seconds > LONG and not is_finished and not self._level.options.if_edited:
             raise NbenvError(
                 f"This loop differs from its last run, which has taken {duration(rival.identity.seconds)}: "
-                f"{traits.sentence(rival.differences)}.{traits.likely_cause(rival.differences)} Undo that to resume. "
+                f"{wording.sentence(rival.differences)}.{wording.likely_cause(rival.differences)} Undo that to resume. "
                 'Or give the outer loop `if_edited="continue"` to go on from its checkpoint with the edit, or '
                 '`if_edited="new"` to begin a new run. Nothing is deleted.'
             )

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from nbenv._checkpoints.folder import run_folders
-from nbenv._checkpoints.identity import sources, splits, traits
+from nbenv._checkpoints.identity import sources, splits, traits, wording
 from nbenv._checkpoints.identity.identity import Identity
 from nbenv._checkpoints.identity.saved_traits import SavedTraits
 from nbenv._checkpoints.identity.trained import Trained
@@ -68,7 +68,7 @@ class RunIdentity:
         )
         self._identity.go_on_from(saved, {each.name for each in edits})
         if all_edits := edits or self._choice.edits:
-            self.edits = traits.sentence(all_edits)
+            self.edits = wording.sentence(all_edits)
             self._identity.edited_at.append(way_back.saved.step or 0)
         level.feed.go_on_from(saved.done, None if all_edits else saved.items)
         return edits

@@ -10,7 +10,7 @@ from typing import Any
 from nbenv._base.errors import NbenvError
 from nbenv._checkpoints.folder import manifest as stored
 from nbenv._checkpoints.folder import run_folders
-from nbenv._checkpoints.identity import traits
+from nbenv._checkpoints.identity import wording
 from nbenv._checkpoints.identity.contents import Contents
 from nbenv._checkpoints.identity.texts import Texts
 from nbenv._checkpoints.loop import release_0_3, turns
@@ -165,6 +165,7 @@ class Starter:
             run_folders.note_use(choice.folder, self.base)
             return choice.folder
         taken = [each.folder for each in others if each.folder and each.keeps_its_run_from(turn)]
+        taken += self._first.registry.failed_saves
         tag, name = choice.sighting.identity.tag(turn.key), level.options.name or ""
         if self.base not in taken and (saved := run_folders.read_run(self.base)) is None:
             choice.reservation = None if own_rank() else run_folders.reserve(self.base, self._paths.project, tag)
@@ -175,7 +176,7 @@ class Starter:
             is_unnamed = self._first.state.objects and not name and not turn.repeats
             if earlier[0] == name if earlier else is_unnamed:
                 return self.base
-        reason = traits.for_a_name(choice.edits) if choice.edits else re.sub(r"-\d+$", "", turn.key)
+        reason = wording.for_a_name(choice.edits) if choice.edits else re.sub(r"-\d+$", "", turn.key)
         return run_folders.new_subfolder(self.base, reason, tag, taken)
 
     def _way_back(self, resumer: Resumer, name: str) -> WayBack | None:

@@ -77,6 +77,10 @@ NO_EDITS = {
     "a fused optimizer": ("lr=0.01", "lr=0.01, fused=True"),
     "a method for later": ("return 1", "return 2"),
     "a trial of the model": ("criterion, ", "model(X); criterion, "),
+    "a branch that is not taken": (
+        "criterion, ",
+        "if not X.any(): model.load_state_dict(torch.load('x'))\ncriterion, ",
+    ),
     "a draw in a cell above": ("net = ", "torch.rand(3); net = "),
     "other last digits in the data": ("data = ", "X = X * (1 + 2e-7); data = "),
 }

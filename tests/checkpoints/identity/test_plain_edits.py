@@ -418,3 +418,8 @@ def test_what_reaches_the_loop_in_a_roundabout_way_counts(programs, pairs):
 
 def test_what_a_function_is_given_and_only_prints_or_never_reads_does_not(programs):
     require_a_resume(programs, MORE, ("seen = 4,", "seen = 6,", '"note": "a"', '"note": "b"'))
+
+
+def test_a_function_that_seeds_by_the_clock_sets_no_seed(programs):
+    code = edited(PROGRAM, "random.seed(0)", "def shake(): random.seed(time.time())\nshake()")
+    require_a_resume(programs, code, (), is_exact=False)

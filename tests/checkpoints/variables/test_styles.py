@@ -541,7 +541,7 @@ for epoch in env.loop(range(4)):
 
 def test_what_the_loop_has_dropped_is_freed(programs):
     code = """
-import weakref
+import gc, weakref; gc.disable()
 params = {"w": torch.zeros(9_000_000)}; frozen = [torch.ones(9_000_000)]; first, freed = weakref.ref(params["w"]), []
 for n in env.loop(range(4)):
     print("tick"); params = {"w": params["w"] + 1}; frozen = [frozen[0]]; freed.append(first() is None)
