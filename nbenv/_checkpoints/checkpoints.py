@@ -21,7 +21,7 @@ from nbenv._checkpoints.loop.edits import recognise
 from nbenv._checkpoints.loop.level import Options
 from nbenv._checkpoints.loop.loop import Loop, read_if_edited, read_ignore, read_options
 from nbenv._checkpoints.loop.starter import Starter
-from nbenv._checkpoints.registry import CurrentRegistry
+from nbenv._checkpoints.registry import CurrentRegistry, TrainersView
 from nbenv._checkpoints.resumer import Resumer
 from nbenv._checkpoints.state.state import State
 from nbenv._checkpoints.trainers.trainer_callback import make_callback
@@ -96,7 +96,7 @@ class Checkpoints:
         which = step if step is None or isinstance(step, str) else _complete_number(step, "step", at_least=0)
         edits_since, news = partial(self._resumer.edits_since, with_rates=which is None), ""
         if which is None and self._resumer.state.objects:
-            news = edited_settings.choose_a_run(self._starter, edits_since, self._if_edited)
+            news = edited_settings.choose_a_run(self._starter, edits_since, self._if_edited, self._resumer.used_models)
         resumer = self._with_a_best() if which == "best" else self._starter.used_last()
         found, went_back_to = resumer.find(which), resumer.folder.went_back_to
         if found is None:
@@ -106,9 +106,10 @@ class Checkpoints:
         saved, loaded = found
         newest = None if which is None else resumer.folder.watched(lambda: run_folders.read_run(resumer.folder.path))
         overridden = [edit for edit in edits_since(newest.record if newest else loaded.run) if not edit.is_used]
-        edited_settings.require_a_choice(overridden, saved.path, self._if_edited)
+        if refusal := edited_settings.refusal(overridden, saved.path, self._if_edited):
+            raise NbenvError(refusal)
         restorer = variables_restorer(resumer, saved, loaded, only_models=which == "best")
-        with noting_the_changes(resumer, loaded):
+        with noting_the_changes(resumer, loaded, users_frame()):
             resumer.resume(saved, loaded, restorer, overridden)
         if self._starter.open_run():  # a loop keeps its own count of steps
             resumer.folder.went_back_to = went_back_to
@@ -213,7 +214,11 @@ class Checkpoints:
         >>> if latest := env.checkpoints().latest():
         ...     weights = torch.load(latest.path / "weights.pt")
         """
-        return self._starter.used_last().latest()
+        trainer = self._resumer.registry.trainers.setdefault(self._starter.base, TrainersView())
+        if trainer.refusal:  # before Trainer loads the checkpoint into the model
+            raise NbenvError(trainer.refusal)
+        trainer.latest = self._starter.used_last().latest()
+        return trainer.latest
 
     def best(self) -> Checkpoint | None:
         """The complete checkpoint with the best metric. Without `best=`, it goes by what the run that saved was given.

@@ -16,10 +16,10 @@ from nbenv._checkpoints.loop.starter import Starter
 EditsSince = Callable[[Mapping[str, Any]], list[Edit]]  # is given a checkpoint's `nbenv-run.json`
 
 
-def choose_a_run(starter: Starter, edits_since: EditsSince, if_edited: str | None) -> str:
+def choose_a_run(starter: Starter, edits_since: EditsSince, if_edited: str | None, used: Sequence[str]) -> str:
     """Turns to another run than the last one if that has these settings, or if a new one is wanted.
 
-    Returns the words for a new run, and else an empty text.
+    Returns the words for a new run, and else an empty text. `used` names the models that are not new.
     """
     last, base = starter.used_last().folder, starter.base
     run = last.watched(lambda: run_folders.read_run(last.path))
@@ -35,19 +35,23 @@ def choose_a_run(starter: Starter, edits_since: EditsSince, if_edited: str | Non
     if if_edited != "new":
         return ""
     first, words = found[0], edits.sentence(found)
+    if used:
+        raise NbenvError(
+            f"A new run would begin, since {words}, but `{used[0]}` has been trained or restored already. Run the cell "
+            "that makes it again. To train it further in a run of its own, give env.checkpoints() another `folder=`."
+        )
     reason = first.part if number_in_text(first.now) is None or "'" in first.setting else f"{first.setting}={first.now}"
     starter.use(last.watched(lambda: run_folders.new_subfolder(base, reason.partition("[")[0], digest_of(words), [])))
     return f"A new run, since {words}. The earlier run is kept, and resumes if you undo that."
 
 
-def require_a_choice(found: Sequence[Edit], checkpoint: Path, if_edited: str | None) -> None:
-    """Raises NbenvError unless the user has said that a run goes on with these edits, and it can."""
+def refusal(found: Sequence[Edit], checkpoint: Path, if_edited: str | None) -> str:
+    """Words an error, unless the user has said that a run goes on with these edits, and it can."""
     can_go_on = all(edit.setting != KIND for edit in found)
     if not found or (if_edited == "continue" and can_go_on):
-        return
+        return ""
     going_on = ', or `if_edited="continue"` to go on with the edit' if can_go_on else ""
-    raise NbenvError(
+    return (
         f"The checkpoint would override an edit: {edits.sentence(found)}. Undo that to resume. Or give "
-        f'env.checkpoints() `if_edited="new"` to begin a new run{going_on}. Nothing is deleted. The checkpoint is '
-        f"{checkpoint}."
+        f'env.checkpoints() `if_edited="new"` to begin a new run{going_on}. Nothing is deleted from {checkpoint}.'
     )

@@ -6,6 +6,7 @@ import atexit
 import sys
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakSet, WeakValueDictionary
@@ -17,6 +18,7 @@ from nbenv._project.store import Store
 from nbenv._record.run_record import RunRecord
 
 if TYPE_CHECKING:
+    from nbenv._checkpoints.folder.manifest import Checkpoint
     from nbenv._checkpoints.folder.rotation import Lineage
     from nbenv._checkpoints.loop.edits import KnownObject
 
@@ -28,6 +30,14 @@ class Training(Protocol):
     """A Trainer with our callback, while it runs."""
 
     def leave_to_parent(self) -> None: ...
+
+
+@dataclass
+class TrainersView:
+    """What `latest()` and the callback of the last Trainer know of each other, in one folder."""
+
+    latest: Checkpoint | None = None  # as it was last given out
+    refusal: str = ""  # why that Trainer cannot go on from there
 
 
 class Registry:
@@ -44,6 +54,7 @@ class Registry:
         self.failed_saves: dict[Path, Callable[[], None]] = {}  # for each loop whose last save failed, another try
         # By folder of checkpoints: the Trainer, and the last run's lineage with a weak reference to its owner.
         self.trainings: dict[Path, Training] = {}
+        self.trainers: dict[Path, TrainersView] = {}
         self.last_lineages: dict[Path, tuple[Lineage, Callable[[], Any]]] = {}
         # By id: the objects that have been given to `env.checkpoints()`, and the lists and dicts among them.
         self.known_objects: WeakValueDictionary[int, KnownObject] = WeakValueDictionary()

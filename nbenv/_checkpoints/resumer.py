@@ -21,7 +21,6 @@ from nbenv._checkpoints.folder.manifest import Checkpoint
 from nbenv._checkpoints.folder.run_folders import RUN_FILE, read_record
 from nbenv._checkpoints.loop import edits, object_settings
 from nbenv._checkpoints.loop.edits import Edit, KnownObject
-from nbenv._checkpoints.loop.in_force import InForce
 from nbenv._checkpoints.messages import Note, say, tell
 from nbenv._checkpoints.ranks import Exchange, own_rank
 from nbenv._checkpoints.registry import Registry
@@ -92,6 +91,7 @@ class Resumer:
         self._is_quiet, self._lacks_drive = is_quiet, lacks_drive
         self._exchange = Exchange(folder.path)
         self._has_started_over = False
+        self._edited_at: list[int] = []  # the steps from which the run has gone on with an edit
         self._told: set[str] = set()
         # Until restore() shows that the objects are new, a plain value may be a result rather than a setting.
         self.settings = {part: values for part, values in self._as_new().items() if object_settings.KIND in values}
@@ -107,6 +107,13 @@ class Resumer:
     @property
     def _objects(self) -> dict[str, Any]:
         return {name: each for name, each in self.state.objects.items() if name in self._known}
+
+    @property
+    def used_models(self) -> list[str]:
+        """Names the models in the state that this process has trained or restored."""
+        return [
+            name for name, each in self._objects.items() if self._known[name].is_used and object_settings.is_model(each)
+        ]
 
     def in_folder(self, path: Path) -> "Resumer":
         """Returns a resumer of the same state in another folder."""
@@ -234,15 +241,12 @@ class Resumer:
         self, saved: Saved, loaded: Loaded, restore_variables: Callable[[], None] | None, kept_edits: Sequence[Edit]
     ) -> None:
         """Restores a checkpoint that the user has asked for, into the state or else into a loop's variables."""
-        in_force = InForce(place for edit in kept_edits for place in edit.places or ())
-        holders = object_settings.holders(self._objects)
+        put_in_force = edits.keeping(kept_edits, self._objects)
         with self.resuming(saved, loaded, None, kept_edits=kept_edits):
             kept = [] if restore_variables else self.put_back(saved.path, loaded)
             if restore_variables:
                 restore_variables()
-            in_force.apply(
-                {id(holders.get(part)): each for part, each in object_settings.holders(self._objects).items()}
-            )
+            put_in_force()
             say(start_notice.resumed(saved, self.folder.watched(lambda: stored.saved_at(saved.path)), kept))
             if kept_edits:
                 say(f"It goes on with the edit: {edits.sentence(kept_edits)}.")
@@ -271,6 +275,7 @@ class Resumer:
             self.folder.go_on_from(newest[0] if newest else saved)
         self.folder.went_back_to = saved.step if self._passed_over_later_ones and not has_ended else None
         self._finite = set(loaded.run.get("finite", ()))
+        self._edited_at = [*loaded.run.get("edited_at", ()), *([saved.step or 0] if kept_edits else [])]
         self.mark_used()
         if notice:
             say(notice)
@@ -459,7 +464,7 @@ class Resumer:
             if contents.add:
                 contents.add(folder)
             global_rng.write(folder, dict(contents.random))
-            record = {"settings": self.settings, "finite": sorted(self._finite)}
+            record = {"settings": self.settings, "finite": sorted(self._finite), "edited_at": self._edited_at}
             (folder / RUN_FILE).write_text(
                 json.dumps(record | ({"identity": contents.identity} if contents.identity else {}))
             )

@@ -104,7 +104,7 @@ def sum_up(folder: Path, names: list[str]) -> Experiment:
     saved = datetime.fromtimestamp(stored.saved_at(complete[0].path)).astimezone()
     metric = best.metric if best else None
     settings, notes = _settings_of(folder)
-    notes = notes._replace(best=newest_manifest and newest_manifest.best)
+    notes = notes._replace(best=newest_manifest.best if newest_manifest else notes.best)
     return Experiment(
         folder=folder,
         config=config,
@@ -135,7 +135,8 @@ def _settings_of(folder: Path) -> tuple[dict[str, Any], Notes]:
             return shown | base_rates, Notes(None, traits, identity["edited_at"])
         parts = run.record.get("settings", {}) if run else {}
         texts = {f"{part}.{key}": text for part, values in parts.items() for key, text in values.items()}
-        return {name.removesuffix(".class"): _as_a_number(text) for name, text in texts.items()}, Notes()
+        notes = Notes(run.record.get("best"), edited_at=run.record.get("edited_at", ())) if run else Notes()
+        return {name.removesuffix(".class"): _as_a_number(text) for name, text in texts.items()}, notes
     return {}, Notes()
 
 

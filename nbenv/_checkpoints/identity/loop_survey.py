@@ -41,6 +41,7 @@ class Survey:
         values.contents.on_code = self._add_code_in_data
         self.code = ReachedCode(statements, self._findings, self._usage)
         self.objects = ReachedObjects(self._findings, self._usage, self.code, self._values)
+        self.reached: set[int] = set()  # the ids of the values, once they are found
         self._seen: dict[int, tuple[Any, str]] = {}  # by id: each value, which keeps that its own, and its name
 
     def find(self, items: Any, state: Mapping[str, Any], *, are_items_checked: bool) -> dict[str, Trait]:
@@ -68,6 +69,7 @@ class Survey:
         traits = {
             re.sub(r"\[#\w+\]", self._key_in_the_code, name): each for name, each in self._findings.traits.items()
         }
+        self.reached = set(self._seen)
         self._seen.clear()
         self._findings.clear()
         self._values.contents.on_code = None

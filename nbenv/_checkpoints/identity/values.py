@@ -1,5 +1,6 @@
 """Makes the trait of one value that is not taken apart any further: a number, a text, an array or data."""
 
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ from nbenv._checkpoints.variables import kinds
 from nbenv._checkpoints.variables.kinds import Kind
 
 _SWITCHES = r"(?i)(\w+_)?(cuda|gpu|mps|tpu|amp|fp16|bf16|autocast|mixed_precision|verbose)(_available|_enabled)?"
+_LARGEST_SHOWN = 1e10  # a longer number may be an account's
 _START_OF_A_FILE = 1 << 16  # bytes
 
 
@@ -42,7 +44,8 @@ class Values:
             shown = text if library.startswith("torch") and re.fullmatch(r"[a-z_]{1,20}", text) else None
             return Trait("setting", [digest_of(self._texts.steady(text, name)), digest_of(text)], shown)
         if type(value) in PLAIN:
-            shown = value if value is not None and abs(value) < 2**63 else f"{value!s:.8}"  # JSON has no infinity
+            is_a_word = value is None or (type(value) is float and not math.isfinite(value))  # JSON has no infinity
+            shown = str(value) if is_a_word else value if abs(value) < _LARGEST_SHOWN else None
             return Trait("setting", [digest_of(repr(value))], shown)
         return Trait("setting", [str(self.contents.checksum(value))])
 

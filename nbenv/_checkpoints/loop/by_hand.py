@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 from nbenv._base.log import failing_alone
@@ -55,9 +56,9 @@ def variables_restorer(
 
 
 @contextmanager
-def noting_the_changes(resumer: Resumer, loaded: Loaded) -> Iterator[None]:
+def noting_the_changes(resumer: Resumer, loaded: Loaded, frame: FrameType) -> Iterator[None]:
     """Has later loops know what the block restores: neither as an edit, nor as weights that were drawn at random."""
-    registry, frame, of_a_loop = resumer.registry, users_frame(), (loaded.state or {}).get(LOOP)
+    registry, of_a_loop = resumer.registry, (loaded.state or {}).get(LOOP)
 
     def variables() -> dict[str, Any]:
         if resumer.state.objects or not of_a_loop:

@@ -22,6 +22,7 @@ from nbenv._checkpoints.loop.read_files import first_that_differs
 from nbenv._checkpoints.loop.sighting import Sighting
 from nbenv._checkpoints.loop.turns import Past, Turn
 from nbenv._checkpoints.ranks import own_rank
+from nbenv._checkpoints.variables.undoing import Stuck
 from nbenv._machine.report_records import Paths
 
 LONG = 600.0  # seconds of work, after which an edit is asked about
@@ -64,7 +65,7 @@ class Chooser:
         level: Level,
         turn: Turn,
         others: Sequence[Turn],
-        sight: Callable[[Past | None, list[str]], Sighting],
+        sight: Callable[[Past | None, list[Stuck]], Sighting],
         wanted: tuple[Path, int] | None,
         paths: Paths,
     ) -> None:
@@ -75,7 +76,7 @@ class Chooser:
 
     def choose(self) -> Choice:
         """Takes back what this cell has done before, unless it now goes on from that. Raises NbenvError."""
-        pasts, stuck, first = list(self._turn.pasts), list[str](), None
+        pasts, stuck, first = list(self._turn.pasts), list[Stuck](), None
         with ExitStack() as redo:
             while first is None or pasts:
                 past = pasts.pop() if pasts else None
@@ -209,12 +210,13 @@ class Chooser:
         return self._folder.watched(lambda: run_folders.used_at(compared.run.folder))
 
     def _damaged_run(self) -> Path | None:
-        """Finds a run that may be this loop's, but of which too little can be read to tell."""
-        for run, identity in self._free_runs():
-            is_unknown = run.manifest is None and not run.record and run.folder != self._folder.path
-            if identity is None and (run.loop == self._turn.key or is_unknown):
-                return run.folder
-        return None
+        """Finds the newest run if that may be this loop's, but too little of it can be read to tell."""
+        runs = list(self._free_runs())
+        if all(identity for _, identity in runs):
+            return None
+        run, identity = max(runs, key=lambda each: self._folder.watched(lambda: run_folders.used_at(each[0].folder)))
+        is_unknown = run.manifest is None and not run.record and run.folder != self._folder.path
+        return run.folder if identity is None and (run.loop == self._turn.key or is_unknown) else None
 
 
 def not_saved(variables: Sequence[str]) -> NbenvError:

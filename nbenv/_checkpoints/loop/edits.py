@@ -2,14 +2,14 @@
 
 import json
 import weakref
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from nbenv._base.log import failing_alone
 from nbenv._base.words import listing
-from nbenv._checkpoints.loop.in_force import Edited
+from nbenv._checkpoints.loop.in_force import Edited, InForce
 from nbenv._checkpoints.loop.object_settings import (
     KIND,
     Settings,
@@ -22,6 +22,7 @@ from nbenv._checkpoints.loop.object_settings import (
 
 _MOST_TOLD = 6
 _ABSENT = "absent"
+_FOLLOW_A_SETTING = {"T_0": ("T_i",)}  # what a scheduler has worked out from one
 
 
 class KnownObject:
@@ -88,6 +89,8 @@ def before_a_restore(began: Settings, known: Mapping[str, KnownObject], objects:
     """Compares the settings that a run began with to those of the objects, before anything is restored."""
     edits, held = [], holders(objects)
     for name in objects:
+        if began and name in held and not _parts_of(name, began):
+            edits.append(Edit(name, KIND, _ABSENT, type(objects[name]).__name__, is_used=True))
         for part, setting, before, now in _differences(_parts_of(name, began), known[name].settings(name)):
             if part in held or known[name].is_surely_new:
                 places = _places(held, part, setting, number_in_text(before))
@@ -103,11 +106,18 @@ def _places(held: Mapping[str, Any], part: str, setting: str, before: float | No
         is_overridden = setting == "learning_rate" or not hasattr(
             holder, "learning_rate"
         )  # Keras and MLX save no other
-        return [Edited(holder, setting)] if is_overridden else None
+        following = [name for name in _FOLLOW_A_SETTING.get(setting, ("_schedule_phases",)) if hasattr(holder, name)]
+        return [Edited(holder, name) for name in (setting, *following)] if is_overridden else None
     if setting != "lr" or "initial_lr" not in holder:
         return [Edited(holder, setting)]
     schedulers = [each for each in held.values() if hasattr(each, "base_lrs")]
     return [Edited(holder, "initial_lr", before), *(Edited(each, "base_lrs") for each in schedulers)]
+
+
+def keeping(edits: Sequence[Edit], objects: Mapping[str, Any]) -> Callable[[], None]:
+    """Is called before a restore, and returns what puts the edits in force after it."""
+    in_force, before = InForce(place for edit in edits for place in edit.places or ()), holders(objects)
+    return lambda: in_force.apply({id(before.get(part)): each for part, each in holders(objects).items()})
 
 
 def edits_by_hand(known: Mapping[str, KnownObject], objects: Mapping[str, Any]) -> list[Edit]:
@@ -124,10 +134,12 @@ def edits_by_hand(known: Mapping[str, KnownObject], objects: Mapping[str, Any]) 
 
 def sentence(edits: Sequence[Edit]) -> str:
     """Words edits, as in `optimizer's lr is 0.001 and was 0.01`."""
-    names = [edit.part if edit.setting in (KIND, "value") else f"{edit.part}'s {edit.setting}" for edit in edits]
-    return listing(
-        [f"{name} is {edit.now} and was {edit.before}" for name, edit in zip(names, edits, strict=True)][:_MOST_TOLD]
-    )
+    clauses = []
+    for edit in edits[:_MOST_TOLD]:
+        name = edit.part if edit.setting in (KIND, "value") else f"{edit.part}'s {edit.setting}"
+        is_hidden = "#" in (edit.now[:1], edit.before[:1])
+        clauses.append(f"{name} has changed" if is_hidden else f"{name} is {edit.now} and was {edit.before}")
+    return listing(clauses)
 
 
 def rates_set_by_hand(known: Mapping[str, KnownObject], objects: Mapping[str, Any]) -> dict[str, float]:

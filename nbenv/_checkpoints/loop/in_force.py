@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from nbenv._base.modules import is_a
 from nbenv._checkpoints.loop.object_settings import number_in
 from nbenv._checkpoints.variables import kinds
 from nbenv._checkpoints.variables.frames import Scope
@@ -43,9 +44,16 @@ class InForce:
                 _set(group, "lr", number_in(group["lr"]) * factor)
         for holder, key, value in self._settings:
             _set(replaced.get(id(holder), holder), key, value)
-        for scheduler in (holder for holder, key, _ in self._settings if key == "base_lrs"):
+        for scheduler in (holder for holder, key, _ in self._settings if _is_a_schedulers(holder, key)):
+            if is_a(scheduler, "torch.optim.lr_scheduler", "CosineAnnealingLR"):  # which goes by its last rate, even 0
+                for group, rate in zip(scheduler.optimizer.param_groups, scheduler._get_closed_form_lr(), strict=True):
+                    _set(group, "lr", rate)
             scheduler._last_lr = [group["lr"] for group in scheduler.optimizer.param_groups]
         self._scaled, self._settings = [], []
+
+
+def _is_a_schedulers(holder: Any, key: Any) -> bool:
+    return key in ("base_lrs", "T_max", "eta_min") and hasattr(holder, "optimizer")
 
 
 def _copy_of(holder: Any, key: Any) -> Any:

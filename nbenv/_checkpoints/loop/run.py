@@ -92,6 +92,8 @@ class Run:
                 say(f"It goes on with the edit: {edits}.")
             if way_back.must_be_saved_anew:
                 self._save(level, "perhaps an item", "left")
+            elif edits and self._has_ended(level, way_back):  # or the next run would meet the same edit
+                self._save(level, "perhaps an item", "left" if way_back.ending == "left" else "finished")
             elif len(way_back.positions) == 1 and not self._has_ended(level, way_back):
                 self._progress.show(self.levels, self.step)
         else:

@@ -14,6 +14,7 @@ from nbenv._checkpoints.identity.values import Values
 from nbenv._checkpoints.loop.level import Level
 from nbenv._checkpoints.loop.turns import Past, Turn
 from nbenv._checkpoints.registry import Registry
+from nbenv._checkpoints.variables.undoing import Stuck
 
 _OF_CONTENT = ("data", "array", "weights")
 
@@ -36,7 +37,7 @@ def sight(
     texts: Texts,
     registry: Registry,
     undone: Past | None = None,
-    stuck: Collection[str] = (),
+    stuck: Collection[Stuck] = (),
 ) -> Sighting:
     """`undone` is the earlier time whose changes have just been taken back."""
     alike = [
@@ -60,9 +61,12 @@ def sight(
         trait.may_be_drawn = trait.is_saved = True
         if trait.live.subset in registry.used_subsets:  # an earlier loop has relied on these rows
             trait.live = trait.live._replace(subset=None)
+    # A model that has been made anew is not stuck, though a graph may keep the weights of the old one alive.
+    stuck = [each for each in stuck if each.value is None or each.value in survey.reached or each.variable == "items"]
     if undone:
         _as_they_began(traits, undone, stuck, same, registry)
-    return Sighting(Identity(traits, this_machine()), objects, survey.objects.optimized, drawn, list(stuck))
+    names = list(dict.fromkeys(each.variable for each in stuck))
+    return Sighting(Identity(traits, this_machine()), objects, survey.objects.optimized, drawn, names)
 
 
 def _note_where_weights_are_from(traits: Iterable[Trait], above: Above, seeds: Seeds) -> None:
@@ -75,7 +79,7 @@ def _note_where_weights_are_from(traits: Iterable[Trait], above: Above, seeds: S
 
 
 def _as_they_began(
-    traits: dict[str, Trait], past: Past, stuck: Collection[str], same: set[str], registry: Registry
+    traits: dict[str, Trait], past: Past, stuck: Collection[Stuck], same: set[str], registry: Registry
 ) -> None:
     """Gives the traits that they had to what is still as the loop left it, or as it was at another of its epochs."""
     all_ = list(registry.trained)
@@ -84,7 +88,11 @@ def _as_they_began(
     own = {trait.live.variable for trait in traits.values() if past.trained in trait.live.known_by}
     own -= {trait.live.variable for trait in traits.values() if not above.isdisjoint(trait.live.known_by)}
     own &= same
+    values = {each.value for each in stuck}
+    left = {each.variable for each in stuck} | {
+        each.live.variable for each in traits.values() if each.live.array in values
+    }
     for name, old in past.identity.traits.items():
-        is_stuck = old.live.variable in stuck and old.sort in _OF_CONTENT
+        is_stuck = old.live.variable in left and old.sort in _OF_CONTENT
         if name in traits and (is_stuck or (old.live.variable in own and old.is_saved)):
-            traits[name] = replace(old, live=traits[name].live)
+            traits[name] = replace(old, live=traits[name].live._replace(checksum=None))

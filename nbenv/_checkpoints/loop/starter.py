@@ -95,6 +95,7 @@ class Starter:
             self._first.folder.watched(partial((self.base / name).unlink, missing_ok=True))
         self._resumers, self.used, self._wanted = {self.base: self._first}, [], None
         registry.used_last.pop(self.base, None)
+        registry.trainers.pop(self.base, None)
         for key in [key for key in registry.turns if key[0] == self.base]:
             del registry.turns[key]
 

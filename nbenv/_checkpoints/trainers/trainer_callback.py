@@ -1,26 +1,19 @@
 """What `checkpoints.callback()` returns: a loop's timing and signals, for Hugging Face's Trainer."""
 
 import importlib
-import os
 import time
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from nbenv._base.errors import NbenvError
 from nbenv._base.log import failing_alone
 from nbenv._base.output import warn
-from nbenv._checkpoints import edited_settings
 from nbenv._checkpoints.folder import manifest as stored
-from nbenv._checkpoints.folder import run_folders
-from nbenv._checkpoints.loop import edits
-from nbenv._checkpoints.loop.object_settings import KIND
 from nbenv._checkpoints.loop.save_timer import Timer, read_every
 from nbenv._checkpoints.loop.signals import Signals
 from nbenv._checkpoints.loop.starter import Starter
 from nbenv._checkpoints.messages import say
 from nbenv._checkpoints.ranks import Ranks, current_ranks, own_rank
-from nbenv._checkpoints.trainers import trainer_arguments
+from nbenv._checkpoints.trainers.trainer_run import TrainerRun
 from nbenv._machine.hosts.frontends import is_called_from
 
 
@@ -40,48 +33,23 @@ class _Callback:
         self._pause: float | None = None
         self._ranks: Ranks | None = None
         self._is_urgent = False
+        self._run: TrainerRun | None = None
 
     def on_init_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
-        """Points Trainer and `latest()` to the run that has these arguments."""
-        starter = self._starter
-        if self._saves_in_our_folder(args):
-            news = edited_settings.choose_a_run(starter, partial(trainer_arguments.edits_since, args), self._if_edited)
-            folder = starter.used_last().folder.path
-            if not (run := run_folders.read_run(folder)) or not run.loop:
-                args.output_dir = (
-                    str(folder)
-                    if folder != starter.base or run_folders.number_of(Path(args.output_dir))
-                    else args.output_dir
-                )
-            if news:
-                say(f"{news} Trainer saves it in {folder}.")
-
-    def _saves_in_our_folder(self, args: Any) -> bool:
-        folder = Path(os.path.realpath(args.output_dir))
-        return str(folder.parent if run_folders.number_of(folder) else folder) == os.path.realpath(self._starter.base)
-
-    def _see_to_edits(self, args: Any, state: Any, optimizer: Any, scheduler: Any) -> None:
-        checkpoint = Path(args.output_dir, stored.name_of(state.global_step))
-        found = trainer_arguments.edits_since_the_checkpoint(args, checkpoint, optimizer)
-        if found and self._if_edited == "new":
-            raise NbenvError(
-                f"Trainer has loaded {checkpoint}, though {edits.sentence(found)}. For a new run, call `latest()` "
-                "after you have made the Trainer, or call `checkpoints.start_over()` once."
-            )
-        # The state of another optimizer is of no use.
-        found = [edit._replace(part="optim", setting=KIND) if edit.setting == "optim" else edit for edit in found]
-        edited_settings.require_a_choice(found, checkpoint, self._if_edited)
-        if found:
-            trainer_arguments.put_in_force(found, args, optimizer, scheduler)
-            say(f"It goes on with the edit: {edits.sentence(found)}.")
+        self._run = TrainerRun(self._starter, self._resumer.registry, self._if_edited, args, others)
+        if self._run.is_in_our_folder:
+            self._run.choose()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
-        if state.global_step:
-            self._see_to_edits(args, state, others.get("optimizer"), others.get("lr_scheduler"))
+        if self._run is None:  # the callback has been added to a Trainer that was there
+            self._run = TrainerRun(
+                self._starter, self._resumer.registry, self._if_edited, args, {"model": others["model"]}
+            )
+        self._run.begin(state.global_step, others["optimizer"], others["lr_scheduler"])
         self._timer, self._ranks, self._pause = Timer(), current_ranks(), None
         self._last_chance = self._save_began = time.monotonic()
         folder, registry = self._resumer.folder.path, self._resumer.registry
-        if not self._saves_in_our_folder(args) and not own_rank():
+        if not self._run.is_in_our_folder and not own_rank():
             warn(f"Trainer saves in {args.output_dir}, but latest() looks in {folder}. Give that as `output_dir`.")
         if not args.save_total_limit:
             say("Trainer keeps every checkpoint, which can fill the disk. `save_total_limit=3` keeps the newest three.")
@@ -111,8 +79,8 @@ class _Callback:
 
     def on_save(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         step, registry = state.global_step, self._resumer.registry
-        if not own_rank():
-            trainer_arguments.write(Path(args.output_dir, stored.name_of(step)), args)
+        if self._run and not own_rank():
+            self._run.settings.write(Path(args.output_dir, stored.name_of(step)))
         self._timer.note_save(self._save_began, self._every, self._pause or 0.0)
         registry.record.cell_watcher.note_save(step, str(Path(args.output_dir)))
         registry.store.last_saves[Path(args.output_dir).absolute()] = True

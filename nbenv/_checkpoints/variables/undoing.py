@@ -6,10 +6,11 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+from nbenv._base.modules import is_a
 from nbenv._checkpoints.state import global_rng, state
 from nbenv._checkpoints.state.walk import PLAIN, Pending
 from nbenv._checkpoints.variables import arrays, kinds
-from nbenv._checkpoints.variables.frames import Locals
+from nbenv._checkpoints.variables.frames import Locals, Scope
 from nbenv._checkpoints.variables.kinds import Kind
 from nbenv._checkpoints.variables.loop_variables import ITEMS, Variables
 from nbenv._checkpoints.variables.reach import GONE, Node, Step, is_same, value_at
@@ -26,6 +27,13 @@ class _Change(NamedTuple):
     keep: Callable[[Any], Callable[[], None]]  # returns what makes the value again as it is now
 
 
+class Stuck(NamedTuple):
+    """A change that cannot be taken back, since it is not known how the value was before."""
+
+    variable: str
+    value: int | None  # the id of what has changed in place
+
+
 class Undo:
     """The changes of a run that has ended. Each is taken back only if the user has not touched the value since.
 
@@ -35,6 +43,12 @@ class Undo:
     def __init__(self, variables: Variables, first_generators: dict[str, Any]) -> None:
         self._generators = first_generators, global_rng.capture(())
         self._changes: dict[int, list[_Change]] = {}  # by the id of the nearest owner
+        donated = [
+            node
+            for node in variables.reach.nodes.values()
+            if is_a(node.value, "jax", "Array") and node.value.is_deleted()
+        ]
+        variables.reach.forget(donated)
         for node in variables.reach.nodes.values():
             if node.kind is Kind.OUTPUT or type(node.value) in (Locals, Switches) or variables.is_ignored(node):
                 continue
@@ -43,8 +57,8 @@ class Undo:
             elif node.parent:
                 self._note_value(node, variables.changes.watches.get(id(node.value)))
 
-    def apply(self, only: Collection[str] | None = None, redo: ExitStack | None = None) -> list[str]:
-        """Returns the variables that are still as the run left them, since it is not known how they were before.
+    def apply(self, only: Collection[str] | None = None, redo: ExitStack | None = None) -> list[Stuck]:
+        """Returns what is still as the run left it.
 
         Closing `redo` puts everything back as it was before this call.
         """
@@ -54,10 +68,14 @@ class Undo:
             redo.callback(global_rng.put_back, global_rng.capture(()))
             for change, value in (each for each in found if each[1] is not None):
                 redo.callback(change.keep(value))
-        stuck = [change.variable for change, value in found if value is not None and not change.undo(value)]
+        stuck = [
+            Stuck(change.variable, None if isinstance(value, Scope) else id(value))
+            for change, value in found
+            if value is not None and not change.undo(value)
+        ]
         if global_rng.capture(()) == self._generators[1]:
             global_rng.put_back(self._generators[0])
-        return list(dict.fromkeys(stuck))
+        return stuck
 
     def _add(
         self, node: Node, variable: str, undo: Callable[[Any], bool], keep: Callable[[Any], Callable[[], None]]

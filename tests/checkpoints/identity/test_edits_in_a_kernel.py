@@ -118,6 +118,41 @@ model.load_state_dict(best); model.eval()"""
 
 
 @pytest.mark.full
+def test_a_large_model_that_is_made_anew_is_not_taken_for_the_one_that_a_graph_keeps_alive(machine):
+    needs.module("torch")
+    making = "import torch; model = torch.nn.Linear(1200, 1200); losses = []"
+    training = """for epoch in env.loop(range(2)):
+    print('tick'); (loss := model(torch.ones(1200)).sum()).backward(); torch.optim.SGD(model.parameters(), 1).step()"""
+    kernel = machine.kernel()
+    zeroed = making + "; torch.nn.init.zeros_(model.weight)"
+    assert [run_all(kernel, FIRST, each, training)[0] for each in (making, zeroed, making)] == [2, 2, 0]
+
+
+@pytest.mark.full
+def test_arrays_that_jax_has_been_given_for_good_are_not_bound_again(machine):
+    needs.module("jax")
+    making = (
+        "import jax; step = jax.jit(lambda p: {'w': p['w'] + 1}, donate_argnums=0); params = {'w': jax.numpy.ones(3)}"
+    )
+    training = "for epoch in env.loop(range(3), every=0):\n    params = step(params); 1 / (1 - epoch)"
+    kernel = machine.kernel()
+    kernel.run(f"{FIRST}\n{making}")
+    kernel.attempt(training, cell_id="loop")
+    assert "has changed `params`" in kernel.attempt(edited(training, "1 - epoch", "9 - epoch"), cell_id="loop").error
+
+
+@pytest.mark.full
+def test_a_keras_cell_that_is_run_again_and_again_trains_once(machine):
+    needs.module("keras")
+    making = """os.environ['KERAS_BACKEND'] = 'jax'; import keras, numpy; x, losses = numpy.ones((2, 8)), []
+model = keras.Sequential([keras.Input([8]), keras.layers.Dense(8)]); model.compile('sgd', 'mse')"""
+    training = "for epoch in env.loop(range(2)): print('tick'); model.train_on_batch(x, x); losses.append(epoch)"
+    kernel = machine.kernel()
+    run_all(kernel, FIRST, making)
+    assert [run_all(kernel, "", "", training) for _ in range(4)] == [(2, [0, 1]), *[(0, [0, 1])] * 3]
+
+
+@pytest.mark.full
 def test_a_split_that_a_cell_above_has_drawn_comes_back_in_a_new_kernel(machine):
     needs.module("torch")
     splitting = (

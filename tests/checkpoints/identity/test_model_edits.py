@@ -128,6 +128,21 @@ def test_going_on_puts_the_edit_in_force(programs, pairs, rates, loop, schedule)
     assert eval(ended.result) == pytest.approx(rates)
 
 
+@pytest.mark.parametrize("schedule", ["CosineAnnealingLR(optimizer, 3)", "OneCycleLR(optimizer, 0.1, total_steps=4)"])
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_run_that_has_ended_goes_on_with_a_longer_schedule(programs, schedule, by_hand):
+    code = edited(TORCH, "StepLR(optimizer, 1, gamma=0.5)", schedule, "result = losses,", "result = rates #")
+    head = "env.loop(range(3), if_edited='continue')"
+    if by_hand:
+        state = "{'optimizer': optimizer, 'scheduler': scheduler}"
+        head = f"range((ours := env.checkpoints({state}, if_edited='continue')).restore(), 3)"
+        code = edited(code, "env.loop(loader)", "loader", "scheduler.step()", "scheduler.step(); ours.save(epoch + 1)")
+    code, folder = edited(code, "env.loop(range(3))", head), programs.new_folder()
+    programs.run(code, folder)
+    longer = edited(code, schedule, schedule[:-2] + "8)", head, head.replace("3)", "6)"))
+    assert eval(programs.run(longer, folder).result)[-4:] == pytest.approx(eval(programs.run(longer).result)[-4:])
+
+
 SPLIT = edited(
     UNSEEDED,
     *("loader = DataLoader(data,", "train, held, test = random_split(data, [16, 4, 4])\nloader = DataLoader(train,"),

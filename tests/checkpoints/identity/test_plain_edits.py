@@ -280,6 +280,13 @@ def test_a_long_run_is_asked_about_and_goes_on_with_the_edit(programs):
     assert "It was edited at step 2" in programs.run("result = env.experiments()", folder).result
 
 
+def test_going_on_with_a_run_that_has_ended_is_remembered(programs):
+    programs.run(DECAYING, folder := programs.new_folder())
+    code = edited(DECAYING, "1.0, 1,", "1.0, 2,")
+    programs.run(edited(code, "range(4))", "range(4), if_edited='continue')"), folder)
+    assert programs.run(edited(code, "range(4)", "range(5)"), folder)[1:3] == ("", 1)
+
+
 SEVERAL = """
 import os
 def train(weight, rate):

@@ -252,14 +252,14 @@ def test_an_inner_loop_after_iterations_that_had_none(env):
     assert steps(checkpoints)[-1] == (4, None)
 
 
-def test_a_stream_that_gives_other_items_for_no_visible_reason_is_an_error(env, monkeypatch):
+def test_a_stream_that_gives_other_items_for_no_visible_reason_is_an_error(env):
     def letters():
-        yield from os.environ["LETTERS"]
+        yield from os.listdir("letters")[0]
 
-    monkeypatch.setenv("LETTERS", "abc")
+    os.makedirs("letters/abc")
     with pytest.raises(Killed):
         collect(env, letters(), Fuse(2))
-    monkeypatch.setenv("LETTERS", "bac")
+    os.rename("letters/abc", "letters/bac")
     with pytest.raises(nbenv.NbenvError, match="item 2 is not the one"):
         collect(env, letters())
 

@@ -19,7 +19,7 @@ def train(env, torch):
         def forward(self, x):
             return {"loss": super().forward(x).square().mean()}
 
-    def run(steps, if_edited=None, *, has_callback=True, asks_first=False, **edits):
+    def run(steps, if_edited=None, *, has_callback=True, asks_first=False, own_rate=None, model=None, **edits):
         """Returns each step that is done, with its rate."""
         done = []
 
@@ -34,10 +34,15 @@ def train(env, torch):
         checkpoints = env.checkpoints(if_edited=if_edited)
         first = checkpoints.latest() if asks_first else None
         callbacks = [Noting, *[checkpoints.callback()] * has_callback]
-        trainer = Trainer(Model(2, 1), arguments, train_dataset=[{"x": [1.0, 2.0]}] * 16, callbacks=callbacks)
+        model = model or Model(2, 1)
+        own = own_rate and torch.optim.SGD(model.parameters(), own_rate)
+        trainer = Trainer(
+            model, arguments, optimizers=(own, None), train_dataset=[{"x": [1.0, 2.0]}] * 16, callbacks=callbacks
+        )
         trainer.train(resume_from_checkpoint=first or checkpoints.latest())
         return done
 
+    run.Model = Model
     return run
 
 
@@ -53,7 +58,7 @@ def test_an_edit_needs_a_choice_and_going_on_puts_it_in_force(train):
 
 def test_a_new_run_gets_a_folder_and_undoing_the_edit_resumes_the_old_one(env, train):
     train(2)
-    with pytest.raises(nbenv.NbenvError, match=r"call `latest\(\)` after"):
+    with pytest.raises(nbenv.NbenvError, match=r"Call `latest\(\)` after"):
         train(1, "new", asks_first=True, learning_rate=0.5)
     assert train(1, "new", learning_rate=0.5) == [(0, 0.5)]
     assert train(3) == [(2, 0.1)]
@@ -67,3 +72,22 @@ def test_a_checkpoint_from_before_the_callback_is_judged_by_its_rate(train):
     with pytest.raises(nbenv.NbenvError, match=r"learning_rate is 0\.5 and was 0\.1"):
         train(3, learning_rate=0.5)
     assert train(3) == [(2, 0.1)]
+
+
+def test_the_error_leaves_the_model_as_it_was_and_a_trained_one_begins_no_new_run(train):
+    train(2, model=(trained := train.Model(2, 1)))
+    before = (model := train.Model(2, 1)).weight.tolist()
+    with pytest.raises(nbenv.NbenvError, match="would override"):
+        train(3, model=model, learning_rate=0.5)
+    assert model.weight.tolist() == before
+    with pytest.raises(nbenv.NbenvError, match="`model` has been trained or restored already"):
+        train(1, "new", model=trained, learning_rate=0.5)
+    assert train(1, "new", model=model, learning_rate=0.5) == [(0, 0.5)]
+
+
+def test_an_optimizer_of_the_users_counts_too(env, train):
+    train(2, own_rate=0.01)
+    with pytest.raises(nbenv.NbenvError, match=r"optimizer's lr is 0\.02 and was 0\.01"):
+        train(4, own_rate=0.02)
+    assert train(4, "continue", own_rate=0.02) == [(2, 0.02), (3, 0.02)]
+    assert "It was edited at step 2" in repr(env.experiments())
