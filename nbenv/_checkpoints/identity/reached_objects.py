@@ -82,7 +82,8 @@ class ReachedObjects:
                     for hook in each.values()
                     if kinds.is_users_concern(hook) and (type(hook) is not FunctionType or is_users(hook.__globals__))
                 ]
-                self._add_parts(hooks, way.to_attribute(name))
+                if hooks:
+                    self._add_parts(hooks, way.to_attribute(name))
             elif (library or not is_own) and _counts(name, each):
                 own = way.to_attribute(name, value, library=library or "torch")
                 self._findings.add_if(partial(self._usage.may_use, name), each, own)

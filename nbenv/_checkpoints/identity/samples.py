@@ -3,6 +3,7 @@
 import math
 import sys
 import zlib
+from functools import cache
 from typing import Any, NamedTuple
 
 from nbenv._base.log import failing_alone
@@ -122,13 +123,19 @@ def _of_fractions(given: Any, width: int) -> Sample:
     # On this scale a column of small numbers counts as much as one of large numbers.
     scale = float(numpy.sort(sizes[sizes > 0])[(sizes > 0).sum() // 2]) if sizes.any() else 1.0
     scaled = numpy.arcsinh((values / scale).astype("f4"))
-    mixed = numpy.resize(numpy.sin(numpy.arange(1, 1022) ** 2).astype("f4"), values.size)
+    mixed = numpy.resize(_mixed_signs(), values.size)
     totals = (math.log(scale), *(float((scaled * each).sum(dtype="f8")) for each in (mixed, mixed[::-1] ** 3)))
     marked = some[:: max(1, some.size // _SIGNS)][:_SIGNS]
     is_above = marked > numpy.sort(marked)[(marked.size - 1) // 2]
     signs = int.from_bytes(numpy.packbits(is_above).tobytes(), "big") if marked.size == _SIGNS else 0
     is_uneven = (numpy.abs(marked - marked.round(3)) > 1e-6 * numpy.abs(marked)).any()
     return Sample(total, values.size, width, totals, spread, signs, bool(is_uneven))
+
+
+@cache
+def _mixed_signs() -> Any:
+    numpy = sys.modules["numpy"]
+    return numpy.sin(numpy.arange(1, 1022) ** 2).astype("f4")
 
 
 def are_the_same(saved: Sample, now: Sample, *, is_same_machine: bool) -> bool:
