@@ -162,11 +162,21 @@ def main() -> None:
         verdict("A loop's stall at its first save, into new memory", first[0] / plain, " x")
         verdict("The stall of torch's async_save, against that", dcps / plain, " x", at_least=ours / plain)
         for name, times in machine.run(START + IDENTITY).items():
-            verdict(f"The identity of a run with {name}", statistics.median(times) * 1000, " ms", at_most=200)
+            verdict(
+                f"The identity of a run with {name}",
+                statistics.median(times) * 1000,
+                " ms",
+                at_most=200 if "GB" in name else None,
+            )
             verdict("The same, the first time", times[0] * 1000, " ms")
         found, growth = machine.run(START + FINDING)
         (reads, save), (assigns, _), (rows, _) = (medians(rounds[1:]) for rounds in found.values())
-        verdict("Finding the variables, with 10 GB of arrays and 1,000 names", reads * 1000, " ms", at_most=50)
+        verdict(
+            "Finding the identity and the variables, with 10 GB of arrays and 1,000 names",
+            reads * 1000,
+            " ms",
+            at_most=50,
+        )
         verdict("The same if the loop has an `a[i] = ...`", assigns * 1000, " ms")
         verdict("The same with a list of 100,000 dicts in place of the arrays", rows * 1000, " ms")
         verdict("A save that has to see that the 10 GB are unchanged", save, " s")

@@ -44,6 +44,7 @@ def likely_cause(found: Sequence[Difference]) -> str:
         each.now is None
         or each.saved is None
         or each.sort in ("code", "class", "seed")
+        or (each.sort == "weights" and each.saved.shown != each.now.shown)
         or (each.sort == "setting" and _looks_typed(each.now.shown))
         for each in found
     )

@@ -41,9 +41,10 @@ class Choice:
     def news(self) -> str:
         """Words why a run is a new one."""
         words = f"A new run, since {wording.sentence(self.edits)}."
-        if cause := wording.likely_cause(self.edits):
-            return f"{words}{cause} The earlier run is kept."
-        words += " The earlier run is kept, and resumes if you undo that."
+        cause = wording.likely_cause(self.edits)
+        words += (
+            f"{cause} The earlier run is kept." if cause else " The earlier run is kept, and resumes if you undo that."
+        )
         if self.begins_from:
             words += f" This one goes on from the present {listing(self.begins_from[:5])}. Run all for a clean start."
         return words
@@ -106,17 +107,19 @@ class Chooser:
         if rival and rival.differences:
             self._ask_if_it_is_long(rival)
         is_edited = pasts and (edits or sighting.identity.differences_from(pasts[-1].identity))
-        if not (is_edited and pasts[-1].has_ended):
+        if not (is_edited and (pasts[-1].has_ended or sighting.stuck)):
             if sighting.stuck:
                 raise not_saved(sighting.stuck)
             return self._undone(Choice(sighting, edits=edits))
         # Without nbenv, the edited cell would go on from the variables as they are.
         as_it_is = self._sight(None, [])
         left = as_it_is.identity.differences_from(sighting.identity)
-        choice = Choice(as_it_is, pasts=pasts if left else [], edits=edits)
+        choice = Choice(as_it_is, pasts=pasts if left or sighting.stuck else [], edits=edits)
         if match := self._match_among(self._compare(as_it_is)):
             return Choice(match.sighting, match.run.folder, choice.pasts)
-        choice.begins_from = list(dict.fromkeys(each.variable for each in left if each.now and each.sort != "seed"))
+        choice.begins_from = list(
+            dict.fromkeys([*sighting.stuck, *(each.variable for each in left if each.now and each.sort != "seed")])
+        )
         return choice
 
     def _undone(self, choice: Choice) -> Choice:

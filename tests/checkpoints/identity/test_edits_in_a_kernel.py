@@ -138,7 +138,10 @@ def test_arrays_that_jax_has_been_given_for_good_are_not_bound_again(machine):
     kernel = machine.kernel()
     kernel.run(f"{FIRST}\n{making}")
     kernel.attempt(training, cell_id="loop")
-    assert "has changed `params`" in kernel.attempt(edited(training, "1 - epoch", "9 - epoch"), cell_id="loop").error
+    assert "from the present params" in kernel.run(edited(training, "1 - epoch", "9 - epoch"), cell_id="loop").stdout
+    assert kernel.value("params['w'].tolist()") == [6] * 3
+    assert "A new run" in kernel.run(making + "\n" + edited(training, "1 - epoch", "9 - epoch"), cell_id="loop").stdout
+    assert kernel.value("params['w'].tolist()") == [4] * 3
 
 
 @pytest.mark.full
