@@ -107,7 +107,7 @@ class Survey:
                 self._findings.note(self._values.setting(value, way.last, library=way.library), way)
                 continue
             value = object_settings.unwrapped(value)
-            value = value._items if is_a(value, "wandb", "Config") else value
+            value = value._items if is_a(value, "wandb", "Config") else value  # which is no mere output
             value = value.base_dataloader if is_a(value, "accelerate.data_loader", "DataLoaderAdapter") else value
             kind = kinds.kind_of(value)
             if kind in (Kind.OUTPUT, Kind.OUTSIDE) or type(value).__name__.endswith(_MACHINES_CLASSES):

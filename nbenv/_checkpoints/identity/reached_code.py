@@ -40,11 +40,8 @@ class ReachedCode:
         """If the loop `counts_up`, data that it only indexes by its count may get more items."""
         stack = Stack([self._statements], "an item")
         for statement in self._statements:
-            frame, summary, code = (
-                statement.frame,
-                code_summary.of_a_loop(statement, self._callees(statement.flow.code, statement.frame.f_globals)),
-                statement.flow.code,
-            )
+            frame, code = statement.frame, statement.flow.code
+            summary = code_summary.of_a_loop(statement, self._callees(code, frame.f_globals))
             visible, own = visible_variables(frame), stack.own[frame]
             self._take(summary, visible, Way.from_variable(CODE))
             if summary.with_temporaries:
@@ -112,7 +109,7 @@ class ReachedCode:
                         self._findings.add_if(partial(self._usage.needs, each, name), member, own)
 
     def _callees(self, code: CodeType, namespace: Mapping[str, Any]) -> frozenset[Callee]:
-        """Describes the user's functions that some code names, and those methods that no class has otherwise."""
+        """Describes the user's functions that some code names, and the methods among them that only print."""
         if id(namespace) not in self._methods:
             classes = [each for each in namespace.values() if isinstance(each, type) and is_users_class(each)]
             self._methods[id(namespace)] = [member for each in classes for member in vars(each).items()]

@@ -7,7 +7,7 @@ from nbenv._base.words import listing
 from nbenv._checkpoints.identity.traits import CODE, ITEMS, Difference
 
 _ORDER = ("setting", "class", "seed", "code", "items", "data", "array", "weights")  # in which differences are named
-_FOLLOW_THE_RATE = (".initial_lr", ".base_lrs[]")
+_FOLLOW_ANOTHER = (".initial_lr", ".base_lrs[]", ".param_groups")
 _MOST_NAMED = 3
 
 
@@ -15,9 +15,9 @@ def in_order(found: Sequence[Difference]) -> list[Difference]:
     """Keeps one difference of each variable, and more only where they are code, or settings that say something new."""
     kept: dict[object, Difference] = {}
     has_other_code = any(each.sort == "code" and each.saved and each.now for each in found)
-    for each in sorted(found, key=lambda each: (_ORDER.index(each.sort), each.name.endswith(_FOLLOW_THE_RATE))):
+    for each in sorted(found, key=lambda each: (_ORDER.index(each.sort), each.name.endswith(_FOLLOW_ANOTHER))):
         old, new = each.saved, each.now
-        if (each.name.endswith(_FOLLOW_THE_RATE) and kept) or (
+        if (each.name.endswith(_FOLLOW_ANOTHER) and kept) or (
             has_other_code and each.sort == "code" and not (old and new)
         ):
             continue
