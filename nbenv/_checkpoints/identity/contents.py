@@ -221,8 +221,10 @@ def rows_of(dataset: Any, places: Iterable[int]) -> list[Any]:
     return [stored.fast_slice(place, 1).to_pylist() for place in places]
 
 
-def is_an_address(value: object) -> bool:
-    return type(value) is int and 1 << 40 < value < 1 << 48 and not value % 8 and bool(value % 1000)
+def is_an_address(value: Any) -> bool:
+    """Whether a number may be what `id()` gives. One that has been typed is far rounder."""
+    is_in_range = type(value) is int and 1 << 40 < value < 1 << 48 and not value % 8
+    return is_in_range and bool(value % 10**9 and value % 2**30)
 
 
 @lru_cache(maxsize=4096)

@@ -430,3 +430,9 @@ def test_what_a_function_is_given_and_only_prints_or_never_reads_does_not(progra
 def test_a_function_that_seeds_by_the_clock_sets_no_seed(programs):
     code = edited(PROGRAM, "random.seed(0)", "def shake(): random.seed(time.time())\nshake()")
     require_a_resume(programs, code, (), is_exact=False)
+
+
+def test_an_id_as_a_key_is_no_edit_even_if_it_looks_round(programs):
+    code = edited(PROGRAM, '"Ann Smith"', "139_876_543_208_000")
+    require_a_resume(programs, code, ("139_876_543_208_000", "140_123_456_789_016"))
+    require_a_new_run(programs, edited(PROGRAM, '"Bob": 2', '"Bob": 10**13'), ("10**13", "10**14"), "prices")
