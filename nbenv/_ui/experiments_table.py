@@ -12,6 +12,7 @@ from nbenv._checkpoints.folder import config
 from nbenv._checkpoints.folder.experiments import Experiment, best_run
 from nbenv._checkpoints.identity import traits, wording
 from nbenv._checkpoints.identity.traits import CODE, ITEMS, TEMPORARIES, Trait
+from nbenv._checkpoints.loop.object_settings import number_in_text
 from nbenv._ui.tables import Column, Layout, Table
 
 _MOST_COLUMNS = 6
@@ -122,8 +123,8 @@ def _differ(values: Values) -> bool:
 
 
 def _agree(given: str, used: object) -> bool:
-    is_a_number = re.fullmatch(r"-?[\d.]+(e[-+]\d+)?", given) and isinstance(used, (int, float))
-    return not is_a_number or f"{float(given):.7g}" == f"{used:.7g}"
+    number = number_in_text(given) if isinstance(used, (int, float)) else None
+    return number is None or f"{number:.7g}" == f"{used:.7g}"
 
 
 def _last_word(name: str) -> str:

@@ -96,7 +96,7 @@ def sum_up(folder: Path, names: list[str]) -> Experiment:
     manifests = {saved.path: stored.read_manifest(saved.path) for saved in found}
     newest_manifest = next(filter(None, manifests.values()), None)
     config = newest_manifest.config if newest_manifest else None
-    size = sum(sum(manifest.files.values()) if manifest else weigh(path) for path, manifest in manifests.items())
+    size = _size_of(manifests)
     complete, folder = [saved for saved in found if not saved.flaw], run_folders.RunFolder(folder)
     if not complete:
         return Experiment(folder=folder, config=config, size=size)
@@ -115,6 +115,10 @@ def sum_up(folder: Path, names: list[str]) -> Experiment:
         settings=settings,
         _notes=notes,
     )
+
+
+def _size_of(manifests: Mapping[Path, stored.Manifest | None]) -> int:
+    return sum(sum(manifest.files.values()) if manifest else weigh(path) for path, manifest in manifests.items())
 
 
 def _settings_of(folder: Path) -> tuple[dict[str, Any], Notes]:
@@ -166,7 +170,7 @@ def size_of_old_runs(folders: Sequence[tuple[Path, list[str]]]) -> int:
     for folder, names in folders:
         stop_if_abandoned()
         manifests = {path: stored.read_manifest(path) for _, path in stored.newest_first(folder, names)}
-        size = sum(sum(each.files.values()) if each else weigh(path) for path, each in manifests.items())
+        size = _size_of(manifests)
         if is_backup(folder) or is_backup(folder.parent):
             total += size
         else:

@@ -71,7 +71,7 @@ def new_subfolder(base: Path, reason: str, tag: str, taken: list[Path]) -> Path:
 def reserve(base: Path, project: Path, tag: str) -> Path | None:
     """Takes the folder itself for a run that has yet to save, unless another that has just begun has done that.
 
-    Returns the file that says so, which the run removes when it has saved or ended.
+    Returns the file that says so, which the run removes as it ends.
     """
     name = base.relative_to(project) if base.is_relative_to(project) else base
     file = project / ".nbenv" / f"starting-{zlib.crc32(name.as_posix().encode(errors='replace')):08x}"

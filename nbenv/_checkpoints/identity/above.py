@@ -110,7 +110,7 @@ def statements_in(
         ):
             part, start = instructions[start:end], end
             words = {one.argument for one in part if one.name in ("LOAD_ATTR", "LOAD_METHOD")}
-            words |= {name for one in part for action, name in one.uses if action == "LOAD" and "CONST" not in one.name}
+            words |= {name for one in part for action, name in one.uses if action == "LOAD"}
             assigned = tuple(name for one in part for action, name in one.uses if action == "STORE")
             yield Statement(part, variables, is_in_this_cell, frozenset(words), assigned, end > skipped_to)
 

@@ -21,6 +21,7 @@ from nbenv._checkpoints.identity.traits import ITEMS, Trait, digest_of
 from nbenv._checkpoints.identity.usage import Usage
 from nbenv._checkpoints.identity.values import Values, can_grow
 from nbenv._checkpoints.loop import object_settings
+from nbenv._checkpoints.loop.data_loaders import base_of
 from nbenv._checkpoints.state.walk import PLAIN
 from nbenv._checkpoints.variables import kinds
 from nbenv._checkpoints.variables.bytecode import For
@@ -106,9 +107,8 @@ class Survey:
             if type(value) in PLAIN and not (way.may_grow and type(value) is str):
                 self._findings.note(self._values.setting(value, way.last, library=way.library), way)
                 continue
-            value = object_settings.unwrapped(value)
+            value = base_of(object_settings.unwrapped(value))
             value = value._items if is_a(value, "wandb", "Config") else value  # which is no mere output
-            value = value.base_dataloader if is_a(value, "accelerate.data_loader", "DataLoaderAdapter") else value
             kind = kinds.kind_of(value)
             if kind in (Kind.OUTPUT, Kind.OUTSIDE) or type(value).__name__.endswith(_MACHINES_CLASSES):
                 continue

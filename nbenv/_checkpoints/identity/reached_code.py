@@ -19,7 +19,7 @@ from nbenv._checkpoints.identity.usage import Usage, is_called_by_others
 from nbenv._checkpoints.state.walk import PLAIN
 from nbenv._checkpoints.variables import bytecode, kinds
 from nbenv._checkpoints.variables.bytecode import For
-from nbenv._checkpoints.variables.frames import Scope, is_users, is_users_class, visible_variables
+from nbenv._checkpoints.variables.frames import Scope, is_users, is_users_class, is_users_function, visible_variables
 from nbenv._checkpoints.variables.kinds import Kind
 from nbenv._checkpoints.variables.stack import Stack
 
@@ -180,7 +180,7 @@ class ReachedCode:
 
 def _is_plain(function: Any) -> bool:
     """Whether it is a function of the user's that no decorator has wrapped."""
-    return type(function) is FunctionType and is_users(function.__globals__) and not function.__closure__
+    return is_users_function(function) and not function.__closure__
 
 
 def _schema_of(kind: Any) -> object:

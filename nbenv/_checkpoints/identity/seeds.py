@@ -19,7 +19,7 @@ from nbenv._checkpoints.identity.traits import Trait, digest_of
 from nbenv._checkpoints.state import global_rng
 from nbenv._checkpoints.variables import bytecode
 from nbenv._checkpoints.variables.bytecode import Instruction
-from nbenv._checkpoints.variables.frames import is_users
+from nbenv._checkpoints.variables.frames import is_users_function
 
 LARGEST_TYPED = 2**32  # torch draws a far larger one for itself
 _SEEDING = re.compile(r"seed|manual_seed|Random|set_seed|set_random_seed|seed_everything")
@@ -86,7 +86,7 @@ class Seeds:
         statements += [
             each
             for value in values
-            if _is_users(value) and "random_split" in value.__code__.co_names
+            if is_users_function(value) and "random_split" in value.__code__.co_names
             for each in _body_of(value)
         ]
         splitting = [each for each in statements if "random_split" in each.words]
@@ -119,7 +119,7 @@ def _seeds_of_a_call(function: Any, numbers: list[float] | None, depth: int) -> 
     """`numbers` are those among its arguments, or None if it has no arguments."""
     if isinstance(function, type) and function is not random.Random:
         function = vars(function).get("__init__")
-    if not _is_users(function):
+    if not is_users_function(function):
         is_seeding = _SEEDING.fullmatch(str(getattr(function, "__name__", "")))
         return dict.fromkeys(_libraries_of(function) if is_seeding else (), numbers or [])
     if numbers is None:
@@ -135,10 +135,6 @@ def _body_of(function: FunctionType) -> Iterator[Statement]:
     own = dict.fromkeys(code.co_varnames) | dict.fromkeys(parameters, _A_PARAMETER)
     variables = ChainMap(own, function.__globals__)
     return statements_in(bytecode.flow_of(code).instructions, variables)
-
-
-def _is_users(value: object) -> bool:
-    return type(value) is FunctionType and is_users(value.__globals__)
 
 
 def _calls(statement: Statement) -> Iterator[tuple[Any, list[Instruction]]]:

@@ -58,7 +58,7 @@ class _Compared(NamedTuple):
 
 
 class Chooser:
-    """`sight` looks at the loop, after an earlier time has been undone. `others` are the other turns in its folder."""
+    """`sight` looks at the loop, after an earlier time has been undone. `others` keep their runs from this turn."""
 
     def __init__(
         self,
@@ -71,8 +71,7 @@ class Chooser:
         paths: Paths,
     ) -> None:
         self._folder, self._level, self._turn, self._sight, self._wanted = folder, level, turn, sight, wanted
-        self._others = [each for each in others if each.keeps_its_run_from(turn)]
-        self._paths = paths
+        self._others, self._paths = others, paths
         self._runs: dict[Path, tuple[SavedRun, Identity | None] | None] = {}
 
     def choose(self) -> Choice:

@@ -19,6 +19,7 @@ from typing import Any
 from nbenv._base.errors import NbenvError
 from nbenv._base.modules import is_a
 from nbenv._checkpoints.identity.contents import Contents
+from nbenv._checkpoints.identity.seeds import LARGEST_TYPED
 from nbenv._checkpoints.loop.feeds import Feed, NoPosition
 from nbenv._checkpoints.loop.finished_items import FinishedItems, quick_checksum
 from nbenv._checkpoints.loop.seeded_order import samplers_of, seeded_order
@@ -53,7 +54,7 @@ def _feed_of_iterator(iterator: Any, *, is_outermost: bool) -> Feed | None:
             "Put it outside, as in `for number, batch in enumerate(env.loop(loader)):`."
         )
     # Its workers have drawn the order already. Without a seed, no resume could draw it again, and any other will do.
-    is_unseeded = sys.modules["torch"].initial_seed() >= 2**32
+    is_unseeded = sys.modules["torch"].initial_seed() >= LARGEST_TYPED
     loader = _loader_behind(iterator) if iterator._num_workers and is_outermost and is_unseeded else None
     if loader is not None and loader.generator is None:
         return Batches(loader)

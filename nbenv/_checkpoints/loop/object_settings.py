@@ -11,6 +11,7 @@ from typing import Any
 
 from nbenv._base.modules import is_a
 from nbenv._base.redaction import is_secret_name, mask_secrets
+from nbenv._checkpoints.identity.outputs import DEVICES
 from nbenv._checkpoints.state.class_handlers import attributes_of, is_record
 from nbenv._checkpoints.state.walk import PLAIN
 
@@ -24,7 +25,6 @@ _LONGEST_LIST = 16
 _LONGEST_TEXT = 80
 # These differ from one run to the next though nothing has been edited.
 _NOT_SETTINGS = r"training|built|name|(.*_)?(id|uuid|pid|time|timestamp|date|start|started|host|device|path|dir)"
-_DEVICES = r"(cpu|cuda|mps|xla|xpu|gpu|tpu)(:\d+)?"
 _SCHEDULERS_COUNTERS = ("last_epoch", "best", "num_bad_epochs", "cooldown_counter", "T_cur", "T_i", "verbose")
 # These choose how torch computes a step, and are often picked by the device.
 OPTIMIZERS_SWITCHES = ("params", "param_names", "foreach", "fused", "capturable", "differentiable", "initial_lr")
@@ -283,7 +283,7 @@ def _spell(value: object) -> str | None:
         is_plain = 0 < len(items) <= _LONGEST_LIST and None not in items
         return f"({', '.join(map(str, items))})" if is_plain else None
     if type(value) is str:
-        is_word = len(value) <= _LONGEST_TEXT and not re.fullmatch(_DEVICES, value) and mask_secrets(value) == value
+        is_word = len(value) <= _LONGEST_TEXT and not re.fullmatch(DEVICES, value) and mask_secrets(value) == value
         return repr(value) if is_word else None
     if isinstance(value, float):
         return f"{value:.7g}"  # as much as a float32 holds

@@ -25,9 +25,10 @@ class ReadFiles:
     def note_opened(self, file: object) -> None:
         if len(self._new) + len(self.sums) < _MOST_FILES and isinstance(file, (str, bytes, os.PathLike)):
             path = os.path.abspath(os.fsdecode(file))
-            is_a_librarys = "-packages" + os.sep in path or os.sep + "." in self._names.name_of(Path(path))
+            name = self._names.name_of(Path(path))
+            is_a_librarys = "-packages" + os.sep in path or os.sep + "." in name
             is_data = not is_a_librarys and not path.endswith(_NOT_DATA) and not path.startswith(_SYSTEMS)
-            if is_data and self._names.name_of(Path(path)) not in self.sums:
+            if is_data and name not in self.sums:
                 self._new[Path(path)] = None
 
     def as_they_are(self, written: Collection[Path]) -> dict[str, str]:

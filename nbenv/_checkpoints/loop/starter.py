@@ -108,9 +108,8 @@ class Starter:
             label += "".join(f"-in-{each.done + 1}" for each in outer.levels)
         order, site = sum(map(len, registry.turns.values())), (statement.flow.code, statement.head)
         turn = turns.next_turn(registry.turns.setdefault((self.base, label), []), label, site, order)
-        others = [
-            each for (base, _), all_ in registry.turns.items() if base == self.base for each in all_ if each is not turn
-        ]
+        in_the_folder = (each for (base, _), all_ in registry.turns.items() if base == self.base for each in all_)
+        others = [each for each in in_the_folder if each.keeps_its_run_from(turn)]
         registry.wait_for_saves()
         if turn.folder:
             registry.save_what_failed(turn.folder)
@@ -122,7 +121,7 @@ class Starter:
         registry.restored.pop(turn.folder, None)
         resumer = self.use(turn.folder)
         self._last_execution = current_execution()
-        related = [each.folder for each in others if each.folder and each.keeps_its_run_from(turn)]
+        related = [each.folder for each in others if each.folder]
         files = Files(resumer.folder, self.base, related, self._paths, self._platform)
         run = Run(resumer, self.base, turn, files, RunIdentity(turn, choice, registry))
 
@@ -165,7 +164,7 @@ class Starter:
         if choice.folder:
             run_folders.note_use(choice.folder, self.base)
             return choice.folder
-        taken = [each.folder for each in others if each.folder and each.keeps_its_run_from(turn)]
+        taken = [each.folder for each in others if each.folder]
         taken += self._first.registry.failed_saves
         tag, name = choice.sighting.identity.tag(turn.key), level.options.name or ""
         if self.base not in taken and (saved := run_folders.read_run(self.base)) is None:

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Collection, Iterator, Mapping, MutableMapping
 from functools import lru_cache
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 # Not from sysconfig, which opens a file, while this is also asked in the middle of an `open()`.
@@ -90,6 +90,10 @@ def is_users(namespace: Mapping[str, Any]) -> bool:
     if not isinstance(file, str):
         return package not in sys.modules and package not in sys.stdlib_module_names
     return package != "nbenv" and file.endswith(".py") and not _is_installed(file)
+
+
+def is_users_function(value: object) -> bool:
+    return type(value) is FunctionType and is_users(value.__globals__)
 
 
 def is_users_class(kind: type) -> bool:

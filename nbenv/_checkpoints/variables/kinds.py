@@ -17,7 +17,7 @@ from nbenv._base.modules import is_a, namespace_of
 from nbenv._checkpoints.ranks import process_group
 from nbenv._checkpoints.state import shards
 from nbenv._checkpoints.state.walk import PLAIN
-from nbenv._checkpoints.variables.frames import Scope, is_users, is_users_class
+from nbenv._checkpoints.variables.frames import Scope, is_users, is_users_class, is_users_function
 
 T = TypeVar("T")
 Content = dict[Any, Any] | list[Any] | None  # a container's items
@@ -217,8 +217,7 @@ def attributes_of(value: Any, kind: Kind) -> dict[str, Any]:
         return {"requires_grad": value.requires_grad, "grad": value.grad, **hooks}
     if kind is Kind.CODE:
         is_class = issubclass(type(value), type) and is_users_class(value)
-        is_function = type(value) is FunctionType and is_users(value.__globals__)
-        items = vars(value).items() if is_class or is_function else ()
+        items = vars(value).items() if is_class or is_users_function(value) else ()
         return {name: item for name, item in items if not name.startswith(("__", "_abc_"))}
     if kind is not Kind.HOLDER:
         return {}

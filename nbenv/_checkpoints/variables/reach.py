@@ -8,14 +8,14 @@ import sys
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from nbenv._base.modules import namespace_of
 from nbenv._checkpoints.state.state_errors import Misfit
 from nbenv._checkpoints.state.walk import PLAIN, are_plain
 from nbenv._checkpoints.variables import bytecode, kinds
-from nbenv._checkpoints.variables.frames import Scope, is_users
+from nbenv._checkpoints.variables.frames import Scope, is_users, is_users_function
 from nbenv._checkpoints.variables.kinds import WRAPPED, Content, Kind
 
 # The way from a value to one that it holds: "attribute", "item" or "link", or "key" or "value" with a place in a dict.
@@ -203,7 +203,7 @@ class Reach:
                     self.read_by_functions.update((id(namespace), word) for word in self._words)
 
     def _follow(self, value: Any) -> None:
-        if type(value) is FunctionType and is_users(value.__globals__):
+        if is_users_function(value):
             self.add_code(value.__code__, value.__globals__)
         elif issubclass(type(value), ModuleType) and is_users(namespace_of(value)):
             self._modules.append(value)
