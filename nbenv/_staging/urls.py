@@ -56,8 +56,7 @@ class Url:
 
     @property
     def takes_hf_token(self) -> bool:
-        """Whether it is Hugging Face's own, and has no login in it."""
-        return f"{self._parts.scheme}://{self._parts.netloc.lower()}" in HF_TOKEN_GOES_TO
+        return may_get_hf_token(self.text)
 
     @property
     def is_drive_share_link(self) -> bool:
@@ -91,6 +90,12 @@ class Url:
         if "." not in name and re.search(r"(?=[A-Za-z]*\d)[A-Za-z0-9]{12}", name):
             return _NO_NAME  # it may be the link's token
         return f"_{name}" if re.match(r"(?i)(con|prn|aux|nul|com\d|lpt\d)(\.|$)", name) else name or _NO_NAME
+
+
+def may_get_hf_token(address: str) -> bool:
+    """Whether an address, just as it is, is Hugging Face's own, and has no login in it."""
+    parts = urlsplit(address)
+    return f"{parts.scheme}://{parts.netloc.lower()}" in HF_TOKEN_GOES_TO
 
 
 def _files_own_address(link: SplitResult) -> SplitResult:

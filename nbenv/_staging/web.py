@@ -20,11 +20,11 @@ from nbenv._base.log import failing_alone
 from nbenv._base.threads import Background, abandonment, stop_if_abandoned
 from nbenv._base.words import duration
 from nbenv._staging.limits import Unusable
-from nbenv._staging.urls import Url
+from nbenv._staging.urls import Url, may_get_hf_token
 from nbenv._version import __version__
 
 TIMEOUT = (15.0, 60.0)  # to connect, and between two pieces
-LONGEST_WAIT = 300.0  # that a server may ask for
+LONGEST_WAIT = 301.0  # that a server may ask for: Hugging Face's five minutes, rounded up
 _TICK = 0.05
 _PIECE = 1 << 16  # a cut loses the piece that was on its way
 # For attempts that get no further. The download counts them itself, so that Stop can end a pause.
@@ -47,7 +47,7 @@ class Interrupted(Exception):
 
 
 class _TokenSession(requests.Session):
-    """Sends a token with the first request alone."""
+    """Sends a token for as long as the redirects stay on Hugging Face's own host."""
 
     def __init__(self, token: str) -> None:
         super().__init__()
@@ -58,8 +58,9 @@ class _TokenSession(requests.Session):
         request.headers["Authorization"] = f"Bearer {self._token}"
         return request
 
-    def should_strip_auth(self, old_url: str, new_url: str) -> bool:
-        return True
+    def rebuild_auth(self, prepared_request: requests.PreparedRequest, response: requests.Response) -> None:
+        if not may_get_hf_token(prepared_request.url or ""):
+            prepared_request.headers.pop("Authorization", None)
 
 
 class Server:
@@ -106,9 +107,9 @@ class Server:
         if self._url.takes_hf_token and status in (401, 403):
             if not self._token:
                 return Unusable(f"{answer}. Check the link. For a private or gated file, run `env.secret('HF_TOKEN')`")
-            if not response.history:
+            if "Authorization" in response.request.headers:
                 return Unusable(f"{answer}. Check that HF_TOKEN is valid, and that its account has access to the file")
-            return Unusable(f"{answer} after a redirect, which HF_TOKEN does not follow. Fetch it with huggingface_hub")
+            return Unusable(f"{answer} after a redirect to another host, which gets no HF_TOKEN. Use huggingface_hub")
         return Unusable(f"{answer}. {_ADVICE.get(status, 'Check the link')}")
 
     def _unreachable(self, error: Exception) -> Exception:
@@ -215,6 +216,10 @@ def _cut_when_stopped(response: requests.Response) -> Iterator[None]:
 
 def _retry_after(response: requests.Response) -> float:
     """Reads how many seconds the server asks to be left alone for."""
+    # Hugging Face gives the requests that remain, and the whole seconds until there are more: "resolvers";r=0;t=55
+    used_up = re.search(r";\s*r=0\s*;\s*t=([0-9]{1,9})", response.headers.get("RateLimit", ""))
+    if used_up and response.status_code == 429:
+        return int(used_up[1]) + 1
     try:
         return RETRIES.get_retry_after(response.raw) or 0.0
     except urllib3.exceptions.InvalidHeader:

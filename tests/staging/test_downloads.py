@@ -190,6 +190,25 @@ def test_it_waits_as_long_as_the_server_asks(web, env, monkeypatch, status, aske
     assert {request["User-Agent"] for request in web.requests} == {f"nbenv/{nbenv.__version__}"}
 
 
+@pytest.mark.parametrize(
+    ("status", "limit", "wait"),
+    [
+        (429, '"resolvers";r=0;t=55', 56),
+        (429, '"resolvers";r=0;t=300', 301),
+        (429, '"api";r=9;t=200, "resolvers"; r=0; t=20', 21),
+        (429, '"resolvers";r=10;t=55', 7),
+        (429, '"resolvers";r=0;t=soon', 7),
+        (503, '"resolvers";r=0;t=55', 7),
+    ],
+)
+def test_it_waits_until_hugging_face_allows_more_requests(web, env, monkeypatch, status, limit, wait):
+    waits = []
+    monkeypatch.setattr(download, "sleep_unless_abandoned", waits.append)
+    url = web.add("/a.bin", status=status, headers={"RateLimit": limit, "Retry-After": 7}, then=Page(b"ok"))
+    assert env.stage(url).read_bytes() == b"ok"
+    assert waits == [wait]
+
+
 def test_a_change_that_only_the_hash_shows_starts_over(web, env):
     same = {"ETag": '"same"'}
     url = web.add("/a.bin", OTHER[:99] + BODY[99:], headers=same, cuts=[CUT], then=Page(BODY, headers=same))
@@ -348,19 +367,51 @@ def test_where_the_hugging_face_token_may_go():
     assert Url("http://hf.co/o/r/blob/main/a").takes_hf_token
 
 
-def test_the_hugging_face_token_follows_no_redirect_and_is_never_shown(web, env, monkeypatch):
-    def sent(url):
-        web.requests.clear()
-        env.stage(url)
-        return [request["Authorization"] for request in web.requests]
+def test_a_redirect_to_another_name_of_hugging_face_gets_no_token():
+    others = ("http://huggingface.co", "https://hf.co", "https://jane@huggingface.co")
+    assert [start for start in others if urls.may_get_hf_token(f"{start}/o/r/resolve/main/a")] == []
 
-    file = web.add("/file", b"1")
-    first, second = (web.add(f"/{name}", status=302, headers={"Location": file}) for name in "ab")
-    gated = web.add("/gated", status=401)
-    os.environ["HF_TOKEN"] = f"{TOKEN}\n"
-    assert sent(first) == [None, None]
-    monkeypatch.setattr(urls, "HF_TOKEN_GOES_TO", (file.removesuffix("/file"),))
-    assert sent(second) == [f"Bearer {TOKEN}", None]
+
+@pytest.fixture
+def hub(web, monkeypatch):
+    """A second server, which stands for Hugging Face. `web` is then another origin."""
+    server = Web()
+    monkeypatch.setattr(urls, "HF_TOKEN_GOES_TO", (f"http://127.0.0.1:{server.server_port}",))
+    monkeypatch.setenv("HF_TOKEN", f"{TOKEN}\n")
+    yield server
+    server.close()
+
+
+def redirect(server, path, to):
+    return server.add(path, status=307, headers={"Location": to})
+
+
+def tokens_sent_to(server):
+    return [request["Authorization"] for request in server.requests]
+
+
+def test_the_hugging_face_token_follows_redirects_within_its_origin_alone(web, hub, env, tmp_path):
+    (tmp_path / "netrc").write_text("machine 127.0.0.1 login jane password old")
+    os.environ["NETRC"] = str(tmp_path / "netrc")
+    cached = redirect(hub, "/cache/a.bin", web.add("/a.bin", b"1"))
+    redirect(hub, "/renamed/a.bin", cached)
+    assert env.stage(redirect(hub, "/old/a.bin", "/renamed/a.bin")).read_bytes() == b"1"
+    assert tokens_sent_to(hub) == [f"Bearer {TOKEN}"] * 3
+    assert tokens_sent_to(web) == [None]
+
+
+def test_another_origin_cannot_choose_where_the_token_goes(web, hub, env):
+    away = redirect(web, "/away", hub.add("/private", status=401))
+    with pytest.raises(nbenv.NbenvError, match="needs a login"):
+        env.stage(away)
+    with pytest.raises(nbenv.NbenvError, match="another host, which gets no HF_TOKEN"):
+        env.stage(redirect(hub, "/a.bin", away))
+    assert tokens_sent_to(hub) == [None, f"Bearer {TOKEN}", None]
+    assert tokens_sent_to(web) == [None, None]
+
+
+def test_a_refused_hugging_face_token_is_explained_and_never_shown(hub, env):
+    gated = redirect(hub, "/renamed", hub.add("/gated", status=401))
     for token, words in ((TOKEN, "HF_TOKEN is valid"), (f"{TOKEN}\nx", "Copy it again"), ("", "env.secret")):
         os.environ["HF_TOKEN"] = token
         with pytest.raises(nbenv.NbenvError, match=words) as caught:
