@@ -107,8 +107,8 @@ def _files_own_address(link: SplitResult) -> SplitResult:
         return link._replace(path=re.sub(r"^(/[^/]+/[^/]+)/blob/", r"\1/raw/", link.path))
     if link.netloc.lower() in _HUGGING_FACE and link.scheme in ("http", "https"):
         # `raw` gives a large file's pointer. The oldest repositories have no owner in their name.
-        page = re.match(r"((?:/datasets|/spaces)?(?:/[^/]+){1,2})/(?:blob|raw|resolve)(/[^/]+/.+)", link.path)
-        if page:  # the other names, and http, would only redirect
+        page = re.match(r"((?:/datasets|/spaces|/kernels)?(?:/[^/]+){1,2})/(?:blob|raw|resolve)(/[^/]+/.+)", link.path)
+        if page and not link.path.startswith("/buckets/"):  # the other names, and http, would only redirect
             return link._replace(scheme="https", netloc=_HUGGING_FACE[0], path=f"{page[1]}/resolve{page[2]}")
     return link
 
