@@ -49,13 +49,13 @@ _ROCM_TARGETS: dict[str, Version] = {
     "gfx1101": (2, 6),
     **dict.fromkeys(("gfx1102", "gfx1200", "gfx1201"), (2, 7)),
     **dict.fromkeys(("gfx950", "gfx1150", "gfx1151"), (2, 9)),
-    "gfx1103": (2, 12),
+    "gfx1103": (2, 13),
 }
 _LAST_LISTED_ROCM = (7, 2)  # later wheels, PyTorch's and AMD's, get their code from a package for each GPU
 # Those that only AMD's own wheels have code for.
 ONLY_FROM_AMD = ("gfx1010", "gfx1011", "gfx1012", *(f"gfx103{n}" for n in range(1, 7)), "gfx1152", "gfx1153")
-# Those that PyTorch's wheels lack, or got late, and the HSA_OVERRIDE_GFX_VERSION that runs a near relative's code.
-ROCM_STAND_INS = {**{f"gfx103{n}": "10.3.0" for n in range(1, 8)}, "gfx1103": "11.0.0"}
+# Those that PyTorch's wheels lack, and the HSA_OVERRIDE_GFX_VERSION that runs a near relative's code.
+ROCM_STAND_INS = {f"gfx103{n}": "10.3.0" for n in range(1, 8)}
 _NEVER_BUILT = ("gfx902", "gfx909", "gfx90c", "gfx101", "gfx103")
 TORCH_INDEX = "https://download.pytorch.org/whl/"
 AMD_TORCH_INDEX = "https://stable.repo.amd.com/rocm/whl-next/"

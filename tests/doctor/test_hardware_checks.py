@@ -86,6 +86,7 @@ def test_windows_is_not_held_to_linuxs_list_of_gpus():
         ("2.6.0+rocm6.2.4", "gfx1102", None, "whl/rocm7.2"),
         ("2.6.0+rocm6.2.4", "gfx1201", None, "whl/rocm7.2"),
         ("2.7.0+rocm6.3", "gfx1201", None, None),
+        ("2.12.1+rocm7.2", "gfx1103", None, "torch --index-url https://download.pytorch.org/whl/rocm7.2"),
         ("2.14.1+rocm7.2", "gfx1103", None, None),
         ("2.8.0+rocm6.4", "gfx1151", None, "whl/rocm7.2"),
         ("2.9.0+rocm6.4", "gfx1300", None, None),
