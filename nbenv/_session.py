@@ -18,6 +18,7 @@ from nbenv._base.words import Say, listing, size
 from nbenv._checkpoints.folder.model_survey import with_checkpoints
 from nbenv._checkpoints.messages import say
 from nbenv._checkpoints.registry import Registry
+from nbenv._checkpoints.xla_launch import rank_of_this_thread
 from nbenv._doctor.checks.run_checks import died, last_run_news
 from nbenv._machine.devices import device_variables, started_frameworks
 from nbenv._machine.facts import (
@@ -91,7 +92,8 @@ class Session:
         # The vaults of secrets that have timed out, each with the secret and the run of the cell that asked.
         self.silent_vaults: dict[str, str] = dict(forked_from.silent_vaults) if forked_from else {}
         self.record = RunRecord(self.hooks, self.store, self.sampler, self._refresh_latest_project)
-        self.registry = Registry(self.store, self.record, self.hooks, self.framework_notes)
+        self.registry = Registry(self.store, self.record, self.hooks)
+        self.registries_of_threads: dict[int, Registry] = {}  # of the further ranks that torch_xla runs here
         self.panels: list[Any] = []  # those whose buttons still work
         self.dashboard: Any = None
         self.owes_greeting = False  # `%load_ext` shows a panel after its cell, unless that cell shows something
@@ -375,6 +377,10 @@ def current_session() -> Session:
 
 
 def current_registry() -> Registry:
+    if number := rank_of_this_thread():
+        if number not in _session.registries_of_threads:
+            _session.registries_of_threads[number] = Registry(_session.store, _session.record, _session.hooks)
+        return _session.registries_of_threads[number]
     return _session.registry
 
 

@@ -8,6 +8,7 @@ from nbenv._base import escape
 from nbenv._base.output import warn, write
 from nbenv._base.words import duration
 from nbenv._checkpoints.ranks import own_rank
+from nbenv._checkpoints.state.machine_parts import has_hidden_dropout
 from nbenv._machine.hosts.frontends import current_shell
 
 
@@ -35,3 +36,13 @@ def say_what_is_lost(step: int, saved_step: int | None, seconds: float, noun: st
 def tell(notes: Iterable[Note]) -> None:
     for note in notes:
         (warn if note.is_warning else say)(note.words)
+
+
+def tell_of_hidden_dropout(layers: Iterable[object]) -> None:
+    """Is called after a resume, with values among which the models' layers are."""
+    if layer := next(filter(has_hidden_dropout, layers), None):
+        say(
+            f"On this GPU, cuDNN draws the dropout inside your {type(layer).__name__}, and its generator cannot be "
+            "saved. The run trains as well as an unbroken one, but with other random numbers. For the same ones, set "
+            "`torch.backends.cudnn.enabled = False`."
+        )

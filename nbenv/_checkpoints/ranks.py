@@ -1,4 +1,4 @@
-"""The ranks of a torch.distributed run. They talk through its key-value store, which needs no device."""
+"""The ranks of a run under torch.distributed or torch_xla. They talk through a key-value store, with no device."""
 
 import json
 import os
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nbenv._base.errors import NbenvError
+from nbenv._checkpoints.xla_launch import store_of_the_launch, xla_runtime
 from nbenv._machine.devices.launchers import current_rank, is_first
 
 _WAIT_SECONDS = 1800.0  # as long as torch's own collective calls wait
@@ -20,9 +21,18 @@ def own_rank() -> int:
     """Returns this process's rank, also in a process group that was made by hand, without a launcher's variables."""
     if group := process_group():
         return int(group.get_rank())
+    if runtime := xla_runtime():
+        return int(runtime.global_ordinal())
     if is_first():
         return 0
     return max(1, launched.world if (launched := current_rank()) else 1)
+
+
+def rank_count() -> int:
+    """Counts the ranks that can talk to each other."""
+    if group := process_group():
+        return int(group.get_world_size())
+    return int(runtime.global_device_count()) if (runtime := xla_runtime()) else 1
 
 
 def process_group() -> Any:
@@ -32,15 +42,15 @@ def process_group() -> Any:
 
 
 def shared_store() -> Any:
-    """Returns the key-value store that the ranks of the process group share."""
-    return process_group().distributed_c10d._get_default_store()
+    """Returns the key-value store that the ranks share."""
+    return group.distributed_c10d._get_default_store() if (group := process_group()) else store_of_the_launch()
 
 
 class Ranks:
     """The ranks of one outermost loop. Each must make the same calls, in the same order."""
 
-    def __init__(self, group: Any) -> None:
-        self.rank, self.count = int(group.get_rank()), int(group.get_world_size())
+    def __init__(self) -> None:
+        self.rank, self.count = own_rank(), rank_count()
         self._store = shared_store()
         prefix = f"nbenv/loop/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"  # the store outlives a restart
         self._prefix = f"{prefix}/{self._store.add(f'{prefix}/count/{self.rank}', 1)}"
@@ -79,9 +89,8 @@ class Ranks:
 
 
 def current_ranks() -> Ranks | None:
-    """Joins the other ranks for one loop. Returns None unless a process group has several ranks."""
-    group = process_group()
-    return Ranks(group) if group and group.get_world_size() > 1 else None
+    """Joins the other ranks for one loop. Returns None if there are none."""
+    return Ranks() if rank_count() > 1 else None
 
 
 class Exchange:
@@ -95,15 +104,15 @@ class Exchange:
         self._wait = _OFFER_SECONDS
 
     def offer(self, step: int, value: object) -> None:
-        if process_group():
+        if rank_count() > 1:
             shared_store().set(f"{self._prefix}/{step}/{own_rank()}", json.dumps(value))
 
     def collect(self, step: int, value: object) -> dict[str, Any]:
         """Returns, by rank, this one's value and those that the others have offered in time."""
         values = {"0": value}
-        if group := process_group():
+        if rank_count() > 1:
             store, deadline = shared_store(), time.monotonic() + self._wait
-            keys = {other: f"{self._prefix}/{step}/{other}" for other in range(1, group.get_world_size())}
+            keys = {other: f"{self._prefix}/{step}/{other}" for other in range(1, rank_count())}
             while keys and not store.check(list(keys.values())) and time.monotonic() < deadline:
                 time.sleep(_LONGEST_NAP)
             for other, key in keys.items():

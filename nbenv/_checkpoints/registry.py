@@ -13,7 +13,6 @@ from weakref import WeakSet, WeakValueDictionary
 
 from nbenv._base.threads import Background
 from nbenv._checkpoints.time_limit import TimeLimit
-from nbenv._machine.devices.started_frameworks import Notes
 from nbenv._machine.hosts.ipython_hooks import Hooks
 from nbenv._project.store import Store
 from nbenv._record.run_record import RunRecord
@@ -46,8 +45,8 @@ class TrainersView:
 class Registry:
     """The save that is being written, the loops that are running, and the Session's parts that they use."""
 
-    def __init__(self, store: Store, record: RunRecord, hooks: Hooks, framework_notes: Notes) -> None:
-        self.store, self.record, self.hooks, self.framework_notes = store, record, hooks, framework_notes
+    def __init__(self, store: Store, record: RunRecord, hooks: Hooks) -> None:
+        self.store, self.record, self.hooks = store, record, hooks
         self.runs: list[Any] = []  # the outermost loops that are open, the innermost last
         self.turns: dict[tuple[Path, str], list[Any]] = {}  # of the loops so far, by their folder and their label
         self.trained: deque[Any] = deque(maxlen=32)  # samples of the arrays that the last runs have left

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from nbenv._base.errors import NbenvError, explain
 from nbenv._base.log import failing_alone
+from nbenv._base.modules import is_a
 from nbenv._base.output import warn
 from nbenv._base.words import listing
 from nbenv._checkpoints import start_notice
@@ -21,8 +22,8 @@ from nbenv._checkpoints.folder.manifest import Checkpoint
 from nbenv._checkpoints.folder.run_folders import RUN_FILE, diverged_in, read_record
 from nbenv._checkpoints.loop import edits, object_settings
 from nbenv._checkpoints.loop.edits import Edit, KnownObject
-from nbenv._checkpoints.messages import Note, say, tell
-from nbenv._checkpoints.ranks import Exchange, own_rank, process_group
+from nbenv._checkpoints.messages import Note, say, tell, tell_of_hidden_dropout
+from nbenv._checkpoints.ranks import Exchange, own_rank, rank_count
 from nbenv._checkpoints.registry import Registry
 from nbenv._checkpoints.state import global_rng
 from nbenv._checkpoints.state.snapshot import Snapshot
@@ -93,16 +94,13 @@ class Resumer:
         self._has_started_over = False
         self._edited_at: list[int] = []  # the steps from which the run has gone on with an edit
         self._told: set[str] = set()
+        self._tried: set[str] = set()  # the key paths of the objects that have taken their state back
         # Until restore() shows that the objects are new, a plain value may be a result rather than a setting.
         self.settings = {part: values for part, values in self._as_new().items() if object_settings.KIND in values}
 
     @property
     def registry(self) -> Registry:
         return self.folder.current_registry()
-
-    @property
-    def device_types(self) -> set[str]:
-        return {trial.backend or "" for trial in self.registry.framework_notes.started.values()}
 
     @property
     def _objects(self) -> dict[str, Any]:
@@ -258,6 +256,8 @@ class Resumer:
             say(start_notice.resumed(saved, self.folder.watched(lambda: stored.saved_at(saved.path)), kept))
             if kept_edits:
                 say(f"It goes on with the edit: {edits.sentence(kept_edits)}.")
+        models = [each for _, each in object_settings.contents(self.state.objects) if is_a(each, "torch.nn", "Module")]
+        tell_of_hidden_dropout(layer for model in models for layer in model.modules())
         names = loaded.state or ()
         if LOOP not in names and (unused := [repr(name) for name in names if name not in self.state.objects]):
             warn(f"{saved.path} also holds {listing(unused)}, which the state has no place for.")
@@ -388,6 +388,7 @@ class Resumer:
             diverged = self.find_divergence(self.state.objects, f"step {checkpoint.step}")
             snapshot, contents = self._collect(checkpoint.step)
             tell(self.write(checkpoint, snapshot, contents._replace(diverged=diverged)))
+            self.require_a_way_back(snapshot)
         self._after_a_save_by_hand(checkpoint.step)
 
     @contextmanager
@@ -400,8 +401,12 @@ class Resumer:
             self._save_on_another_rank(checkpoint.step)
             return
 
+        snapshots: list[Snapshot] = []
+
         def add_state(folder: Path) -> None:
-            self._write_files(folder, checkpoint.step, *self._collect(checkpoint.step))
+            snapshot, contents = self._collect(checkpoint.step)
+            snapshots.append(snapshot)
+            self._write_files(folder, checkpoint.step, snapshot, contents)
 
         notes: list[Note] = []
         diverged = self.find_divergence(self.state.objects, f"step {checkpoint.step}")
@@ -413,11 +418,22 @@ class Resumer:
                 with self._explaining(checkpoint.step):
                     stored.remove_state(folder)
         tell(notes)
+        for snapshot in snapshots:
+            self.require_a_way_back(snapshot)
         self._after_a_save_by_hand(checkpoint.step)
+
+    def require_a_way_back(self, snapshot: Snapshot) -> None:
+        """Raises NbenvError if an object that has just been saved for the first time could not be restored."""
+        if rank_count() == 1 and (refusal := snapshot.first_refusal(self._tried)):
+            self.registry.wait_for_saves()
+            raise NbenvError(
+                f"This run could not be resumed, since {refusal}. The checkpoint is saved. Mend its "
+                "load_state_dict(), or leave it out of the state."
+            )
 
     def _after_a_save_by_hand(self, step: int) -> None:
         # Ranks do not wait for each other there, so they could not end together.
-        if not (process_group() or self.registry.runs):
+        if rank_count() == 1 and not self.registry.runs:
             self.registry.time_limit.end_unless_another_save_fits(self.folder.path, step)
 
     def find_divergence(self, variables: Mapping[str, Any], place: str) -> str | None:

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 import nbenv
@@ -28,15 +30,17 @@ def said(capsys):
     return read
 
 
-def serving(imports="", needed=()):
-    """Makes a fixture that runs programs, with these imports done."""
+def serving(imports="", needed=(), interpreter=None, **variables):
+    """Makes a fixture that runs programs, with these imports done, perhaps in one of the interpreters in .envs."""
 
     @pytest.fixture(scope="module")
     def programs(tmp_path_factory):
         needs.posix()
         for module in needed:
             needs.module(module)
-        made = Programs(tmp_path_factory.mktemp("programs").resolve(), imports)
+        python = needs.interpreter(interpreter) if interpreter else sys.executable
+        library = {"LD_LIBRARY_PATH": python.replace("bin/python", "lib")} if interpreter == "xla" else {}
+        made = Programs(tmp_path_factory.mktemp("programs").resolve(), imports, python, **variables, **library)
         yield made
         made.close()
 

@@ -29,17 +29,18 @@ class Outcome(NamedTuple):
 
 
 class Programs:
-    def __init__(self, folder, imports=""):
+    def __init__(self, folder, imports="", python=sys.executable, **others):
+        """`others` are further environment variables."""
         self._folder, self._count = folder, 0
         variables = {"PYTHONPATH": os.pathsep.join([str(REPO), os.environ.get("PYTHONPATH", "")]), "HOME": str(folder)}
         variables |= {"OMP_NUM_THREADS": "1", "JAX_PLATFORMS": "cpu", "KERAS_BACKEND": "jax", "HF_HUB_OFFLINE": "1"}
         variables |= {"JAX_COMPILATION_CACHE_DIR": str(folder), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
         self._server = subprocess.Popen(
-            [sys.executable, __file__, imports],
+            [python, __file__, imports],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            env={**os.environ, **variables},
+            env={**os.environ, **variables, **others},
         )
 
     def close(self):

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from nbenv._base.redaction import MASK, is_secret_name, mask_secrets
 from nbenv._base.words import listing
-from nbenv._checkpoints.identity.outputs import DEVICES
+from nbenv._checkpoints.state.machine_parts import DEVICES
 
 _LONGEST_NAME = 54  # before the hash. Windows allows a whole path only 260 characters
 _LONGEST_VALUE = 24

@@ -11,7 +11,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
-DEVICES = r"(cpu|cuda|mps|xla|xpu|gpu|tpu)(:\d+)?"
+from nbenv._checkpoints.state.machine_parts import DEVICES
+
 _BAR = r"(.*\.)?(\w*_)?(p?bar|progress|tqdm)(_\w*)?"
 SHOWS = (
     r"(\w+\.)*(p?print|display|clear_output|sleep|empty_cache|synchronize)|gc\.collect|warnings\.warn"

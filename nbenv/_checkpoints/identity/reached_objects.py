@@ -2,6 +2,7 @@
 
 import gc
 import re
+from collections.abc import Callable
 from functools import partial
 from types import FunctionType, GeneratorType
 from typing import Any
@@ -15,6 +16,7 @@ from nbenv._checkpoints.identity.traits import ITEMS, Trait, digest_of
 from nbenv._checkpoints.identity.usage import Usage
 from nbenv._checkpoints.identity.values import Values
 from nbenv._checkpoints.loop import object_settings
+from nbenv._checkpoints.state import read_only_weights
 from nbenv._checkpoints.state.walk import PLAIN, are_plain
 from nbenv._checkpoints.variables import kinds, watches
 from nbenv._checkpoints.variables.frames import is_users, is_users_class
@@ -31,6 +33,7 @@ class ReachedObjects:
         self._findings, self._usage, self._code, self._values = findings, usage, code, values
         self.optimized: set[int] = set()  # the ids of the weights that an optimizer has
         self.keys: dict[str, Any] = {}  # of dicts, by the step that hides each
+        self._offloaded: dict[int, Callable[[], Any]] = {}  # what loads each such weight, by its id
         self._layers: list[tuple[Any, Way]] = []
         self._dicts: list[tuple[Any, dict[Any, Any], Way]] = []
 
@@ -58,10 +61,16 @@ class ReachedObjects:
             self._add_items(value, content, way)
 
     def _add_layers(self, layer: Any, attributes: dict[str, Any], way: Way) -> None:
+        self._offloaded |= {id(empty): load for _, empty, load in read_only_weights.offloaded_in(layer)}
         for part in ("_modules", "_parameters", "_buffers"):
             for key, each in attributes.pop(part, {}).items():
-                if part != "_buffers" or "cache" not in key:  # which is made or grows at the first batch
-                    self._findings.add(each, way.to_attribute(key, is_required=each is not None))
+                own = way.to_attribute(key, is_required=each is not None)
+                if load := self._offloaded.get(id(each)):
+                    self._findings.note(self._values.array(each, samples.FEW, is_weights=True, values=load()), own)
+                elif read_only_weights.is_quantized(each):
+                    self._findings.note(Trait("data", [read_only_weights.fingerprint_with_scales(each, layer)]), own)
+                elif part != "_buffers" or "cache" not in key:  # which is made or grows at the first batch
+                    self._findings.add(each, own)
         attributes.pop("_non_persistent_buffers_set", None)
         attributes.pop("training", None)
         self._layers.append((layer, way))
@@ -158,7 +167,7 @@ class ReachedObjects:
             self.optimized.update(map(id, group["params"]))
             own = way.on(f".param_groups[{number}]") if number else way
             for key, setting in group.items():
-                if key not in object_settings.OPTIMIZERS_SWITCHES or key == "initial_lr":
+                if key not in object_settings.NOT_A_GROUPS_SETTINGS or key == "initial_lr":
                     self._findings.add(object_settings.number_in(setting), own.to_attribute(key, group))
 
     def add_handled(self, value: Any, way: Way) -> None:

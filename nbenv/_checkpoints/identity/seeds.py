@@ -55,7 +55,7 @@ class Seeds:
                 shown = numbers[0] if len(numbers) == 1 else str(numbers)
                 traits[f"{library} seed"] = Trait("seed", [str(numbers)], shown, is_required=True)
             elif numbers is None and library in _GENERATORS:
-                state = global_rng.capture(()).get(_GENERATORS[library])
+                state = global_rng.capture().get(_GENERATORS[library])
                 traits[f"{library} seed"] = Trait("seed", [digest_of(str(state))])
         return traits
 

@@ -11,17 +11,16 @@ from nbenv._base.modules import is_a
 from nbenv._checkpoints.identity import samples
 from nbenv._checkpoints.identity.contents import MUCH, Contents, is_an_address
 from nbenv._checkpoints.identity.findings import Way
-from nbenv._checkpoints.identity.outputs import DEVICES
 from nbenv._checkpoints.identity.seeds import LARGEST_TYPED, Seeds
 from nbenv._checkpoints.identity.texts import Texts
 from nbenv._checkpoints.identity.trained import Trained
 from nbenv._checkpoints.identity.traits import Live, Trait, digest_of
+from nbenv._checkpoints.state.machine_parts import is_a_switch
 from nbenv._checkpoints.state.pandas_handlers import is_table
 from nbenv._checkpoints.state.walk import PLAIN
 from nbenv._checkpoints.variables import kinds
 from nbenv._checkpoints.variables.kinds import Kind
 
-_SWITCHES = r"(?i)(\w+_)?(cuda|gpu|mps|tpu|amp|fp16|bf16|autocast|mixed_precision|verbose)(_available|_enabled)?"
 _LARGEST_SHOWN = 1e10  # a longer number may be an account's
 _START_OF_A_FILE = 1 << 16  # bytes
 
@@ -33,14 +32,12 @@ class Values:
     def setting(self, value: Any, name: str, *, library: str = "") -> Trait | None:
         """Returns None for a clock or a switch of the machine. A text is shown only if it is an option of torch's."""
         value = value.item() if is_a(value, "numpy", "generic") and value.dtype.kind in "biufU" else value
-        is_a_switch = type(value) is bool and re.fullmatch(_SWITCHES, name)
-        if is_a_switch or is_an_address(value) or self._texts.is_a_clock(value) or is_a(value, "torch", "device"):
+        if is_a_switch(name, value) or is_an_address(value) or self._texts.is_a_clock(value):
             return None
         if is_a(value, "torch", "dtype"):
             return Trait("setting", [re.sub(r"b?float(16|32)", "float", str(value))])
         if type(value) is str or isinstance(value, PurePath):
-            if re.fullmatch(DEVICES, text := str(value)):
-                return None
+            text = str(value)
             shown = text if library.startswith("torch") and re.fullmatch(r"[a-z_]{1,20}", text) else None
             return Trait("setting", [digest_of(self._texts.steady(text, name)), digest_of(text)], shown)
         if type(value) in PLAIN:
@@ -71,8 +68,9 @@ class Values:
         trait.length, trait.live = len(subset.indices), Live(subset=subset)
         return trait
 
-    def array(self, array: Any, most: int, *, is_weights: bool) -> Trait:
-        sample = samples.sample_of(array, most)
+    def array(self, array: Any, most: int, *, is_weights: bool, values: Any = None) -> Trait:
+        """`values` are those of a weight that is offloaded."""
+        sample = samples.sample_of(array if values is None else values, most)
         if sample is None and getattr(array.dtype, "hasobject", False):
             return self.data(array)
         form = ("frozen " if kinds.is_parameter(array) and not array.requires_grad else "") + samples.form_of(array)

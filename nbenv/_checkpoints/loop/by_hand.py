@@ -86,7 +86,7 @@ def _restored(way_back: FromRecord, present: dict[str, Any], names: set[str]) ->
             node = variables.reach.add_scope(Scope(label, namespace))
             variables.reach.add_variables(node, list(namespace))
     variables.reach.walk()
-    restorer = Restorer(variables, way_back.record, [], None, "at the checkpoint")
+    restorer = Restorer(variables, way_back.record, [], None, "at the checkpoint", way_back.move(variables, None))
     restorer.restore(only=names)
     way_back.restore_handled(restorer)
     return {name: namespace[name] for name in names if name in namespace}

@@ -250,10 +250,17 @@ class _OwnLoader:
             batch_size=None,
             sampler=self.sampler,
             collate_fn=_as_it_is,
-            worker_init_fn=partial(_start_worker, base.worker_init_fn),
-            generator=base.generator if draws_a_seed else torch.Generator(),
+            worker_init_fn=partial(_start_worker, os.getpid(), base.worker_init_fn),
+            generator=base.generator if draws_a_seed else _spare_generator(),
             **{name: getattr(base, name) for name in _OPTIONS},
         )
+
+
+def _spare_generator() -> Any:
+    """Returns one for a loader that must draw from no other. It draws on the device that new tensors are on."""
+    torch = sys.modules["torch"]
+    kind = torch.empty(0).device.type
+    return torch.Generator(kind if global_rng.is_available(torch, kind) else "cpu")
 
 
 class _Sampler:
@@ -344,10 +351,11 @@ def _as_it_is(batch: Any) -> Any:
     return batch
 
 
-def _start_worker(users_start: Callable[[int], None] | None, number: int) -> None:
+def _start_worker(parent: int, users_start: Callable[[int], None] | None, number: int) -> None:
+    """`parent` is the process of the loop. Under forkserver, that is not the one that has forked this worker."""
     info = sys.modules["torch"].utils.data.get_worker_info()
     object.__setattr__(info, "dataset", info.dataset.dataset)  # the user's code expects its own there
-    _leave_signals_to(os.getppid())
+    _leave_signals_to(parent)
     if users_start:
         users_start(number)
 

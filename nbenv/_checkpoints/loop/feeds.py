@@ -163,11 +163,11 @@ class Stream(Feed):
         if position["state"] is not None:
             return self._noting_the_last(self._with_state(position["state"]))
         items = self.open()
-        before = global_rng.capture(())
+        before = global_rng.capture()
         if (count := sum(1 for _ in islice(items, done))) < done:
             raise NoPosition(f"it had done {done:,} items, and there are now only {count:,}")
         # Items that are drawn at random differ now, since the loop's own draws do not come between them.
-        if position["last"] not in (None, self._last_checksum()) and global_rng.capture(()) == before:
+        if position["last"] not in (None, self._last_checksum()) and global_rng.capture() == before:
             raise NoPosition(f"item {done:,} is not the one that it was. Give loop() items that keep their order")
         return items
 

@@ -19,7 +19,7 @@ from nbenv._checkpoints.loop.save_timer import Timer
 from nbenv._checkpoints.messages import Note, say, say_what_is_lost, tell
 from nbenv._checkpoints.ranks import current_ranks, own_rank
 from nbenv._checkpoints.resumer import LOOP, Contents, Resumer
-from nbenv._checkpoints.state import torch_handlers
+from nbenv._checkpoints.state import read_only_weights, torch_handlers
 from nbenv._checkpoints.state.snapshot import Snapshot
 from nbenv._checkpoints.state.state import State, pack_snapshot, write_packed
 from nbenv._checkpoints.variables import arrays, kinds
@@ -64,7 +64,7 @@ class LoopSaver:
             snapshot = self._snapshot(
                 {**readable_models(contents.changed, record), **record.handled, LOOP: own}, record
             )
-        generators = self.gather(f"saving step {step}", snapshot.capture_generators(resumer.device_types))
+        generators = self.gather(f"saving step {step}", snapshot.capture_generators())
         packed = own_rank() and json.dumps(pack_snapshot(State({}).snapshot({LOOP: own})))
         others = self.ranks.send_to_first(packed or "") if self.ranks else {}
         resumer.announce_save(snapshot, is_loop=True)
@@ -85,6 +85,7 @@ class LoopSaver:
         if contents.is_last and self._failure:
             self._keep_for_later(checkpoint, snapshot, contents)
             raise NbenvError(f"{self._failure} {_STILL_IN_MEMORY}") from self._failure.__cause__
+        resumer.require_a_way_back(snapshot)
 
     @property
     def has_failed(self) -> bool:
@@ -204,7 +205,10 @@ def readable_models(variables: Mapping[str, Any], record: Record) -> dict[str, A
     for name, model in variables.items():
         if not is_a(model, "torch.nn", "Module") or kinds.kind_of(model) is kinds.Kind.HANDLED:
             continue
-        weights = model.state_dict()
+        if any(map(read_only_weights.is_quantized, model.parameters())):  # state_dict() may lay those out anew
+            weights = {key: each.detach() for key, each in model.named_parameters() if each.requires_grad}
+        else:
+            weights = model.state_dict()
         spans = {key: arrays.span_of(each) for key, each in weights.items() if kinds.is_tensor(each)}
         others = {key for key, span in spans.items() if span and span[0] not in saved}
         is_small = sum(weights[key].untyped_storage().nbytes() for key in others) <= MIB

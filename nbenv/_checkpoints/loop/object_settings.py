@@ -11,8 +11,8 @@ from typing import Any
 
 from nbenv._base.modules import is_a
 from nbenv._base.redaction import is_secret_name, mask_secrets
-from nbenv._checkpoints.identity.outputs import DEVICES
 from nbenv._checkpoints.state.class_handlers import attributes_of, is_record
+from nbenv._checkpoints.state.machine_parts import DEVICES, OPTIMIZERS_SWITCHES
 from nbenv._checkpoints.state.walk import PLAIN
 
 Settings = dict[str, dict[str, str]]  # by part, such as "optimizer" or "model.fc1", and then by the setting's name
@@ -26,8 +26,7 @@ _LONGEST_TEXT = 80
 # These differ from one run to the next though nothing has been edited.
 _NOT_SETTINGS = r"training|built|name|(.*_)?(id|uuid|pid|time|timestamp|date|start|started|host|device|path|dir)"
 _SCHEDULERS_COUNTERS = ("last_epoch", "best", "num_bad_epochs", "cooldown_counter", "T_cur", "T_i", "verbose")
-# These choose how torch computes a step, and are often picked by the device.
-OPTIMIZERS_SWITCHES = ("params", "param_names", "foreach", "fused", "capturable", "differentiable", "initial_lr")
+NOT_A_GROUPS_SETTINGS = ("params", "param_names", "initial_lr", *OPTIMIZERS_SWITCHES)
 
 
 def describe(name: str, value: object, *, as_built: bool = True) -> Settings:
@@ -211,7 +210,7 @@ def _layers_values(layer: Any) -> dict[str, Any]:
 def _torch_optimizer(name: str, optimizer: Any, as_built: bool) -> Iterator[Part]:
     groups = optimizer.param_groups
     for number, group in enumerate(groups):
-        values = {key: number_in(value) for key, value in group.items() if key not in OPTIMIZERS_SWITCHES}
+        values = {key: number_in(value) for key, value in group.items() if key not in NOT_A_GROUPS_SETTINGS}
         if "initial_lr" in group:
             values["lr"] = number_in(group["initial_lr"])
         elif as_built and optimizer.state:  # it has stepped, so its rate may have been moved by hand

@@ -22,7 +22,7 @@ def samplers_of(sampler: Any) -> list[Any]:
 
 def seeded_order(loader: Any, seeds: Sequence[int]) -> Iterator[Any]:
     """Returns each batch's indices. `seeds` are those of torch, Python and NumPy, and then the epoch."""
-    samplers, before = samplers_of(loader._index_sampler), global_rng.capture(())
+    samplers, before = samplers_of(loader._index_sampler), global_rng.capture()
     given = [getattr(each, "generator", None) for each in (*samplers, loader) if not hasattr(each, "initial_seed")]
     unset = [each for each in samplers if is_a(each, "torch.utils.data", "DistributedSampler") and not each.epoch]
     for sampler in unset:

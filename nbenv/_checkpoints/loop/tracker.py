@@ -17,7 +17,7 @@ from nbenv._checkpoints.loop.loop_saver import LoopSaver
 from nbenv._checkpoints.loop.readers import set_count
 from nbenv._checkpoints.loop.run_identity import RunIdentity
 from nbenv._checkpoints.loop.way_back import FromRecord, WayBack
-from nbenv._checkpoints.messages import say
+from nbenv._checkpoints.messages import say, tell_of_hidden_dropout
 from nbenv._checkpoints.ranks import own_rank
 from nbenv._checkpoints.resumer import Contents, Resumer
 from nbenv._checkpoints.state import global_rng
@@ -26,6 +26,7 @@ from nbenv._checkpoints.variables.entries import Record
 from nbenv._checkpoints.variables.frames import Locals, Scope, visible_variables
 from nbenv._checkpoints.variables.kinds import Kind
 from nbenv._checkpoints.variables.loop_variables import ITEMS, NAMED, STREAM, Homes, Variables, is_appending
+from nbenv._checkpoints.variables.moving import Machine, accelerator_in_use
 from nbenv._checkpoints.variables.recording import Purpose, Recorder
 from nbenv._checkpoints.variables.stack import Ahead, Stack
 from nbenv._checkpoints.variables.undoing import Undo
@@ -63,7 +64,9 @@ class Tracker:
         variables.save_always(variables.reach.scopes[NAMED], has_weights=not state.trainable_only)
         self.identity.follow(variables)
         variables.start_watching()
-        self._first_generators = global_rng.capture(self._resumer.device_types)
+        self._first_generators, self._machine = global_rng.capture(), Machine.of(variables)
+        if way_back:
+            way_back.machine = self._machine
         read = {name: value for name, value in variables.by_name().items() if id(value) in variables.reach.nodes}
         self._outline = object_settings.outline(read | dict(state.objects))
         if way_back and not self.identity.edits:
@@ -133,7 +136,7 @@ class Tracker:
 
     def _mark(self, purpose: Purpose, ahead: Ahead) -> tuple[Mark, Record]:
         began, record = time.monotonic(), self._record(purpose, ahead)
-        mark = Mark(record.text, record.leaves, json.dumps(global_rng.capture(self._resumer.device_types)))
+        mark = Mark(record.text, record.leaves, json.dumps(global_rng.capture()))
         self._marking += time.monotonic() - began
         return mark, record
 
@@ -222,6 +225,9 @@ class Tracker:
             "reached": list(values),
             "state": list(self._resumer.state.objects),
             "files": files,
+            "machine": list(self._machine),
+            "accelerator": accelerator_in_use(),
+            "loss scale": record.loss_scale,
             "ranks": self._saver.ranks.count if self._saver.ranks else 1,
         }
         self._resumer.follow_variables(levels[0].statements[-1].frame)
@@ -287,6 +293,8 @@ class Tracker:
 
     def arrive(self) -> None:
         self._is_resuming = False
+        reaches = [self.variables.reach, *(level.homes.reach for level in self._levels if level.homes)]
+        tell_of_hidden_dropout(node.value for reach in reaches for node in reach.nodes.values())
         for level in self._levels:
             if level.homes:
                 level.homes.release()

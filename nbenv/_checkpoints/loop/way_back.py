@@ -11,13 +11,14 @@ from nbenv._base.output import warn
 from nbenv._checkpoints.loop.feeds import NoPosition
 from nbenv._checkpoints.loop.level import Level, Mark, Position
 from nbenv._checkpoints.loop.loop_saver import RANK_FOLDER, SHARED
-from nbenv._checkpoints.ranks import own_rank, process_group
+from nbenv._checkpoints.ranks import own_rank, rank_count
 from nbenv._checkpoints.resumer import LOOP, NEW_RUN, Loaded, Resumer, does_not_fit
 from nbenv._checkpoints.state import global_rng
 from nbenv._checkpoints.state.state import State
 from nbenv._checkpoints.state.state_errors import Damaged, Misfit
 from nbenv._checkpoints.variables.entries import Record
 from nbenv._checkpoints.variables.loop_variables import Homes, Variables
+from nbenv._checkpoints.variables.moving import Machine, Move
 from nbenv._checkpoints.variables.rebuilding import Made, Moment
 from nbenv._checkpoints.variables.restoring import Restorer
 from nbenv._checkpoints.variables.stack import Stack
@@ -33,6 +34,7 @@ class WayBack:
     must_be_saved_anew = False  # since it lies in another loop's folder
     left_out: Sequence[str] = ()  # the temporaries that do not come back
     splits: Sequence[bytes] = ()  # the indices that `random_split` had drawn
+    machine: Machine | None = None  # the present one, once a loop has found its variables
     names: list[str]  # of the variables that come back
 
     def __init__(self, resumer: Resumer, saved: Saved, loaded: Loaded) -> None:
@@ -67,7 +69,7 @@ class WayBack:
             raise no_position(self.saved.path, str(cause)) from None
 
     def warn_of_other_ranks(self, count: int) -> None:
-        now = process_group().get_world_size() if process_group() else 1
+        now = rank_count()
         if count != now and not own_rank():
             warn(f"The checkpoint is from {count} ranks, and this run has {now}, so it will not be the same run.")
 
@@ -88,14 +90,24 @@ class FromRecord(WayBack):
         self.left_out, self.bars = own["left_out"], own["bars"]
         self.positions = [Position.from_data(each) for each in own["positions"]]
         self.ending, self.files, self.names, self.splits = own["ending"], own["files"], own["names"], own["splits"]
+        self._saved_machine, self._accelerator = Machine(*own["machine"]), own["accelerator"]
+        self.record.loss_scale = own["loss scale"]
         self.outline, self._made = own["outline"], Made()
 
     def restore(self, variables: Variables, stack: Stack, homes: Homes | None, *, is_final: bool) -> None:
         moment: Moment = "at the checkpoint" if is_final else "on the way"
-        restorer = Restorer(variables, self.record, stack.scopes, homes, moment, self._made)
+        restorer = Restorer(
+            variables, self.record, stack.scopes, homes, moment, self.move(variables, homes), self._made
+        )
         restorer.restore()
         self.restore_handled(restorer)
+        if is_final:
+            restorer.rescale_gradients(self.record.loss_scale)
         global_rng.put_back(self.loaded.random)
+
+    def move(self, variables: Variables, homes: Homes | None) -> Move:
+        is_other = self.machine is not None and self.machine != self._saved_machine
+        return Move(variables, homes, self._accelerator, is_other=is_other)
 
     def restore_handled(self, restorer: Restorer) -> None:
         if objects := restorer.handled_objects():
@@ -103,7 +115,8 @@ class FromRecord(WayBack):
             state.put_back(self._read(state, self.saved.path))  # anew, since an object may keep what it is given
 
     def rewind(self, mark: Mark, variables: Variables, stack: Stack, homes: Homes | None) -> None:
-        Restorer(variables, Record(mark.text, mark.leaves), stack.scopes, homes, "at a mark").restore()
+        record, move = Record(mark.text, mark.leaves), self.move(variables, homes)
+        Restorer(variables, record, stack.scopes, homes, "at a mark", move).restore()
         global_rng.put_back(json.loads(mark.generators))
 
     def _read(self, state: State, folder: Path) -> Mapping[str, Any]:

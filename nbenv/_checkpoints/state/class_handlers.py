@@ -177,6 +177,8 @@ class Stateful(Handler):
 
     def save(self, value: Any, path: KeyPath, saver: Saver) -> Any:
         content = self.early_state(value) if saver.is_trial else value.state_dict()
+        if not (str(getattr(value.load_state_dict, "__module__", "")).startswith("torch.") or self.is_loader(value)):
+            saver.loads[path] = value, _load
         return saver.save(content, path.inside(STATE_DICT))
 
     def early_state(self, value: Any) -> Any:
@@ -211,6 +213,10 @@ class Stateful(Handler):
         except Exception as error:  # it may have no state before it has run
             log_failure("Asking an object for its state before restoring it", error)
             return None
+
+
+def _load(value: Any, state: Any) -> None:
+    value.load_state_dict(state)
 
 
 def needs_a_pattern(saved: Any) -> bool:

@@ -3,16 +3,16 @@
 import json
 import random
 import sys
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from nbenv._base.log import failing_alone
-from nbenv._checkpoints.ranks import own_rank, process_group
+from nbenv._checkpoints.ranks import own_rank, rank_count
 from nbenv._machine.devices import started_frameworks
 
 _FILE = "nbenv-random.json"
 _DEVICE_TYPES = ("cuda", "mps", "xpu")
+_MOST_DRAWS_IN_A_STEP = 100_000
 
 
 def write(folder: Path, states: dict[str, Any]) -> None:
@@ -40,25 +40,24 @@ def read_held(folder: Path) -> dict[str, Any]:
     return {path: None for held in ranks.values() for path in held if held[path] != ranks["0"].get(path)}
 
 
-def capture(device_types: Collection[str], held: dict[str, Any] | None = None) -> dict[str, Any]:
+def capture(held: dict[str, Any] | None = None) -> dict[str, Any]:
     """Returns the generators of the libraries that are loaded, as JSON data. It starts no device.
 
-    `device_types` are those that the state's tensors are on, which must be running for that reason.
     `held` are the state's own generators, which each rank may have seeded in its own way.
     """
     states: dict[str, Any] = {"python": random.getstate()}
     if numpy := sys.modules.get("numpy"):
         states["numpy"] = without_arrays(numpy.random.get_state(legacy=False))
     if torch := sys.modules.get("torch"):
-        states["torch"] = _capture_torch(torch, device_types)
+        states["torch"] = _capture_torch(torch)
     if started_frameworks.xla_is_started():
-        states["torch_xla"] = _xla_model().get_rng_state()
+        states["torch_xla"], states["torch_xla step"] = _capture_xla()
     if mx := sys.modules.get("mlx.core"):
         with failing_alone("Reading MLX's generator"):  # another library may have imported it where it cannot run
             states["mlx"] = mx.random.state[0].tolist()
     if seeds := _keras_seeds():
         states["keras"] = sys.modules["keras"].ops.convert_to_numpy(seeds.state).tolist()
-    if held is not None and process_group():
+    if held is not None and rank_count() > 1:
         states["held"] = held
     return states
 
@@ -74,18 +73,19 @@ def put_back(states: dict[str, Any]) -> None:
     if "torch" in states and "torch" in sys.modules:
         _put_back_torch(sys.modules["torch"], states["torch"])
     if "torch_xla" in states and started_frameworks.xla_is_started():
-        _xla_model().set_rng_state(states["torch_xla"])
+        _put_back_xla(states["torch_xla"], states.get("torch_xla step", states["torch_xla"]))
     if "mlx" in states and "mlx.core" in sys.modules:
         high, low = states["mlx"]  # its state cannot be assigned, but a seed is just those two words
         sys.modules["mlx.core"].random.seed(high << 32 | low)
 
 
-def _capture_torch(torch: Any, device_types: Collection[str]) -> dict[str, str]:
+def _capture_torch(torch: Any) -> dict[str, str]:
     """Returns the CPU's generator, the present device's by its type, and each GPU's by its number if there are more."""
     states = {"cpu": torch.get_rng_state()}
     for kind in _DEVICE_TYPES:
         module = getattr(torch, kind, None)
-        if module and (kind in device_types or (kind != "mps" and module.is_initialized())):
+        # Nothing tells whether Apple's GPU is in use, and `torch.manual_seed()` makes its generator anyway.
+        if module and (is_available(torch, kind) if kind == "mps" else module.is_initialized()):
             states[kind] = module.get_rng_state()
             # A generator is kept in RAM, so reading it starts nothing on a GPU that has not been used.
             if kind != "mps" and (count := module.device_count()) > 1:
@@ -133,8 +133,24 @@ def is_available(torch: Any, device_type: str) -> bool:
     return bool(device_type in _DEVICE_TYPES and module and module.is_available())
 
 
-def _xla_model() -> Any:
-    return sys.modules["torch_xla.core.xla_model"]
+def _capture_xla() -> tuple[int, int]:
+    """Returns the seed of the next draw, and that of the step, from which `sync()` makes the next step's."""
+    xla = sys.modules["torch_xla"]
+    running = xla.core.xla_model.get_rng_state()
+    of_the_step = xla._XLAC._get_base_seed_as_tensor(str(xla.device())).item() % 2**64
+    _put_back_xla(running, of_the_step)  # since reading the second has set the first back to it
+    return running, of_the_step
+
+
+def _put_back_xla(running: int, of_the_step: int) -> None:
+    """Only both seeds can be set at once, so this draws until it is as far into the step. No such draw is computed."""
+    xla = sys.modules["torch_xla"]
+    xla.core.xla_model.set_rng_state(of_the_step)
+    for _ in range(_MOST_DRAWS_IN_A_STEP):
+        if xla.core.xla_model.get_rng_state() == running:
+            return
+        sys.modules["torch"].rand((), device=xla.device())
+    xla.core.xla_model.set_rng_state(running)
 
 
 def _keras_seeds() -> Any:

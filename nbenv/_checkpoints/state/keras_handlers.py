@@ -138,7 +138,7 @@ def _keep_generators_through_build(model: Any) -> None:
 
     def note_call(*arguments: Any, **options: Any) -> None:
         del vars(model)["_symbolic_build"]
-        before = global_rng.capture(())
+        before = global_rng.capture()
         model._symbolic_build(*arguments, **options)
         global_rng.put_back(before)
 

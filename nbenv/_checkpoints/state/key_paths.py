@@ -50,6 +50,7 @@ class Start:
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of each list, deque and immutable array
     objects: set[str] = field(default_factory=set)  # their key paths, and the signatures of pytrees
     fingerprints: dict[str, dict[str, str]] = field(default_factory=dict)  # of each model's weights, by name
+    read_only: dict[str, dict[str, str]] = field(default_factory=dict)  # the same, of those that cannot be loaded
     removed: set[str] = field(default_factory=set)  # the keys that the run had deleted before it was resumed
     slices: dict[str, Any] = field(default_factory=dict)  # the arrays and tensors that are part of a larger one
 

@@ -1,15 +1,14 @@
 """A state at one moment, on its way to the disk."""
 
-from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from nbenv._base.words import MIB, size
-from nbenv._checkpoints.state import global_rng, shards, state_file
+from nbenv._checkpoints.state import dry_run, global_rng, shards, state_file
 from nbenv._checkpoints.state.buffers import Buffers, Need
 from nbenv._checkpoints.state.secret_handlers import without_secrets
-from nbenv._checkpoints.state.tensor_copies import TensorCopies
+from nbenv._checkpoints.state.tensor_copies import TensorCopies, fetch_from_xla
 from nbenv._checkpoints.state.walk import Saver, are_plain
 
 _LARGE = 50 * MIB
@@ -23,11 +22,12 @@ class Snapshot:
         self._notes, self._arrays, self._needs_torch = saver.notes, saver.arrays, saver.needs_torch
         self._add_rows = saver.rest()
         self._tensors, self._buffers = TensorCopies(saver.tensors), buffers
-        self._data = _with_copies(self._data, self._tensors.cut_out_slices())
+        self._data = _with_copies(self._data, self._tensors.cut_out_slices() | fetch_from_xla(saver.on_xla))
         self._shards = shards.Writer(saver.shards) if saver.shards else None
         self._is_detached = False
-        self._device_types, self._generators = saver.device_types, saver.generators
+        self._generators = saver.generators
         self.is_sharded = bool(saver.shards)  # every rank has a part to write, so none can write in the background
+        self._loads = saver.loads
         self.has_latecomers = bool(saver.latecomers)
         self.note = self._note(saver)  # a sentence for the user, which the caller says once
 
@@ -38,9 +38,18 @@ class Snapshot:
             return 0
         return self._buffers.new_bytes(self._needs) + self._tensors.unbuffered_bytes + self._arrays.bytes_to_fetch()
 
-    def capture_generators(self, device_types: Iterable[str] = ()) -> dict[str, Any]:
-        """Returns this rank's random generators, with those of the devices that the state is on."""
-        return global_rng.capture({*self._device_types, *device_types}, self._generators)
+    def capture_generators(self) -> dict[str, Any]:
+        """Returns this rank's random generators."""
+        return global_rng.capture(self._generators)
+
+    def first_refusal(self, tried: set[str]) -> str | None:
+        """Says which object would not take its state back, if any. It adds to the key paths that have been `tried`."""
+        loads, self._loads = self._loads, {}
+        for path, (value, load) in loads.items():
+            if path.text not in tried and (error := dry_run.refusal_of(value, load)):
+                return f"{path.short} does not take back what its own state_dict() gives ({error})"
+            tried.add(path.text)
+        return None
 
     def detach(self) -> None:
         """Copies all that it shares with the objects, so that another thread can write it while they change.

@@ -16,7 +16,9 @@ from nbenv._checkpoints.state import (
     jax_handlers,
     keras_handlers,
     mlx_handlers,
+    model_handlers,
     numpy_handlers,
+    optimizer_handlers,
     pandas_handlers,
     python_handlers,
     secret_handlers,
@@ -59,9 +61,10 @@ HANDLERS = Handlers(
     keras_handlers.Layers(),  # which are torch modules too, on that back end
     keras_handlers.Optimizers(),
     keras_handlers.Variables(),
-    torch_handlers.Modules(),
-    torch_handlers.FlatOptimizers(),
-    torch_handlers.Optimizers(),
+    model_handlers.Modules(),
+    optimizer_handlers.Scalers(),
+    optimizer_handlers.FlatOptimizers(),
+    optimizer_handlers.Optimizers(),
     jax_handlers.FlaxObjects(),  # of which Rngs has an attribute of any name, state_dict included
     class_handlers.Stateful(),
     mlx_handlers.Modules(),

@@ -49,6 +49,16 @@ class TensorCopies:
         return copies
 
 
+def fetch_from_xla(tensors: list[Any]) -> dict[int, Any]:
+    """Copies tensors to the CPU at once, since torch_xla runs a graph and makes a transfer for each call."""
+    if not tensors:
+        return {}
+    copies = sys.modules["torch_xla"]._XLAC._xla_get_cpu_tensors([each.detach() for each in tensors])
+    return {
+        id(each): made.detach().requires_grad_(each.requires_grad) for each, made in zip(tensors, copies, strict=True)
+    }
+
+
 def write_to_each_page(storage: Any) -> None:
     """Has the system provide a new storage's RAM, which takes several times as long as a copy into it."""
     ctypes.memset(storage.data_ptr(), 0, storage.nbytes())

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from nbenv._checkpoints.state import rows
 from nbenv._checkpoints.state.array_file import ArrayWriter, Stored
 from nbenv._checkpoints.state.key_paths import KeyPath, Notes, Start
+from nbenv._checkpoints.state.machine_parts import is_scaler
 from nbenv._checkpoints.state.state_errors import Misfit, a_kind, is_out_of_memory, no_object, not_data
 
 # What torch.load(weights_only=True) cannot build is stored as {KIND: a handler's name, "value": something that it can}.
@@ -129,10 +130,12 @@ class Saver(_Walk):
         self.shards: dict[str, Any] = {}
         self.needs_torch = False
         self.checked_types: set[type] = set()  # the subclasses of Tensor that torch is known to load
-        self.device_types: set[str] = set()  # those that the tensors are on
+        self.on_xla: list[Any] = []  # the tensors that have yet to be fetched from there
         self.generators: dict[str, Any] = {}  # the state's own, as JSON data, by key path
         self.frozen_bytes: dict[int, int] = {}  # by the id of each weight, since some are tied
         self.other_bytes = 0  # of the shards, and of the tensors that have been copied already
+        # The objects that take their state with code of their own, each with the call that gives it to them.
+        self.loads: dict[KeyPath, tuple[Any, Callable[[Any, Any], object]]] = {}
         self.latecomers: list[KeyPath] = []  # objects that were not in the state when it was given
         # By id: the value, which is kept so that the id stays its own, and its data.
         self._saved: dict[int, tuple[Any, Any]] = {}
@@ -274,8 +277,10 @@ class Restorer(_Walk):
         self._changes: list[Callable[[], object]] = []
 
     def plan(self) -> None:
-        if missing := [name for name in self.objects if name not in self._saved]:
-            raise Misfit(f"it has no {missing[0]!r}, only {', '.join(map(repr, self._saved))}")
+        for name in [name for name in self.objects if name not in self._saved]:
+            if not is_scaler(self.objects[name]):  # which the machine that saved may have had no need of
+                raise Misfit(f"it has no {name!r}, only {', '.join(map(repr, self._saved))}")
+        self.objects = {name: live for name, live in self.objects.items() if name in self._saved}
         self._plan_each()
         if any(self._claimed[memory] != source for memory, source in self._reserved.items()):
             self._begin()  # something was to be filled whose memory turned out to be a model's

@@ -15,7 +15,7 @@ from typing import Any
 from nbenv._base.modules import is_a, namespace_of
 from nbenv._base.redaction import exported_secrets, without_exported_secrets
 from nbenv._base.words import MIB
-from nbenv._checkpoints.state import rows, state, tensor_copies
+from nbenv._checkpoints.state import read_only_weights, rows, state, tensor_copies, torch_handlers
 from nbenv._checkpoints.state.walk import PLAIN, are_plain, is_stateful
 from nbenv._checkpoints.variables import arrays, kinds, library_objects
 from nbenv._checkpoints.variables.blocks import Blocks
@@ -50,6 +50,7 @@ class Record:
     awaiting_backward: set[str] = field(default_factory=set)
     old: list[Node] = field(default_factory=list)  # the values of the loop's start that it refers to
     copier: rows.Copier = field(default_factory=rows.Copier)
+    loss_scale: float = 1.0  # which the gradients have been multiplied by
     gap: str | None = None  # a variable that the code after a loop reads, and that the record lacks
 
 
@@ -135,6 +136,9 @@ class Entries:
         reference = self.add(None, value)
         self.table[reference[0]] = self._entry(value, kind, reference[0])
         return reference
+
+    def values_so_far(self) -> list[Any]:
+        return [value for _, value in self._numbers.values()]
 
     def resolve_ids(self) -> None:
         """Has each number that is the `id()` of a known value refer to that value. It is called last."""
@@ -328,6 +332,12 @@ class Entries:
         return ["object", home, self._class(type(value)), attributes, content, maxlen]
 
     def _array(self, array: Any, home: list[Any] | None) -> list[Any]:
+        if read_only_weights.is_quantized(array) and home:
+            return [
+                "quantized",
+                home,
+                None if read_only_weights.is_repacked(array) else torch_handlers.fingerprint(array),
+            ]
         if is_a(array, "numpy.ma", "MaskedArray"):
             return ["parts", self.reference(library_objects.take_apart(array))]
         if is_a(array, "numpy", "ndarray") and array.dtype == object:

@@ -62,6 +62,7 @@ _TABLE = (
     (Kind.TUPLE, r"torch\.return_types\..*"),
     (Kind.FIXED, r"pandas\..*\.BaseGroupBy|weakref\.(Callable)?ProxyType|builtins\.weak(callable)?proxy"),
     (Kind.FIXED, r"(_thread|threading|concurrent|multiprocessing|asyncio|socket|ssl|re)\..*"),
+    (Kind.FIXED, r"bitsandbytes\..*\.(QuantState|MatmulLtState|GlobalPageManager)"),
     (Kind.FIXED, r"inspect\.Signature|typing_extensions\.(?!Protocol$).*"),
     (Kind.FIXED, r"requests\.sessions\..*|(httpx|openai|anthropic)\.(.*Client|OpenAI|Anthropic)|urllib3\..*"),
     (Kind.FIXED, r"tokenizers\.Tokenizer|transformers\..*\.PreTrainedTokenizerBase|datasets\.arrow_dataset\.Dataset"),
@@ -80,7 +81,7 @@ _ONLY = {
 }
 _ALL_BUT = {
     "torch.optim.optimizer.Optimizer": ("step",),  # which a scheduler wraps
-    "torch.nn.modules.module.Module": ("_compiled_call_impl",),
+    "torch.nn.modules.module.Module": ("_compiled_call_impl", "_hf_hook"),
     "flax.nnx.tracers.TraceState": ("_jax_trace",),
 }
 _CONTAINERS = (OrderedDict, defaultdict, dict, list, deque, set)

@@ -14,6 +14,7 @@ from typing import Any
 from nbenv._base.errors import NbenvError
 from nbenv._base.modules import is_a, namespace_of
 from nbenv._base.words import MIB
+from nbenv._checkpoints.state import read_only_weights
 from nbenv._checkpoints.state.class_handlers import is_record
 from nbenv._checkpoints.state.state_errors import a_kind
 from nbenv._checkpoints.state.walk import PLAIN, is_stateful
@@ -148,6 +149,8 @@ class Variables:
         """Has the named state saved even where it stays the same, since the next run may begin with other values."""
         value = node.value
         if id(value) in self.always_saved or node.kind in (Kind.CODE, Kind.OUTPUT) or kinds.is_loader(value):
+            return
+        if read_only_weights.is_quantized(value):
             return
         if node.kind is Kind.HOLDER and has_own_state(value):
             self.with_state_dict.add(id(value))
@@ -330,6 +333,11 @@ def refusal(name: str, value: Any, way: str = "") -> NbenvError:
             f"The loop draws from `{name}`, {a_kind(value)}, whose position cannot be saved. Loop over it, as in "
             f"`for item, other in env.loop(zip(items, {name})):`, with a generator that starts over if it may "
             f"run out. Or take its items from a list by a counter. {way_out}"
+        )
+    if read_only_weights.is_quantized(value):
+        return NbenvError(
+            f"The loop changes `{name}`, a quantized weight, which cannot be restored. Train an adapter instead, and "
+            "merge it after the loop."
         )
     if kind is Kind.OUTSIDE or kinds.is_database(value):
         return NbenvError(

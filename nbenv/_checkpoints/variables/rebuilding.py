@@ -10,7 +10,7 @@ from typing import Any, Literal, NoReturn
 
 from nbenv._base.errors import NbenvError
 from nbenv._base.modules import is_a
-from nbenv._checkpoints.state import class_handlers, rows, state, torch_handlers
+from nbenv._checkpoints.state import class_handlers, machine_parts, rows, state, torch_handlers
 from nbenv._checkpoints.state.pandas_handlers import is_table
 from nbenv._checkpoints.state.walk import PLAIN, Pending, is_stateful
 from nbenv._checkpoints.variables import arrays, kinds, library_objects
@@ -18,6 +18,7 @@ from nbenv._checkpoints.variables.entries import LEFT, SAME, find_named
 from nbenv._checkpoints.variables.frames import Scope
 from nbenv._checkpoints.variables.kinds import Content, Kind
 from nbenv._checkpoints.variables.loop_variables import Homes, Variables
+from nbenv._checkpoints.variables.moving import Move
 from nbenv._checkpoints.variables.reach import GONE, Missing, Node
 
 # On the way to a checkpoint, code is still to run that makes what is missing. So that is passed over, nothing is
@@ -41,7 +42,9 @@ class Rebuilder:
         homes: Homes | None,
         moment: Moment,
         made: Made,
+        move: Move,
     ) -> None:
+        self._move = move
         self._variables, self._entries, self._leaves, self._homes = variables, entries, leaves, homes
         self._is_mark, self._is_final = moment == "at a mark", moment == "at the checkpoint"
         self._scopes = {scope.label: Node(scope, Kind.HOLDER, None, ("scope", scope.label)) for scope in scopes}
@@ -55,7 +58,7 @@ class Rebuilder:
         self._made, self._reusable = made, self._reusable_among(made)
         self._numbers_of_new: dict[int, int] = {}  # for the id of each tensor that it has made, the entry
         self._claimed: set[int] = set()  # the ids of the values from `_at` that have been filled
-        self._goes_by_place = self._is_mark or "jax" in sys.modules  # what is in a value's place now may be needed
+        self._goes_by_place = self._is_mark or move.has_moved or "jax" in sys.modules  # what is there now is needed
         self.filled: list[Any] = []  # the optimizers and the loaders, which need more
 
     def _reusable_among(self, made: Made) -> dict[int, Any]:
@@ -100,12 +103,22 @@ class Rebuilder:
         deleted = [name for name in live if wanted.get(name, NO_VALUE) is NO_VALUE]
         if changed.get("grad") is not None and kinds.is_tensor(value):
             gradient = changed["grad"]
-            changed["grad"] = gradient.to(value.device)
+            changed["grad"] = gradient.to(value.device, getattr(value, "grad_dtype", value.dtype))
             self.keep_for_the_next_restore(gradient, changed["grad"])
         if changed or deleted:
             kinds.set_attributes(value, changed, deleted)
         if kinds.is_optimizer(value) or (changed.get("_iterator") and kinds.is_loader(value)):
             self.filled.append(value)
+
+    def values_so_far(self) -> list[Any]:
+        return list(self._values.values())
+
+    def keeps(self, name: str, live: Mapping[str, Any], reference: Any) -> bool:
+        """Whether something that the code between the loops has set stays as it is on this machine."""
+        if name not in live:
+            return False
+        is_a_new_scaler = self._move.has_moved and reference is None and machine_parts.is_scaler(live[name])
+        return is_a_new_scaler or self._move.keeps(name, live[name])
 
     def slot(self, reference: Any, live: Any, *, is_optional: bool = False) -> Any:
         """Returns what belongs in a place. That is what is there now, if the record leaves it out."""
@@ -160,7 +173,17 @@ class Rebuilder:
                 while len(self._values) > known:  # they may hold this one, which is only half made
                     self._containers.pop(self._values.popitem()[0], None)
                 raise
-        return self._values[number]
+        value = self._values[number]
+        if self._move.is_from_the_cpu and kinds.is_tensor(value) and self._has_new_memory(number):
+            # There `x.cpu()` was `x` itself, so one tensor may now belong on two devices.
+            return value.to(self._move.device_for("cpu", like) or "cpu")
+        return value
+
+    def _has_new_memory(self, number: int) -> bool:
+        match self._entries[number]:
+            case ["view", [base], *_]:
+                return self._has_new_memory(base)
+        return id(self._values[number]) in self._numbers_of_new and not kinds.is_parameter(self._values[number])
 
     def _make(self, number: int, like: Any) -> Any:
         match self._entries[number]:
@@ -193,7 +216,12 @@ class Rebuilder:
             case ["object", home, kind, attributes, content, maxlen]:
                 return self._object(number, self._at(home), self.value(kind), (attributes, content, maxlen), like)
             case ["array", home, leaf, attributes, details]:
-                return self._array(number, self._at(home), state.revive(self._leaves[leaf]), attributes, details)
+                values = state.revive(self._leaves[leaf])
+                return self._array(number, self._at(home), values, attributes, details, like)
+            case ["quantized", home, fingerprint]:
+                if fingerprint not in (None, torch_handlers.fingerprint(weight := self._required(home))):
+                    raise Missing("it has other quantized weights than the code before the inner loop has loaded")
+                return weight
             case ["present", attributes]:
                 if like is None or like is NO_VALUE:
                     raise Missing("a mark leaves a large value as it is, and there is none")
@@ -291,21 +319,37 @@ class Rebuilder:
                 raise Missing(f"it has a {kind.__name__}, which the code before the inner loop has not made this time")
             made = kinds.make_empty(kind, maxlen)
         self._values[number] = made
+        if (
+            machine_parts.is_scaler(made)
+            and vars(made).get("_enabled", attributes["_enabled"]) != attributes["_enabled"]
+        ):
+            return made
+        switches = machine_parts.switches_of(made) if kinds.is_optimizer(made) else []
         is_a_model = self._goes_by_place and type(like) is type(made) and not self._is_an_old_row(like)
         model = like if is_a_model else made
         live, hints = kinds.attributes_of(made, Kind.HOLDER), kinds.attributes_of(model, Kind.HOLDER)
         wanted = {
-            name: live.get(name, NO_VALUE) if each == LEFT else self.value(each, hints.get(name))
+            name: live.get(name, NO_VALUE)
+            if each == LEFT or self.keeps(name, live, each)
+            else self.value(each, hints.get(name))
             for name, each in attributes.items()
         }
         items = self.content(content, kinds.content_of(model, Kind.HOLDER))
         self.set_attributes(made, live, wanted)
         if items is not None:
             kinds.set_content(made, items)
+        for number, own in enumerate(switches[: len(wanted.get("param_groups", ()))]):
+            made.param_groups[number].update(own)
         return made
 
     def _array(
-        self, number: int, at_home: Any, values: Any, attributes: dict[str, Any], details: dict[str, Any] | None
+        self,
+        number: int,
+        at_home: Any,
+        values: Any,
+        attributes: dict[str, Any],
+        details: dict[str, Any] | None,
+        like: Any,
     ) -> Any:
         is_parameter = bool(details and details["is_parameter"])
         for made in (at_home, self._reusable.pop(number, None)):
@@ -314,7 +358,9 @@ class Rebuilder:
                 break
         else:
             if details:
-                made = self._new_tensor(values, details["device"], is_parameter=is_parameter)
+                made = self._new_tensor(
+                    values, self._move.device_for(details["device"], like), is_parameter=is_parameter
+                )
                 self._numbers_of_new[id(made)] = number
             else:
                 made = values if self._is_final else arrays.copy_of(values)
@@ -327,8 +373,8 @@ class Rebuilder:
             made = made.clone()
         return made
 
-    def _new_tensor(self, values: Any, device: str, *, is_parameter: bool) -> Any:
-        made = torch_handlers.own_copy(values, torch_handlers.device_named(device), self._storages).detach()
+    def _new_tensor(self, values: Any, device: Any, *, is_parameter: bool) -> Any:
+        made = torch_handlers.own_copy(values, device, self._storages).detach()
         return sys.modules["torch"].nn.Parameter(made, requires_grad=False) if is_parameter else made
 
     def keep_for_the_next_restore(self, tensor: Any, placed: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from nbenv._base.errors import NbenvError
 from nbenv._base.modules import is_a
 from nbenv._base.words import MIB
-from nbenv._checkpoints.state import rows
+from nbenv._checkpoints.state import machine_parts, read_only_weights, rows
 from nbenv._checkpoints.state.walk import PLAIN, are_plain
 from nbenv._checkpoints.variables import arrays, kinds
 from nbenv._checkpoints.variables.entries import (
@@ -79,6 +79,9 @@ class Recorder:
         content = {"entries": self._entries.table, "patches": self._patches, "handled": handled}
         record.text, record.names = json.dumps(content, separators=(",", ":")), names
         record.old = list(self._entries.old.values())
+        if not self._is_mark:
+            old = (node.value for node in variables.reach.nodes.values())
+            record.loss_scale = machine_parts.loss_scale([*old, *self._entries.values_so_far()])
         return record
 
     def _patch_scope(self, node: Node, before: dict[str, Any]) -> None:
@@ -173,6 +176,8 @@ class Recorder:
             return
         if node.kind is Kind.OPAQUE and has_changed and not variables.falls_back_on_state_dict(node):
             raise refusal(node.name, value)
+        if has_changed and read_only_weights.is_quantized(value):
+            raise refusal(node.name, value)
         if watch and watch.is_compiled_anew():
             raise NbenvError(
                 f"The loop has compiled `{node.name}` again, which a checkpoint cannot repeat. Write one loop for "
@@ -188,6 +193,7 @@ class Recorder:
             patch["form"] = watch.form if watch else arrays.form_of(value)
             patch["values"] = self._guarded(node, lambda: self._entries.values(value))
             patch["device"] = str(value.device) if kinds.is_tensor(value) and watch and watch.has_moved else None
+            patch["is_cast"] = kinds.is_tensor(value) and (watch is None or watch.is_cast)
             if kinds.is_parameter(value) and (span := arrays.span_of(value)):  # as after `a.data = b.data`
                 first = self._tensors.setdefault((span, value.shape, value.stride()), patch["of"])
                 if first is not patch["of"]:
@@ -211,7 +217,8 @@ class Recorder:
         if is_handled and not self._is_mark:
             self._entries.handled.append((patch["of"][0], node.name, value))
         if len(patch) > 3:
-            self._patches.append(patch)
+            is_scalers = any(machine_parts.is_scaling(each.value) for each in node.lineage())
+            self._patches.append({**patch, "is_scalers": True} if is_scalers else patch)
 
     def _patch_items_of_data(self, node: Node, patch: dict[str, Any]) -> bool:
         """Writes each item of a long container that something inside has changed. Returns whether tuples were met."""

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from nbenv._base.errors import NbenvError
-from nbenv._checkpoints.state import global_rng, state, torch_handlers
+from nbenv._checkpoints.state import global_rng, machine_parts, state, torch_handlers
 from nbenv._checkpoints.state.pandas_handlers import is_table
 from nbenv._checkpoints.state.state_errors import Misfit, a_kind
 from nbenv._checkpoints.state.walk import Pending
@@ -15,6 +15,7 @@ from nbenv._checkpoints.variables.entries import LEFT, SAME, Record
 from nbenv._checkpoints.variables.frames import Scope
 from nbenv._checkpoints.variables.kinds import WRAPPED, Kind
 from nbenv._checkpoints.variables.loop_variables import ITEMS, STREAM, Homes, Variables
+from nbenv._checkpoints.variables.moving import Move
 from nbenv._checkpoints.variables.reach import GONE, Missing, Node, Step, is_same
 from nbenv._checkpoints.variables.rebuilding import NO_VALUE, Made, Moment, Rebuilder, set_position
 from nbenv._checkpoints.variables.switches import Switches
@@ -30,13 +31,15 @@ class Restorer:
         scopes: Sequence[Scope],
         homes: Homes | None,
         moment: Moment,
+        move: Move,
         made: Made | None = None,
     ) -> None:
+        self._move = move
         self._variables, self._record = variables, json.loads(record.text)
         self._is_mark, self._is_final = moment == "at a mark", moment == "at the checkpoint"
         self._entries = self._record["entries"]
         self._rebuilder = Rebuilder(
-            variables, self._entries, record.leaves, scopes, homes, moment, Made() if made is None else made
+            variables, self._entries, record.leaves, scopes, homes, moment, Made() if made is None else made, move
         )
 
     def restore(self, *, only: Collection[str] | None = None) -> None:
@@ -46,10 +49,12 @@ class Restorer:
             try:
                 node = self._target(patch)
             except Missing:
-                if self._is_final and only is None and self._entries[patch["of"][0]][0] != "scope":
+                is_optional = self._entries[patch["of"][0]][0] == "scope" or "is_scalers" in patch
+                if self._is_final and only is None and not is_optional:
                     raise
             else:
-                patches[id(node.value)] = node, patch
+                if "is_scalers" not in patch or any(machine_parts.is_scaling(each.value) for each in node.lineage()):
+                    patches[id(node.value)] = node, patch
         others: list[tuple[Node, dict[str, Any]]] = [
             (node, {}) for key, node in self._variables.reach.nodes.items() if key not in patches
         ]
@@ -64,6 +69,14 @@ class Restorer:
         for node, patch in patches.values():
             if self._is_final and "sample" in patch:
                 self._require_the_same_sample(node.value.read()["items"], patch["sample"])
+
+    def rescale_gradients(self, saved_scale: float) -> None:
+        """Fits the gradients that are being added up to this machine's scaler, or to its having none."""
+        values = {id(each): each for each in (*self._move.values, *self._rebuilder.values_so_far())}.values()
+        if (scale := machine_parts.loss_scale(values)) != saved_scale > 0:
+            for each in values:
+                if kinds.is_tensor(each) and each.is_leaf and each.grad is not None:
+                    each.grad.mul_(scale / saved_scale)
 
     def _require_the_same_sample(self, items: Any, saved: list[float]) -> None:
         """Another machine may round otherwise."""
@@ -114,6 +127,8 @@ class Restorer:
 
     def _put_back(self, node: Node, patch: Mapping[str, Any], only: Collection[str] | None) -> None:
         value, watch = node.value, self._variables.changes.watches.get(id(node.value))
+        if patch:
+            self._move.come_to(node.name)
         if "generator" in patch:
             state.revive(Pending(*patch["generator"]), value)
         elif patch.get("picture", LEFT) != LEFT:
@@ -124,6 +139,8 @@ class Restorer:
             if patch["device"]:
                 value.data = value.data.to(torch_handlers.device_named(patch["device"]) or "cpu")
             values = self._rebuilder.value(patch["values"])
+            if kinds.is_tensor(value) and value.is_floating_point() and not patch["is_cast"]:
+                values = values.to(value.dtype)  # the precision is the machine's
             arrays.fill(value, values.copy() if is_table(values) else values)
             if "shares" in patch:
                 value.data = self._rebuilder.value(patch["shares"]).data
@@ -159,8 +176,12 @@ class Restorer:
             wanted.pop(name, None)
         # A clock goes on from the present, unless the code has not set it yet.
         clocks = {name: each for name, each in patch.get("clocks", {}).items() if name not in live}
+        owner = node.name
         for name, reference in {**patch.get("attributes", {}), **clocks}.items():
             is_optional = name in patch.get("temporaries", ()) or str(node.step[1]).startswith((ITEMS, STREAM))
+            self._move.come_to(f"{owner}.{name}")
+            if name not in node.attributes and self._rebuilder.keeps(name, live, reference):
+                reference = LEFT
             wanted[name] = self._rebuilder.slot(
                 reference, live.get(name, NO_VALUE), is_optional=is_optional or only is not None
             )
@@ -206,14 +227,28 @@ def _steps_in(saved: Any, content: Any) -> list[Step]:
 def _settle(value: Any, rebuilder: Rebuilder) -> None:
     """Moves an optimizer's state to its weights' device, or starts the workers that a loader had kept."""
     if kinds.is_optimizer(value):
-        for weight, values in value.state.items():
-            for name, item in values.items() if kinds.is_tensor(weight) else ():
-                if kinds.is_tensor(item) and item.ndim:
-                    values[name] = item.to(weight.device)
-                    rebuilder.keep_for_the_next_restore(item, values[name])
+        for group in value.param_groups:
+            if group.get("capturable") and all(weight.is_cpu for weight in group["params"]):
+                group["capturable"] = False  # as torch.compile has set it on a GPU
+            for weight in group["params"]:
+                values = value.state.get(weight, {})
+                for name, item in values.items():
+                    if kinds.is_tensor(item):
+                        values[name] = _placed(name, item, weight, group, value)
+                        rebuilder.keep_for_the_next_restore(item, values[name])
     elif value._iterator is None:  # starting them draws a seed, which the run has drawn already
-        before, own = global_rng.capture(()), value.generator and value.generator.get_state()
+        before, own = global_rng.capture(), value.generator and value.generator.get_state()
         iter(value)
         global_rng.put_back(before)
         if value.generator:
             value.generator.set_state(own)
+
+
+def _placed(name: str, item: Any, weight: Any, group: dict[str, Any], optimizer: Any) -> Any:
+    """Returns a part of an optimizer's state where that would have made it on this machine."""
+    is_torchs = type(optimizer).__module__.startswith("torch.optim")
+    if name != "step" and item.shape == weight.shape and is_torchs:
+        return item.to(weight.device, weight.dtype)
+    if item.ndim or group.get("fused") or group.get("capturable") or (name != "step" and not weight.ndim):
+        return item.to(weight.device)
+    return item.cpu() if name == "step" and is_torchs else item

@@ -41,7 +41,7 @@ class Undo:
     """
 
     def __init__(self, variables: Variables, first_generators: dict[str, Any]) -> None:
-        self._generators = first_generators, global_rng.capture(())
+        self._generators = first_generators, global_rng.capture()
         self._changes: dict[int, list[_Change]] = {}  # by the id of the nearest owner
         donated = [
             node
@@ -65,7 +65,7 @@ class Undo:
         found = [(change, change.find()) for changes in list(self._changes.values()) for change in changes]
         found = [(change, value) for change, value in found if only is None or change.variable in only]
         if redo is not None:
-            redo.callback(global_rng.put_back, global_rng.capture(()))
+            redo.callback(global_rng.put_back, global_rng.capture())
             for change, value in (each for each in found if each[1] is not None):
                 redo.callback(change.keep(value))
         stuck = [
@@ -73,7 +73,7 @@ class Undo:
             for change, value in found
             if value is not None and not change.undo(value)
         ]
-        if global_rng.capture(()) == self._generators[1]:
+        if global_rng.capture() == self._generators[1]:
             global_rng.put_back(self._generators[0])
         return stuck
 

@@ -6,7 +6,7 @@ from typing import Any
 from nbenv._base.modules import is_a, namespace_of
 from nbenv._base.threads import Background, stop_if_abandoned
 from nbenv._base.words import MIB
-from nbenv._checkpoints.state import state
+from nbenv._checkpoints.state import read_only_weights, state
 from nbenv._checkpoints.state.walk import are_plain
 from nbenv._checkpoints.variables import arrays, kinds
 from nbenv._checkpoints.variables.kinds import Kind
@@ -31,11 +31,17 @@ class Watch:
         self._compiled = self._compilation()
         self.copy: Any = None
         self.total: int | None = None  # None if it cannot be summed up
-        self._glance, self._device = self.glance(), getattr(node.value, "device", None) if self.is_array else None
+        self._glance = self.glance()
+        tensor = node.value if kinds.is_tensor(node.value) else None
+        self._device, self._dtype = getattr(tensor, "device", None), getattr(tensor, "dtype", None)
 
     @property
     def has_moved(self) -> bool:
         return bool(self.node.value.device != self._device)
+
+    @property
+    def is_cast(self) -> bool:
+        return bool(self.node.value.dtype != self._dtype)
 
     def _compilation(self) -> object:
         """Returns the settings of a Keras model's last `compile()`."""
@@ -71,6 +77,8 @@ class Watch:
 
     def look(self, *, is_thorough: bool) -> bool:
         """Returns whether it has changed. Unless it `is_thorough`, a large value gets only a glance."""
+        if self.is_array and read_only_weights.is_repacked(self.node.value):
+            return False
         if not self.has_changed:
             self.has_changed = self.glance() != self._glance
         if not self.has_changed and (is_thorough or self.is_small):
@@ -103,7 +111,7 @@ class Changes:
             watch.total = watch.sum_up()
             if node.kind is Kind.GENERATOR and state.can_hold(node.value):
                 watch.copy = state.generator_as_data(node.value)
-            elif 0 < watch.size <= min(room, _LARGEST_COPY) and str(getattr(node.value, "device", ""))[:3] != "xla":
+            elif 0 < watch.size <= min(room, _LARGEST_COPY) and _can_be_filled(node.value):
                 watch.copy = arrays.copy_of(node.value)
             room -= watch.size if watch.size <= room else 0
         if later:
@@ -124,6 +132,11 @@ def _sum_up(watches: list[Watch]) -> None:
         stop_if_abandoned()
         if not watch.has_changed:
             watch.total = watch.sum_up()
+
+
+def _can_be_filled(array: Any) -> bool:
+    """Reading a tensor of torch_xla's would run its graph."""
+    return not str(getattr(array, "device", "")).startswith("xla") and not read_only_weights.is_quantized(array)
 
 
 def _needs_watching(node: Node) -> bool:

@@ -323,7 +323,7 @@ class Gpus:
 def test_every_gpus_generator(torch, monkeypatch, count, current, expected):
     for number, state in enumerate(Gpus(torch, monkeypatch, 3, current=2).states):
         state.fill_(number)
-    saved = global_rng.capture(())
+    saved = global_rng.capture()
     gpus = Gpus(torch, monkeypatch, count, current)
     global_rng.put_back(saved)
     assert [int(state[0]) for state in gpus.states] == expected

@@ -33,7 +33,7 @@ def run_dropout_on_the_device(seed):
 
 
 def check_looking_at_the_generators_starts_nothing():
-    assert "torch_xla" not in global_rng.capture(())
+    assert "torch_xla" not in global_rng.capture()
     assert not started_frameworks.xla_is_started()
 
 

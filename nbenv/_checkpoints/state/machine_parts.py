@@ -1,0 +1,44 @@
+"""The parts of a run that belong to its machine: the device, the loss scaler, and how an optimizer computes a step."""
+
+import re
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from nbenv._base.modules import is_a
+
+DEVICES = r"(cpu|cuda|mps|xla|xpu|gpu|tpu)(:\d+)?"
+OPTIMIZERS_SWITCHES = ("foreach", "fused", "capturable", "differentiable")
+_SWITCHES = r"(?i)(\w+_)?(cuda|gpu|mps|tpu|amp|fp16|bf16|autocast|mixed_precision|verbose)(_available|_enabled)?"
+
+
+def is_a_switch(name: str, value: object) -> bool:
+    """Whether a variable names a device, or turns on something that the machine has."""
+    if type(value) is bool:
+        return bool(re.fullmatch(_SWITCHES, name))
+    return is_a(value, "torch", "device") or (type(value) is str and bool(re.fullmatch(DEVICES, value)))
+
+
+def is_scaler(value: object) -> bool:
+    return is_a(value, "torch.amp", "GradScaler")
+
+
+def is_scaling(value: Any) -> bool:
+    return is_scaler(value) and bool(value.is_enabled())
+
+
+def loss_scale(values: Iterable[Any]) -> float:
+    """Returns the factor by which the first scaler among some values multiplies the gradients."""
+    return next((float(each.get_scale()) for each in values if is_scaling(each)), 1.0)
+
+
+def switches_of(optimizer: Any) -> list[dict[str, Any]]:
+    groups = getattr(optimizer, "param_groups", ())
+    return [{key: group[key] for key in OPTIMIZERS_SWITCHES if key in group} for group in groups]
+
+
+def has_hidden_dropout(layer: Any) -> bool:
+    """Whether cuDNN draws a layer's dropout, from a generator that torch can seed but cannot read."""
+    if not (is_a(layer, "torch.nn", "RNNBase") and layer.dropout and layer.num_layers > 1):
+        return False
+    return bool(sys.modules["torch"].backends.cudnn.enabled and any(each.is_cuda for each in layer.parameters()))
