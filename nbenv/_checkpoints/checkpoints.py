@@ -24,7 +24,7 @@ from nbenv._checkpoints.loop.starter import Starter
 from nbenv._checkpoints.registry import CurrentRegistry, TrainersView
 from nbenv._checkpoints.resumer import Resumer
 from nbenv._checkpoints.state.state import State
-from nbenv._checkpoints.trainers.trainer_callback import make_callback
+from nbenv._checkpoints.trainers.any_callback import make_callback
 from nbenv._checkpoints.variables.frames import users_frame, visible_variables
 from nbenv._machine.facts import Platform, ProjectStorage
 from nbenv._project.request import absolute_path
@@ -174,11 +174,13 @@ class Checkpoints:
         run.score(number)
 
     def callback(self, every: float | str | None = None) -> Any:
-        """For `Trainer(callbacks=[...])`: has it save as `loop()` does, by time and on a signal, and copies the logs.
+        """For the `callbacks=[...]` of Hugging Face's Trainer, Keras or Lightning, which then save as `loop()` does.
+
+        Keras's and Lightning's `fit()` also resume by themselves, at the end of an epoch.
 
         >>> callbacks = [env.checkpoints().callback(every="10min")]
         """
-        return make_callback(self._starter, every, self._if_edited)
+        return make_callback(self._starter, read_options(every, None, None, False, self._ignore, self._if_edited))
 
     def save(self, step: SupportsIndex, *, metric: SupportsFloat | str | None = None) -> Checkpoint:
         """Saves the state and the random generators, and then deletes the checkpoints that are no longer kept.

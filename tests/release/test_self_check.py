@@ -62,8 +62,8 @@ def with_nvidia_smi(machine, cards=T4, sensors="45, 27.00"):
 def test_on_the_cpu_only_what_was_tried_passes(machine):
     table = table_in(run_on_the_cpu(machine, "self_check"))
     resumes = [f"A resume with {framework} on the CPU" for framework in ("torch", "jax", "mlx")]
-    assert named(table, "passed") == ["The doctor", *resumes]
-    assert len(named(table, "skipped")) == 19
+    assert named(table, "passed") == ["The doctor", *resumes, "A loop with mixed precision", "A loop with QLoRA"]
+    assert len(named(table, "skipped")) == 21
     assert table["The out-of-memory hint with jax"] == "skipped: It has no accelerator here."
     assert [path.name for path in machine.cwd.iterdir()] == ["self_check.ipynb"]
 
@@ -93,8 +93,43 @@ def test_a_resume_fails_if_a_generator_is_lost_or_the_run_starts_afresh(machine)
 def test_the_resume_under_real_torch_xla(machine):
     machine.python = needs.interpreter("xla")
     machine.with_variables(PJRT_DEVICE="CPU", LD_LIBRARY_PATH=machine.python.replace("bin/python", "lib"))
-    cells = "\n".join([FIRST, "def check(*arguments): pass", *OTHERS[:-1], "tell(exact_resume('torch_xla', 'xla'))"])
-    assert re.match("On xla:0, it went on after step [67] of 12, to exactly", machine.run(cells))
+    cells = "\n".join(
+        [
+            FIRST,
+            "def check(*arguments): pass",
+            *OTHERS[:-1],
+            "tell([exact_resume('torch_xla', 'xla'), move_from_the_cpu('xla')])",
+        ]
+    )
+    resume, move = machine.run(cells)
+    assert re.match("On xla:0, it went on after step [67] of 12, to exactly", resume)
+    assert move == "It went from the CPU to the XLA and back."
+
+
+@pytest.mark.full
+def test_the_checks_of_a_real_loop_can_fail(machine):
+    needs.no_accelerator()
+    needs.module("torch")
+    kernel = machine.kernel()
+    run_all(kernel, only="devices of torch$")
+    # The stand-in for a GPU's count of its memory is higher in a process that has read a checkpoint.
+    counting = "import torch; load = torch.load; torch.cpu.max_memory_allocated = lambda: 2**20 * len(loads); loads = [0] * 100\n"
+    for fault, words in (
+        ("", "passed: The resume took at most 100 MiB"),
+        ("torch.load = lambda *a, **k: loads.extend([0] * 50) or load(*a, **k)", "failed: The resume took"),
+    ):
+        write_files(machine.site, {"sitecustomize.py": counting + fault})
+        assert words in kernel.run("check('devices of torch', memory_of_a_resume, 'cpu')").stdout
+    write_files(
+        machine.site,
+        {
+            "sitecustomize.py": "import nbenv._checkpoints.state.global_rng as module; module.put_back = lambda states: None"
+        },
+    )
+    assert (
+        "failed: The losses, the weights or the loss scale differ"
+        in kernel.run("check('devices of torch', mixed_precision)").stdout
+    )
 
 
 def test_on_colab_it_saves_rotates_and_flushes_twice_and_keeps_the_runtime(colab):
@@ -132,7 +167,8 @@ def test_with_an_nvidia_gpu(machine):
     table = run_all(kernel)
     passed = ["NVIDIA's cards", "NVIDIA's sensors", "The devices of torch", "The out-of-memory hint with torch"]
     assert named(table, "passed") == passed
-    assert named(table, "failed") == ["The doctor", "A resume with torch on the accelerator"]
+    loops = ["A loop with mixed precision", "A loop that moves from the CPU", "The device's memory in a resume"]
+    assert named(table, "failed") == ["The doctor", "A resume with torch on the accelerator", *loops]
 
     for cards, words in (
         (T4.replace("T4", "P4"), "the name, nbenv says Tesla T4, not Tesla P4"),

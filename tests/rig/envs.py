@@ -91,6 +91,12 @@ RECIPES = {
     "outdated": {"python": None, "pip": ["--no-deps", "--no-compile", *OUTDATED]},
     # The programs that Colab unpacks with. Debian has no unrar, and a much newer 7z.
     "archivers": {"python": None, "conda": ["p7zip=16.02", "unrar"], "pip": [], "linux_only": True},
+    # Colab's Keras, on the back end that it has there unless the user chooses another.
+    "tensorflow": {
+        "python": "3.11",
+        "pip": ["keras==3.13.2", "tensorflow-cpu==2.20.0", *DEPENDENCIES],
+        "linux_only": True,
+    },
     # Real torch_xla. It needs a torch of its own minor version, and never gets libtpu.
     "xla": {
         "python": "3.11",

@@ -92,6 +92,11 @@ class Bare:
     def checkpoints(self, *arguments, **options):
         return self
 
+    def callback(self):
+        return (
+            sys.modules["keras"].callbacks.Callback() if "keras" in sys.modules else sys.modules["lightning"].Callback()
+        )
+
     def score(self, metric):
         pass
 

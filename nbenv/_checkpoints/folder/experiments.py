@@ -62,7 +62,9 @@ class Experiment:
     _notes: Notes = field(default=Notes(), repr=False, compare=False)
 
 
-def checkpoint_folders(top: Path, *, depth: int = _DEPTH) -> Iterator[tuple[Path, list[str]] | None]:
+def checkpoint_folders(
+    top: Path, *, depth: int = _DEPTH, with_lightnings: bool = False
+) -> Iterator[tuple[Path, list[str]] | None]:
     """Yields each folder that has checkpoints, with the names in it, the nearest first.
 
     It yields None for every other folder, so that the caller can stop at any time.
@@ -76,7 +78,8 @@ def checkpoint_folders(top: Path, *, depth: int = _DEPTH) -> Iterator[tuple[Path
             continue
         names = [entry.name for entry in entries]
         checkpoints = {path.name for _, path in stored.newest_first(folder, names)}
-        yield (folder, names) if checkpoints else None
+        has_lightnings = with_lightnings and any(name.endswith(".ckpt") for name in names)
+        yield (folder, names) if checkpoints or has_lightnings else None
         if level < depth:
             for entry in entries:
                 if entry.name not in checkpoints and not entry.name.startswith((".", "checkpoint-")) and entry.is_dir():
@@ -115,6 +118,13 @@ def sum_up(folder: Path, names: list[str]) -> Experiment:
         settings=settings,
         _notes=notes,
     )
+
+
+def _sum_up_lightnings(files: Sequence[Saved]) -> Experiment:
+    newest = files[0]
+    saved = datetime.fromtimestamp(newest.path.stat().st_mtime).astimezone()
+    size = sum(each.path.stat().st_size for each in files)
+    return Experiment(folder=run_folders.RunFolder(newest.path.parent), step=newest.step, saved=saved, size=size)
 
 
 def _size_of(manifests: Mapping[Path, stored.Manifest | None]) -> int:
@@ -187,10 +197,12 @@ def list_experiments(model: Path, registry: Registry) -> list[Experiment]:
     found: list[Experiment] = []
 
     def find() -> None:
-        for each in checkpoint_folders(model):
+        for each in checkpoint_folders(model, with_lightnings=True):
             stop_if_abandoned()
-            if each:
+            if each and stored.newest_first(*each):
                 found.append(sum_up(*each))
+            elif each and (files := trainer_files.lightnings_files(*each)):
+                found.append(_sum_up_lightnings(files))
 
     try:
         within(_SECONDS, find)

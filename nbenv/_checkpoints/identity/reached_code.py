@@ -19,6 +19,7 @@ from nbenv._checkpoints.identity.usage import Usage, is_called_by_others
 from nbenv._checkpoints.state.walk import PLAIN
 from nbenv._checkpoints.variables import bytecode, kinds
 from nbenv._checkpoints.variables.bytecode import For
+from nbenv._checkpoints.variables.calls import Call, Given
 from nbenv._checkpoints.variables.frames import Scope, is_users, is_users_class, is_users_function, visible_variables
 from nbenv._checkpoints.variables.kinds import Kind
 from nbenv._checkpoints.variables.stack import Stack
@@ -40,6 +41,9 @@ class ReachedCode:
         """If the loop `counts_up`, data that it only indexes by its count may get more items."""
         stack = Stack([self._statements], "an item")
         for statement in self._statements:
+            if isinstance(statement, Call):
+                self._add_a_call(statement.given)
+                continue
             frame, code = statement.frame, statement.flow.code
             summary = code_summary.of_a_loop(statement, self._callees(code, frame.f_globals))
             visible, own = visible_variables(frame), stack.own[frame]
@@ -53,6 +57,16 @@ class ReachedCode:
                 if is_in_a_text or stack.fate(scope, name) != "replaced":
                     way = Way.from_variable(name, place=(scope, name), may_grow=counts_up and name in summary.indexed)
                     self._add_variable(frame if is_own else frame.f_globals, name, visible[name], way)
+
+    def _add_a_call(self, given: Given) -> None:
+        self._findings.note(Trait("code", ["fit()"]), Way.from_variable(CODE))
+        self._usage.wholes.update(given.objects, given.settings)
+        for name, value in {**given.objects, **given.settings}.items():
+            self._findings.add(value, Way.from_variable(name, is_required=True))
+        name, model = next(iter(given.objects.items()))
+        self.objects[name] = id(model)
+        for word, (name, value) in given.if_read.items():
+            self._findings.add_if(partial(self._usage.words.__contains__, word), value, Way.from_variable(name))
 
     def add_code(self, code: CodeType, namespace: dict[str, Any], way: Way) -> Summary:
         summary = code_summary.of_a_function(code, self._callees(code, namespace))
@@ -153,7 +167,7 @@ class ReachedCode:
         code, namespace = function.__code__, function.__globals__
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
         held = {name: each for name, cell in cells for each in kinds.attributes_of(cell, Kind.HOLDER).values()}
-        if any(code is statement.flow.code for statement in self._statements):
+        if any(code is each.flow.code and not isinstance(each, Call) for each in self._statements):
             return
         if is_users(namespace):
             summary, last_first = self.add_code(code, namespace, way), code.co_varnames[: code.co_argcount][::-1]

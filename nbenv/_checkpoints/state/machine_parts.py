@@ -37,6 +37,22 @@ def switches_of(optimizer: Any) -> list[dict[str, Any]]:
     return [{key: group[key] for key in OPTIMIZERS_SWITCHES if key in group} for group in groups]
 
 
+def put_back_switches(optimizer: Any) -> None:
+    """Gives an optimizer that other code has loaded the switches that it was made with."""
+    own = {key: each for key, each in getattr(optimizer, "defaults", {}).items() if key in OPTIMIZERS_SWITCHES}
+    for group in getattr(optimizer, "param_groups", ()):
+        if any(group.get(key) != each for key, each in own.items()):
+            group.update(own)
+            for weight in group["params"]:
+                if hasattr(step := optimizer.state.get(weight, {}).get("step"), "to"):
+                    optimizer.state[weight]["step"] = step.to(weight.device if counts_on_the_device(group) else "cpu")
+
+
+def counts_on_the_device(group: dict[str, Any]) -> bool:
+    """Whether an optimizer keeps its count of steps beside the weights, and not on the CPU."""
+    return bool(group.get("fused") or group.get("capturable"))
+
+
 def has_hidden_dropout(layer: Any) -> bool:
     """Whether cuDNN draws a layer's dropout, from a generator that torch can seed but cannot read."""
     if not (is_a(layer, "torch.nn", "RNNBase") and layer.dropout and layer.num_layers > 1):

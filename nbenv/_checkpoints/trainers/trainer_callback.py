@@ -1,9 +1,10 @@
-"""What `checkpoints.callback()` returns: a loop's timing and signals, for Hugging Face's Trainer."""
+"""A loop's timing and signals, for Hugging Face's Trainer."""
 
 import atexit
-import importlib
+import sys
 import time
 from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,24 +12,19 @@ from nbenv._base.errors import NbenvError
 from nbenv._base.log import failing_alone
 from nbenv._base.output import warn
 from nbenv._checkpoints.folder import manifest as stored
-from nbenv._checkpoints.loop.save_timer import Timer, read_every
+from nbenv._checkpoints.loop.save_timer import Timer
 from nbenv._checkpoints.loop.signals import Signals
 from nbenv._checkpoints.loop.starter import Starter
 from nbenv._checkpoints.messages import say, say_what_is_lost, tell
 from nbenv._checkpoints.ranks import Ranks, current_ranks, own_rank
 from nbenv._checkpoints.trainers.trainer_rotation import TrainersRotation
 from nbenv._checkpoints.trainers.trainer_run import TrainerRun
+from nbenv._checkpoints.variables.frames import callers
 from nbenv._machine.hosts.frontends import is_called_from
 from nbenv._project.caches import weigh
 
 
-def make_callback(starter: Starter, every: object, if_edited: str | None) -> Any:
-    seconds = read_every(every)
-    base = importlib.import_module("transformers").TrainerCallback
-    return type("NbenvCallback", (_Callback, base), {})(starter, seconds, if_edited)
-
-
-class _Callback:
+class TrainerCallback:
     """Tells Trainer when to save, and deletes its old checkpoints. Trainer writes them itself."""
 
     def __init__(self, starter: Starter, every: float | None, if_edited: str | None) -> None:
@@ -48,6 +44,10 @@ class _Callback:
         self._run = TrainerRun(self._starter, self._resumer.registry, self._if_edited, args, others)
         if self._run.is_in_our_folder:
             self._run.choose()
+        owners = (frame.f_locals.get("self") for frame in islice(callers(sys._getframe()), 5))
+        trainer = next((each for each in owners if hasattr(each, "_load_scaler")), None)
+        if trainer and trainer.accelerator.scaler is None:  # it would fail on the scaler that a GPU has saved
+            trainer._load_scaler = lambda checkpoint: None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         registry = self._resumer.registry

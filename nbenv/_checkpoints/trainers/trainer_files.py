@@ -95,6 +95,13 @@ def single_files(folder: Path) -> list[Saved]:
     return found[::-1]
 
 
+def lightnings_files(folder: Path, names: list[str]) -> list[Saved]:
+    """Lists Lightning's complete checkpoints in one folder, the newest first."""
+    files = [folder / name for name in names if name.endswith(".ckpt") and not name.startswith(".")]
+    found = [saved for file in files if file.is_file() and (saved := _examine_file(file)) and not saved.flaw]
+    return sorted(found, key=lambda saved: saved.step or 0, reverse=True)
+
+
 def lookalikes(folder: Path) -> list[str]:
     """Names what looks like another tool's checkpoints in a folder."""
     names = sorted(os.listdir(folder)) if folder.is_dir() else []

@@ -8,10 +8,11 @@ from nbenv._base.errors import NbenvError
 from nbenv._checkpoints import edited_settings
 from nbenv._checkpoints.folder import manifest as stored
 from nbenv._checkpoints.folder import run_folders
-from nbenv._checkpoints.loop import edits
+from nbenv._checkpoints.loop import edits, object_settings
 from nbenv._checkpoints.loop.starter import Starter
 from nbenv._checkpoints.messages import say
 from nbenv._checkpoints.registry import Registry, TrainersView
+from nbenv._checkpoints.state import machine_parts
 from nbenv._checkpoints.trainers.trainer_arguments import TrainersSettings
 
 
@@ -50,6 +51,7 @@ class TrainerRun:
         self._model.is_used, self._view.refusal = True, ""
         if not step:
             return
+        machine_parts.put_back_switches(object_settings.unwrapped(optimizer))
         checkpoint, given = Path(self._args.output_dir, stored.name_of(step)), self._view.latest
         again = "Trainer has loaded the checkpoint, so run the cell that makes your model again."
         if self.is_in_our_folder and given and given.step == step and given.path.resolve() != checkpoint.resolve():

@@ -57,12 +57,14 @@ _TABLE = (
     (Kind.WRAPPER, r"torch\..*\.(OptimizedModule|DataParallel|DistributedDataParallel)"),
     (Kind.OUTPUT, r"(nbenv|tqdm|rich|matplotlib|logging|loguru|IPython|ipykernel|ipywidgets|livelossplot)\..*"),
     (Kind.OUTPUT, r"(wandb|mlflow|comet_ml|tensorboardX?|torch\.utils\.tensorboard|torch\.profiler)\..*"),
+    (Kind.OUTPUT, r"keras\..*\.(CSVLogger|ProgbarLogger|RemoteMonitor|TensorBoard)"),
     (Kind.OUTSIDE, r"multiprocessing\.(managers\.BaseProxy|sharedctypes\..*)|_thread\._local|pyarrow\..*Writer"),
     (Kind.OPAQUE, r"sqlite3\.(Connection|Cursor)|(xgboost\.core|lightgbm\.basic)\.Booster|pandas\..*\.ExtensionArray"),
     (Kind.TUPLE, r"torch\.return_types\..*"),
     (Kind.FIXED, r"pandas\..*\.BaseGroupBy|weakref\.(Callable)?ProxyType|builtins\.weak(callable)?proxy"),
     (Kind.FIXED, r"(_thread|threading|concurrent|multiprocessing|asyncio|socket|ssl|re)\..*"),
     (Kind.FIXED, r"bitsandbytes\..*\.(QuantState|MatmulLtState|GlobalPageManager)"),
+    (Kind.FIXED, r"tensorflow\..*\.(DatasetV2|Tensor)"),
     (Kind.FIXED, r"inspect\.Signature|typing_extensions\.(?!Protocol$).*"),
     (Kind.FIXED, r"requests\.sessions\..*|(httpx|openai|anthropic)\.(.*Client|OpenAI|Anthropic)|urllib3\..*"),
     (Kind.FIXED, r"tokenizers\.Tokenizer|transformers\..*\.PreTrainedTokenizerBase|datasets\.arrow_dataset\.Dataset"),
@@ -83,6 +85,11 @@ _ALL_BUT = {
     "torch.optim.optimizer.Optimizer": ("step",),  # which a scheduler wraps
     "torch.nn.modules.module.Module": ("_compiled_call_impl", "_hf_hook"),
     "flax.nnx.tracers.TraceState": ("_jax_trace",),
+    "keras.src.callbacks.callback.Callback": ("_model", "params"),
+    "lightning.pytorch.core.module.LightningModule": ("_trainer",),
+    "pytorch_lightning.core.module.LightningModule": ("_trainer",),
+    "lightning.pytorch.core.datamodule.LightningDataModule": ("trainer",),
+    "pytorch_lightning.core.datamodule.LightningDataModule": ("trainer",),
 }
 _CONTAINERS = (OrderedDict, defaultdict, dict, list, deque, set)
 _MADE_IN_PYTHON, _MADE_IN_C = 1 << 9, 1 << 7 | 1 << 8  # among a class's flags

@@ -20,6 +20,7 @@ from nbenv._checkpoints.state.state_errors import a_kind
 from nbenv._checkpoints.state.walk import PLAIN, is_stateful
 from nbenv._checkpoints.variables import arrays, bytecode, kinds
 from nbenv._checkpoints.variables.bytecode import Fate, For
+from nbenv._checkpoints.variables.calls import GIVEN, Call
 from nbenv._checkpoints.variables.frames import Scope, is_users_class, visible_variables
 from nbenv._checkpoints.variables.kinds import Kind
 from nbenv._checkpoints.variables.reach import Node, Reach
@@ -57,6 +58,11 @@ class Variables:
             reach.note_code(code, frame.f_globals)
             if (scope := stack.own[frame]) and scope.label not in reach.scopes:
                 scope.names = {}
+            if isinstance(statement, Call):
+                given = {**statement.given.objects, **statement.given.saved}
+                reach.add_variables(reach.add_scope(Scope(GIVEN, given)), [n for n in given if n not in self.ignored])
+                if scope:  # none of its variables is the loop's
+                    reach.add_scope(scope)
             for name in dict.fromkeys(name for each in statement.body for _, name in each.uses):
                 if scope and (name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars, *scope.namespace)):
                     node = reach.add_scope(scope)

@@ -249,6 +249,6 @@ def _placed(name: str, item: Any, weight: Any, group: dict[str, Any], optimizer:
     is_torchs = type(optimizer).__module__.startswith("torch.optim")
     if name != "step" and item.shape == weight.shape and is_torchs:
         return item.to(weight.device, weight.dtype)
-    if item.ndim or group.get("fused") or group.get("capturable") or (name != "step" and not weight.ndim):
+    if item.ndim or machine_parts.counts_on_the_device(group) or (name != "step" and not weight.ndim):
         return item.to(weight.device)
     return item.cpu() if name == "step" and is_torchs else item

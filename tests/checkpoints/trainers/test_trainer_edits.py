@@ -91,3 +91,10 @@ def test_an_optimizer_of_the_users_counts_too(env, train):
         train(4, own_rate=0.02)
     assert train(4, "continue", own_rate=0.02) == [(2, 0.02), (3, 0.02)]
     assert "It was edited at step 2" in repr(env.experiments())
+
+
+def test_a_checkpoint_with_another_machines_scaler_and_optimizer_is_no_edit(env, train, torch):
+    train(2, optim="adamw_torch_fused")
+    torch.save(torch.amp.GradScaler("cpu").state_dict(), env.paths.model / "checkpoint-2/scaler.pt")
+    assert train(4, optim="adamw_torch") == [(2, 0.1), (3, 0.1)]
+    assert not torch.load(env.paths.model / "checkpoint-4/optimizer.pt")["param_groups"][0]["fused"]

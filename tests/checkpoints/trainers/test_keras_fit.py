@@ -1,0 +1,189 @@
+"""One ordinary `fit()` with our callback is killed, and ends as it does without nbenv, on each of Keras's back ends."""
+
+import pytest
+
+from tests.checkpoints.conftest import serving
+from tests.rig import needs
+
+pytestmark = pytest.mark.full
+on_jax = serving("import keras", needed=("keras", "jax"), JAX_DISABLE_MOST_OPTIMIZATIONS="1")
+on_torch = serving("import keras", needed=("keras", "torch"), KERAS_BACKEND="torch")
+on_tensorflow = serving("import keras", interpreter="tensorflow", KERAS_BACKEND="tensorflow", TF_CPP_MIN_LOG_LEVEL="3")
+
+START = """
+import keras, numpy as np
+from keras import callbacks, layers
+keras.utils.set_random_seed(0)
+x = np.random.rand(40, 4).astype("f4"); y = x.sum(1) + np.random.rand(40).astype("f4")
+def network(rate=0.3, **options):
+    made = keras.Sequential([layers.Dense(4), layers.Dropout(0.2), layers.Dense(1)])
+    made.compile(keras.optimizers.Adam(rate, **options), "mse", metrics=["mae"])
+    return made
+model = network()
+tick = callbacks.LambdaCallback(on_epoch_begin=lambda epoch, logs: print("tick"))
+ours = env.checkpoints().callback()
+"""
+END = (
+    "\nresult = [each.tolist() for each in model.get_weights()], history.history, history.epoch, globals().get('more')"
+)
+SEQUENCE = """
+class Batches(keras.utils.PyDataset):
+    def __init__(self): super().__init__(); self.order = np.arange(40)
+    def __len__(self): return 5
+    def __getitem__(self, number): rows = self.order[number::5]; return x[rows], y[rows]
+    def on_epoch_end(self): np.random.shuffle(self.order)
+"""
+FITS = {
+    "callbacks with a memory": """
+class Watch(callbacks.Callback):
+    def on_train_begin(self, logs): self.lowest = []
+    def on_epoch_end(self, epoch, logs): self.lowest.append(min([logs["loss"], *self.lowest]))
+    def on_train_end(self, logs): self.last = logs["val_loss"]
+stopper, watch = callbacks.EarlyStopping(patience=3, min_delta=0.1, restore_best_weights=True), Watch()
+others = [stopper, callbacks.ReduceLROnPlateau(patience=1, factor=0.5, min_delta=0.1), watch, callbacks.CSVLogger("log.csv"),
+    callbacks.CSVLogger("added.csv", append=True), callbacks.ModelCheckpoint("best.keras", save_best_only=True)]
+history = model.fit(x, y, batch_size=8, epochs=30, validation_split=0.2, verbose=0, callbacks=[ours, tick, *others])
+assert 4 < len(history.epoch) < 30 and len(set(history.history["learning_rate"])) > 1
+best = keras.models.load_model("best.keras").get_weights()[0].tolist()
+more = stopper.best_epoch, watch.lowest, watch.last, open("log.csv").read(), open("added.csv").read(), best""",
+    "epochs that end in the middle of the data": """
+history = model.fit(x, y, batch_size=4, epochs=7, initial_epoch=1, steps_per_epoch=5, validation_data=(x, y), verbose=0, callbacks=[tick, ours])""",
+    "a PyDataset": SEQUENCE
+    + "history = model.fit(Batches(), epochs=6, steps_per_epoch=5, verbose=0, callbacks=[tick, ours])",
+    "a generator": """
+def batches():
+    rng = np.random.default_rng(0)
+    while True: rows = rng.integers(40, size=8); yield x[rows], y[rows]
+history = model.fit(batches(), epochs=6, steps_per_epoch=3, verbose=0, callbacks=[tick, ours])""",
+    "two phases, with averaged weights": """
+model = network(use_ema=True)
+model.fit(x, y, epochs=3, verbose=0, callbacks=[tick, ours, callbacks.EarlyStopping("loss", patience=9, restore_best_weights=True)])
+model.layers[0].trainable = False; model.compile(keras.optimizers.SGD(0.01, 0.9), "mse")
+history = model.fit(x, y, epochs=6, initial_epoch=3, verbose=0, callbacks=[tick, ours])""",
+}
+OF_TENSORFLOW = """
+import tensorflow as tf
+noise = 0.1
+data = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(40).map(lambda x, y: (x + noise * tf.random.normal([4]), y)).batch(8)
+history = model.fit(data, epochs=6, verbose=0, callbacks=[tick, ours])"""
+
+
+@pytest.mark.parametrize("backend", ["on_jax", "on_torch", "on_tensorflow"])
+@pytest.mark.parametrize("name", FITS)
+def test_a_fit_that_is_killed_twice_ends_as_an_unbroken_one(request, backend, name):
+    request.getfixturevalue(backend).require_exact(START + FITS[name] + END, [3, 3])
+
+
+def test_a_dataset_of_tensorflows(on_tensorflow):
+    on_tensorflow.require_exact(START + OF_TENSORFLOW + END, [3, 3])
+
+
+def test_a_fit_for_each_fold_of_a_loop(on_torch):
+    folds = """
+more = []
+for fold in env.loop(range(2)):
+    model = network()
+    history = model.fit(x[fold::2], y[fold::2], epochs=3, verbose=0, callbacks=[tick, ours])
+    more.append(history.history)"""
+    on_torch.require_exact(START + folds + "\nresult = more", [3, 4])
+
+
+PLAIN = 'history = model.fit(x, y, batch_size=8, epochs=3, verbose=0, callbacks=[tick, ours, callbacks.EarlyStopping("loss", patience=5)])'
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        ("batch_size=8", "batch_size=4", "batch_size is 4 and was 8"),
+        ("patience=5", "patience=1", "EarlyStopping's patience is 1 and was 5"),
+        ("rate=0.3", "rate=0.1", "learning_rate is 0.1 and was 0.3"),
+        ("fit(x, y", "fit(x, y + 1", "y "),
+        ("[tick, ours", '[callbacks.ReduceLROnPlateau("loss"), tick, ours', "ReduceLROnPlateau"),
+        ("epochs=3", "epochs=5", None),
+    ],
+)
+def test_an_edit_is_a_new_run_and_more_epochs_go_on(on_torch, old, new, reason):
+    code, folder = START + PLAIN + END, on_torch.new_folder()
+    on_torch.run(code, folder)
+    edited = on_torch.run(code.replace(old, new), folder)
+    assert (edited.error, edited.result) == ("", on_torch.run(code.replace(old, new), is_plain=True).result)
+    assert reason in edited.said.partition("A new run, since ")[2] if reason else edited.ticks == 2, edited.said
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("noise = 0.1", "noise = 0.2"), ("batch(8)", "batch(4)"), ("(x, y)).", "(x, -y)).")]
+)
+def test_so_is_an_edit_to_a_dataset_of_tensorflows(on_tensorflow, old, new):
+    code, folder = START + OF_TENSORFLOW.replace("epochs=6", "epochs=1") + END, on_tensorflow.new_folder()
+    on_tensorflow.run(code, folder)
+    assert on_tensorflow.run(code.replace(old, new), folder).ticks == 1
+
+
+def test_a_schedule_that_reads_the_number_of_epochs_makes_that_an_edit(on_torch):
+    schedule = """
+class Decay(callbacks.Callback):
+    def on_epoch_begin(self, epoch, logs): self.model.optimizer.learning_rate = 1 - epoch / self.params["epochs"]
+"""
+    code, folder = START + schedule + PLAIN.replace("[tick,", "[tick, Decay(),") + END, on_torch.new_folder()
+    on_torch.run(code, folder)
+    assert "epochs is 5 and was 3" in on_torch.run(code.replace("epochs=3", "epochs=5"), folder).said
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("[tick,", '[tick, callbacks.BackupAndRestore("backup"),', "BackupAndRestore would resume"),
+        ("verbose=0", "verbose=0, validation_data=iter([(x, y)] * 9)", "validation_data is a generator"),
+    ],
+)
+def test_what_could_not_be_resumed_is_refused_before_the_first_epoch(on_torch, old, new, words):
+    outcome = on_torch.run(START + PLAIN.replace(old, new) + END)
+    assert words in outcome.error
+    assert outcome.ticks == 0
+
+
+def test_a_score_picks_the_best_epoch_and_the_run_is_listed(on_torch):
+    outcome = on_torch.run(
+        START
+        + """
+checkpoints = env.checkpoints(best="min")
+score = callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: checkpoints.score(abs(epoch - 1)))
+kept = []; keep = callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: kept.append(model.get_weights()[0].tolist()))
+model.fit(x, y, epochs=4, verbose=0, callbacks=[checkpoints.callback(), score, keep])
+[run], second = env.experiments(), kept[1]
+result = checkpoints.restore("best"), model.get_weights()[0].tolist() == second, run.step, run.settings["model.optimizer.learning_rate"]"""
+    )
+    assert outcome[:2] == ("(2, True, 4, 0.3)", "")
+
+
+def test_the_recipe_with_a_fit_for_each_epoch_still_runs(on_torch):
+    recipe = """
+model.build((None, 4)); checkpoints = env.checkpoints({"model": model}, best="min")
+for epoch in checkpoints.loop(range(4)):
+    print("tick"); history = model.fit(x, y, initial_epoch=epoch, epochs=epoch + 1, verbose=0)
+    checkpoints.score(history.history["loss"][-1])
+result = [each.tolist() for each in model.get_weights()]"""
+    on_torch.require_exact(START + recipe, [3])
+
+
+def test_an_error_and_then_the_same_cell_again_in_one_kernel(machine):
+    needs.module("keras")
+    kernel = machine.with_variables(KERAS_BACKEND="torch").kernel()
+    above = """
+class Failing(callbacks.Callback):
+    def on_epoch_begin(self, epoch, logs):
+        if epoch == 3 and os.path.exists("fail"): os.remove("fail"); raise InterruptedError
+ours = env.checkpoints(folder=folder).callback(every=0)
+others = [callbacks.ReduceLROnPlateau("loss", patience=1, min_delta=9), callbacks.EarlyStopping("loss", patience=9, restore_best_weights=True)]"""
+    fit = "history = model.fit(x, y, batch_size=8, epochs=6, verbose=0, callbacks=[ours, Failing(), tick, *others])"
+    shown = f"{END}; print(result)"
+    kernel.run("import nbenv, os; env = nbenv.setup('p'); folder = 'unbroken'")
+    kernel.run(START + above)
+    kernel.run(fit)
+    unbroken = kernel.run(shown).stdout
+    kernel.run("folder = 'broken'; open('fail', 'w').close()")
+    kernel.run(START + above)
+    assert "InterruptedError" in kernel.attempt(fit).error
+    for ticks in (3, 0):
+        assert kernel.run(fit).stdout.count("tick") == ticks
+        assert kernel.run(shown).stdout == unbroken
