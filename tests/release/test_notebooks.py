@@ -18,7 +18,7 @@ SAYS = {
     "tpu_torch": r"Running on the CPU\. Loss: 0\.000",
     "mlx": r"Running on the CPU\.[\s\S]*Loss: 0\.000",
     "dashboard": r"Running on the CPU[\s\S]*[1-9]\d* readings",
-    "self_check": r"Running on the CPU[\s\S]*### nbenv report[\s\S]*4 passed, 0 failed, 19 skipped",
+    "self_check": r"Running on the CPU[\s\S]*### nbenv report[\s\S]*6 passed, 0 failed, 21 skipped",
 }
 
 RESUME = ("tpu_jax", "tpu_torch", "mlx")
@@ -97,8 +97,16 @@ def on_a_new_runtime(machine, cells):
     return [kernel.run(cell) for cell in cells]
 
 
+# What a T4 changes for the notebook, on the CPU: autocast has float16, and the scaler is on.
+AS_ON_A_T4 = """
+import nbenv, torch
+nbenv.Environment.amp_dtype = torch.float16
+torch.cuda.amp.common.amp_definitely_not_available = lambda: False
+"""
+
+
 @pytest.mark.full
-def test_the_training_run_learns_on_colab_and_resumes_in_a_new_runtime(machine):
+def test_the_training_run_learns_on_colabs_cpu_and_resumes_in_a_new_runtime_with_a_scaler(machine):
     cells = code_cells("colab_training")
     stopped = [
         cell.replace("    checkpoints.score(loss)", "    logging.warning(epoch)\n    checkpoints.score(loss)")
@@ -110,7 +118,7 @@ def test_the_training_run_learns_on_colab_and_resumes_in_a_new_runtime(machine):
     caught = stopping + "\ntry:\n{}\nexcept InterruptedError: pass"
     stopped = [caught.format(textwrap.indent(cell, " ")) if "logging.warning" in cell else cell for cell in stopped]
     on_a_new_runtime(machine.as_colab(), stopped)
-    ran = on_a_new_runtime(machine, cells)
+    _, *ran = on_a_new_runtime(machine, [AS_ON_A_T4, *cells, "assert scaler.state_dict()['_growth_tracker'] > 0"])
     said = "".join(cell.stdout for cell in ran)
     assert re.findall(r"Epoch (\d)", said) == ["4", "5", "6"]
     assert "checkpoint-75" in ran[1].text

@@ -123,7 +123,7 @@ def test_the_checks_of_a_real_loop_can_fail(machine):
     write_files(
         machine.site,
         {
-            "sitecustomize.py": "import nbenv._checkpoints.state.global_rng as module; module.put_back = lambda states: None"
+            "sitecustomize.py": "import nbenv._checkpoints.variables.arrays as module; module.fill = lambda array, values: None"
         },
     )
     assert (

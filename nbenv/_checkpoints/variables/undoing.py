@@ -15,7 +15,7 @@ from nbenv._checkpoints.variables.kinds import Kind
 from nbenv._checkpoints.variables.loop_variables import ITEMS, Variables
 from nbenv._checkpoints.variables.reach import GONE, Node, Step, is_same, value_at
 from nbenv._checkpoints.variables.switches import Switches
-from nbenv._checkpoints.variables.watches import Watch
+from nbenv._checkpoints.variables.watches import Watch, optimizer_of, rate_of
 
 _UNBOUND: Any = object()
 
@@ -116,6 +116,8 @@ class Undo:
             self._add(
                 node, node.variable, _undoing_content(node.content, _Stamp(value)), partial(_keeping_content, node.kind)
             )
+        if watch and watch.rate is not None and (left := rate_of(value)) != watch.rate:
+            self._add(node, node.variable, partial(_undo_a_rate, watch.rate, left), _keeping_a_rate)
         if watch and node.kind is not Kind.OPAQUE and watch.look(is_thorough=watch.copy is not None):
             self._add(
                 node,
@@ -222,6 +224,18 @@ def _undoing_values(value: Any, kind: Kind, copy: Any) -> Callable[[Any], bool]:
         return copy is not None
 
     return undo
+
+
+def _undo_a_rate(before: float, left: float | None, model: Any) -> bool:
+    """Keras's weights cannot be taken back, but its rate must be, or it would look like an edit."""
+    if rate_of(model) == left:
+        optimizer_of(model).learning_rate = before
+    return True
+
+
+def _keeping_a_rate(model: Any) -> Callable[[], None]:
+    rate = rate_of(model)
+    return (lambda: None) if rate is None else partial(setattr, optimizer_of(model), "learning_rate", rate)
 
 
 def _keeping_a_variable(name: str, scope: Any) -> Callable[[], None]:

@@ -29,6 +29,7 @@ class Watch:
         is_quick = node.kind is Kind.GENERATOR or kinds.is_database(node.value)
         self.is_small = is_quick or (self.is_array and self.size <= SMALL)
         self._compiled = self._compilation()
+        self.rate = rate_of(node.value) if node.kind is Kind.HANDLED else None
         self.copy: Any = None
         self.total: int | None = None  # None if it cannot be summed up
         self._glance = self.glance()
@@ -156,6 +157,17 @@ def weights_of(model: Any) -> list[Any]:
         return list(model.state_dict().values())
     variables = getattr(model, "variables", None) or [getattr(model, "state", model)]
     return [each.value for each in (*variables, *getattr(getattr(model, "optimizer", None), "variables", ()))]
+
+
+def rate_of(value: Any) -> float | None:
+    """Reads the learning rate of one of Keras's models or optimizers, unless a schedule gives it."""
+    rate = namespace_of(optimizer_of(value)).get("_learning_rate")
+    return float(rate) if hasattr(rate, "assign") else None
+
+
+def optimizer_of(value: Any) -> Any:
+    optimizer = getattr(value, "optimizer", value)
+    return getattr(optimizer, "inner_optimizer", optimizer)  # under mixed precision
 
 
 def _sum_of_weights(model: Any) -> int:

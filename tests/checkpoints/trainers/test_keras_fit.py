@@ -185,5 +185,5 @@ others = [callbacks.ReduceLROnPlateau("loss", patience=1, min_delta=9), callback
     kernel.run(START + above)
     assert "InterruptedError" in kernel.attempt(fit).error
     for ticks in (3, 0):
-        assert kernel.run(fit).stdout.count("tick") == ticks
+        assert (again := kernel.run(fit)).stdout.count("tick") == ticks, again.stdout
         assert kernel.run(shown).stdout == unbroken
