@@ -65,6 +65,15 @@ class Ranks:
         while not self._store.check(keys):
             if time.monotonic() > deadline:
                 raise _out_of_step(f"rank {self.rank} has waited {_WAIT_SECONDS / 60:.0f} minutes {position}")
+            if (
+                nap == _LONGEST_NAP
+                and self._store.check([left := f"{self._prefix}/left"])
+                and not self._store.check(keys)
+            ):
+                raise NbenvError(
+                    f"Rank {self._store.get(left).decode()} has left the loop with an error. torch_xla shows only one "
+                    "rank's, so catch it in the launched function, and print it there."
+                )
             time.sleep(nap := min(nap * 1.2, _LONGEST_NAP))
         positions, values = zip(*(json.loads(self._store.get(key)) for key in keys), strict=True)
         self._store.delete_key(f"{self._prefix}/{self._round - 1}/{self.rank}")  # all have read that one by now
@@ -72,6 +81,11 @@ class Ranks:
             if other != positions[0]:
                 raise _out_of_step(f"rank 0 is {positions[0]}, and rank {rank} is {other}")
         return list(values)
+
+    def leave(self) -> None:
+        """Tells the others not to wait for this rank. Unlike torchrun, `torch_xla.launch` would not end them."""
+        if not process_group() and xla_runtime():
+            self._store.compare_set(f"{self._prefix}/left", "", str(self.rank))
 
     def send_to_first(self, text: str) -> dict[int, str]:
         """Brings a text of any length from each other rank to rank 0, which gets them by rank."""

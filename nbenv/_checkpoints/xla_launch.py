@@ -4,7 +4,6 @@ import os
 import socket
 import sys
 import tempfile
-import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from nbenv._base.errors import NbenvError
 from nbenv._machine.devices import started_frameworks
 
 _WAIT_SECONDS = 1800.0
-_own = threading.local()  # a rank may be a thread
+_stores: dict[int, Any] = {}  # by rank. Rank 0's must outlast its thread, since the others may be slower
 
 
 def xla_runtime() -> Any:
@@ -32,8 +31,8 @@ def rank_of_this_thread() -> int:
 
 def store_of_the_launch() -> Any:
     """Returns this rank's connection to the store, which rank 0 serves on the loopback address."""
-    if not hasattr(_own, "store"):
-        runtime = xla_runtime()
+    runtime = xla_runtime()
+    if (rank := runtime.global_ordinal()) not in _stores:
         if runtime.global_device_count() > runtime.local_device_count():
             raise NbenvError(
                 "These ranks are on several hosts, so they need a process group to save together. Call "
@@ -41,8 +40,8 @@ def store_of_the_launch() -> Any:
             )
         # All the ranks are children of the process that has launched them.
         address = Path(tempfile.gettempdir(), f"nbenv-ranks-{os.getuid()}-{os.getppid()}")
-        _own.store = _connect(address) if runtime.global_ordinal() else _serve(address)
-    return _own.store
+        _stores[rank] = _connect(address) if rank else _serve(address)
+    return _stores[rank]
 
 
 def _serve(address: Path) -> Any:

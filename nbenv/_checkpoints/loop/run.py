@@ -361,6 +361,8 @@ class Run:
         if self._turn.is_over and self._has_done_work:
             self._turn.finished.add(self.resumer.folder.path)
         try:
+            if self._saver.ranks and ending in ("raised", "refused"):
+                self._saver.ranks.leave()
             registry.finish_save()
             if self._way_back is None and (self._has_done_work or level.done > level.done_at_start):
                 self._progress.show(self.levels, self._saver.saved_step, is_last=True)

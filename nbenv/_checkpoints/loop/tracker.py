@@ -227,7 +227,7 @@ class Tracker:
             "files": files,
             "machine": list(self._machine),
             "accelerator": accelerator_in_use(),
-            "loss scale": record.loss_scale,
+            "loss scales": record.loss_scales,
             "ranks": self._saver.ranks.count if self._saver.ranks else 1,
         }
         self._resumer.follow_variables(levels[0].statements[-1].frame)

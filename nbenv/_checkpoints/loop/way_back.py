@@ -91,7 +91,7 @@ class FromRecord(WayBack):
         self.positions = [Position.from_data(each) for each in own["positions"]]
         self.ending, self.files, self.names, self.splits = own["ending"], own["files"], own["names"], own["splits"]
         self._saved_machine, self._accelerator = Machine(*own["machine"]), own["accelerator"]
-        self.record.loss_scale = own["loss scale"]
+        self.record.loss_scales = own["loss scales"]
         self.outline, self._made = own["outline"], Made()
 
     def restore(self, variables: Variables, stack: Stack, homes: Homes | None, *, is_final: bool) -> None:
@@ -102,7 +102,7 @@ class FromRecord(WayBack):
         restorer.restore()
         self.restore_handled(restorer)
         if is_final:
-            restorer.rescale_gradients(self.record.loss_scale)
+            restorer.rescale_gradients(self.record.loss_scales)
         global_rng.put_back(self.loaded.random)
 
     def move(self, variables: Variables, homes: Homes | None) -> Move:

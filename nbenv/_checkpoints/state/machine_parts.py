@@ -27,9 +27,9 @@ def is_scaling(value: Any) -> bool:
     return is_scaler(value) and bool(value.is_enabled())
 
 
-def loss_scale(values: Iterable[Any]) -> float:
-    """Returns the factor by which the first scaler among some values multiplies the gradients."""
-    return next((float(each.get_scale()) for each in values if is_scaling(each)), 1.0)
+def loss_scales(values: Iterable[Any]) -> list[float]:
+    """Lists the different factors by which the scalers among some values multiply the gradients."""
+    return sorted({float(each.get_scale()) for each in values if is_scaling(each)}) or [1.0]
 
 
 def switches_of(optimizer: Any) -> list[dict[str, Any]]:

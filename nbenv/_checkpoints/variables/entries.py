@@ -50,7 +50,7 @@ class Record:
     awaiting_backward: set[str] = field(default_factory=set)
     old: list[Node] = field(default_factory=list)  # the values of the loop's start that it refers to
     copier: rows.Copier = field(default_factory=rows.Copier)
-    loss_scale: float = 1.0  # which the gradients have been multiplied by
+    loss_scales: list[float] = field(default_factory=list)  # which the gradients have been multiplied by
     gap: str | None = None  # a variable that the code after a loop reads, and that the record lacks
 
 
@@ -332,6 +332,8 @@ class Entries:
         return ["object", home, self._class(type(value)), attributes, content, maxlen]
 
     def _array(self, array: Any, home: list[Any] | None) -> list[Any]:
+        if kinds.is_tensor(array) and array.is_meta:  # as an offloaded weight is
+            return ["empty", list(array.shape), self.leaf(array.dtype), array.requires_grad, kinds.is_parameter(array)]
         if read_only_weights.is_quantized(array) and home:
             return [
                 "quantized",

@@ -83,8 +83,9 @@ _ONLY = {
 }
 _ALL_BUT = {
     "torch.optim.optimizer.Optimizer": ("step",),  # which a scheduler wraps
-    "torch.nn.modules.module.Module": ("_compiled_call_impl", "_hf_hook"),
+    "torch.nn.modules.module.Module": ("_compiled_call_impl", "_hf_hook", "_old_forward"),
     "flax.nnx.tracers.TraceState": ("_jax_trace",),
+    "torch_xla.distributed.parallel_loader.MpDeviceLoader": ("_parallel_loader",),
     "keras.src.callbacks.callback.Callback": ("_model", "params"),
     "lightning.pytorch.core.module.LightningModule": ("_trainer",),
     "pytorch_lightning.core.module.LightningModule": ("_trainer",),

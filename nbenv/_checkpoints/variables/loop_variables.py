@@ -342,8 +342,8 @@ def refusal(name: str, value: Any, way: str = "") -> NbenvError:
         )
     if read_only_weights.is_quantized(value):
         return NbenvError(
-            f"The loop changes `{name}`, a quantized weight, which cannot be restored. Train an adapter instead, and "
-            "merge it after the loop."
+            f"The loop changes or copies a quantized weight in `{name.removesuffix(way)}`, which cannot be restored. "
+            "Train an adapter instead, copy only its weights, and merge it after the loop."
         )
     if kind is Kind.OUTSIDE or kinds.is_database(value):
         return NbenvError(

@@ -15,6 +15,8 @@ from nbenv._checkpoints.variables import kinds
 from nbenv._checkpoints.variables.loop_variables import Homes, Variables
 from nbenv._machine.devices import started_frameworks
 
+_MAKES_A_TENSOR = r"tensor|from_numpy|zeros|ones|full|empty|arange|rand(n|int|perm)?|get_rng_state"
+
 
 class Machine(NamedTuple):
     """What a loop runs on."""
@@ -32,7 +34,7 @@ def accelerator_in_use() -> str:
     torch = sys.modules.get("torch")
     if started_frameworks.xla_is_started():
         return "xla"
-    if torch and torch.backends.mps.is_available():
+    if torch and torch.backends.mps.is_available() and torch.mps.current_allocated_memory():
         return "mps"
     return next(
         (kind for kind in ("cuda", "xpu") if hasattr(torch, kind) and getattr(torch, kind).is_initialized()), "cpu"
@@ -64,10 +66,14 @@ class Move:
         """Is told what is restored next, such as `agent.memory`."""
         self._place = place
 
-    def device_for(self, saved: str, live: Any) -> Any:
+    def device_for(self, saved: str, values: Any, live: Any) -> Any:
         """Returns the device for a tensor that the loop has made. `live` is what is in its place now."""
+        if saved != "cpu" and (device := torch_handlers.device_named(saved)):
+            return device
+        if self._device is None or (self._device.type == "mps" and values.dtype is sys.modules["torch"].float64):
+            return None
         if saved != "cpu":
-            return torch_handlers.device_named(saved) or self._device
+            return self._device
         if not self.is_from_the_cpu:
             return None
         # On a machine without a GPU, nothing showed which tensors would have been on one.
@@ -77,10 +83,12 @@ class Move:
 
     @cached_property
     def _on_the_cpu(self) -> set[str]:
-        """Names the variables, attributes and keys to which the loop's code gives a result of `.cpu()`."""
+        """Names the variables, attributes and keys to which the loop's code gives tensors that are on the CPU."""
         trees = {id(tree): tree for code, _ in self._variables.reach.codes for tree in sources.trees_of(code)}
         given = [each for tree in trees.values() for node in ast.walk(tree) for each in _given_by(node)]
         names = {name for name, value in given if any(map(_goes_to_the_cpu, ast.walk(value)))}
+        made_there = {name for name, value in given if _is_made_on_the_cpu(value)}
+        names |= made_there - {name for name, value in given if not _is_made_on_the_cpu(value) and _is_computed(value)}
         return names | {name for name, value in given if isinstance(value, ast.Name) and value.id in names}
 
 
@@ -117,3 +125,15 @@ def _goes_to_the_cpu(node: ast.AST) -> bool:
         case ast.Call(ast.Attribute(_, "cpu")) | ast.Call(ast.Attribute(_, "to"), [ast.Constant("cpu"), *_]):
             return True
     return False
+
+
+def _is_made_on_the_cpu(value: ast.expr) -> bool:
+    match value:
+        case ast.Call(ast.Attribute(ast.Name("torch"), function), _, keywords):
+            return bool(re.fullmatch(_MAKES_A_TENSOR, function)) and all(each.arg != "device" for each in keywords)
+    return False
+
+
+def _is_computed(value: ast.expr) -> bool:
+    """Whether it is more than a first value, such as None or an empty list."""
+    return any(isinstance(each, ast.Name) for each in ast.walk(value))

@@ -176,7 +176,7 @@ class Rebuilder:
         value = self._values[number]
         if self._move.is_from_the_cpu and kinds.is_tensor(value) and self._has_new_memory(number):
             # There `x.cpu()` was `x` itself, so one tensor may now belong on two devices.
-            return value.to(self._move.device_for("cpu", like) or "cpu")
+            return value.to(self._move.device_for("cpu", value, like) or "cpu")
         return value
 
     def _has_new_memory(self, number: int) -> bool:
@@ -218,6 +218,10 @@ class Rebuilder:
             case ["array", home, leaf, attributes, details]:
                 values = state.revive(self._leaves[leaf])
                 return self._array(number, self._at(home), values, attributes, details, like)
+            case ["empty", shape, dtype, requires_grad, is_parameter]:
+                torch = sys.modules["torch"]
+                empty = torch.empty(shape, dtype=self._leaves[dtype], device="meta")
+                return torch.nn.Parameter(empty, requires_grad) if is_parameter else empty
             case ["quantized", home, fingerprint]:
                 if fingerprint not in (None, torch_handlers.fingerprint(weight := self._required(home))):
                     raise Missing("it has other quantized weights than the code before the inner loop has loaded")
@@ -359,7 +363,7 @@ class Rebuilder:
         else:
             if details:
                 made = self._new_tensor(
-                    values, self._move.device_for(details["device"], like), is_parameter=is_parameter
+                    values, self._move.device_for(details["device"], values, like), is_parameter=is_parameter
                 )
                 self._numbers_of_new[id(made)] = number
             else:

@@ -81,7 +81,7 @@ class Recorder:
         record.old = list(self._entries.old.values())
         if not self._is_mark:
             old = (node.value for node in variables.reach.nodes.values())
-            record.loss_scale = machine_parts.loss_scale([*old, *self._entries.values_so_far()])
+            record.loss_scales = machine_parts.loss_scales([*old, *self._entries.values_so_far()])
         return record
 
     def _patch_scope(self, node: Node, before: dict[str, Any]) -> None:

@@ -34,7 +34,7 @@ class Restorer:
         move: Move,
         made: Made | None = None,
     ) -> None:
-        self._move = move
+        self._move, self._saved_types = move, dict[int, Any]()  # the second by the id of each tensor
         self._variables, self._record = variables, json.loads(record.text)
         self._is_mark, self._is_final = moment == "at a mark", moment == "at the checkpoint"
         self._entries = self._record["entries"]
@@ -65,18 +65,22 @@ class Restorer:
             if is_wanted and not patch.get("left") and not self._variables.is_ignored(node):
                 self._put_back(node, patch, only)
         for value in self._rebuilder.filled:
-            _settle(value, self._rebuilder)
+            _settle(value, self._rebuilder, self._saved_types)
         for node, patch in patches.values():
             if self._is_final and "sample" in patch:
                 self._require_the_same_sample(node.value.read()["items"], patch["sample"])
 
-    def rescale_gradients(self, saved_scale: float) -> None:
+    def rescale_gradients(self, saved: list[float]) -> None:
         """Fits the gradients that are being added up to this machine's scaler, or to its having none."""
         values = {id(each): each for each in (*self._move.values, *self._rebuilder.values_so_far())}.values()
-        if (scale := machine_parts.loss_scale(values)) != saved_scale > 0:
-            for each in values:
-                if kinds.is_tensor(each) and each.is_leaf and each.grad is not None:
-                    each.grad.mul_(scale / saved_scale)
+        if (now := machine_parts.loss_scales(values)) == saved:
+            return
+        for each in values:
+            if kinds.is_tensor(each) and each.is_leaf and each.grad is not None:
+                if len(now) == len(saved) == 1 and saved[0]:
+                    each.grad.mul_(now[0] / saved[0])
+                else:  # nothing tells which of several scalers a gradient belongs to
+                    each.grad.zero_()
 
     def _require_the_same_sample(self, items: Any, saved: list[float]) -> None:
         """Another machine may round otherwise."""
@@ -140,6 +144,7 @@ class Restorer:
                 value.data = value.data.to(torch_handlers.device_named(patch["device"]) or "cpu")
             values = self._rebuilder.value(patch["values"])
             if kinds.is_tensor(value) and value.is_floating_point() and not patch["is_cast"]:
+                self._saved_types[id(value)] = values.dtype
                 values = values.to(value.dtype)  # the precision is the machine's
             arrays.fill(value, values.copy() if is_table(values) else values)
             if "shares" in patch:
@@ -224,7 +229,7 @@ def _steps_in(saved: Any, content: Any) -> list[Step]:
     return [("item", key) for key, each in zip(content, saved["values"], strict=False) if each not in (SAME, LEFT)]
 
 
-def _settle(value: Any, rebuilder: Rebuilder) -> None:
+def _settle(value: Any, rebuilder: Rebuilder, saved_types: Mapping[int, Any]) -> None:
     """Moves an optimizer's state to its weights' device, or starts the workers that a loader had kept."""
     if kinds.is_optimizer(value):
         for group in value.param_groups:
@@ -234,7 +239,15 @@ def _settle(value: Any, rebuilder: Rebuilder) -> None:
                 values = value.state.get(weight, {})
                 for name, item in values.items():
                     if kinds.is_tensor(item):
-                        values[name] = _placed(name, item, weight, group, value)
+                        is_like_it = name != "step" and (item.shape, item.dtype) == (
+                            weight.shape,
+                            saved_types.get(id(weight)),
+                        )
+                        is_torchs = type(value).__module__.startswith("torch.optim")
+                        values[name] = item.to(
+                            _device_for(name, item, weight, group, is_torchs=is_torchs),
+                            weight.dtype if is_like_it and is_torchs else item.dtype,
+                        )
                         rebuilder.keep_for_the_next_restore(item, values[name])
     elif value._iterator is None:  # starting them draws a seed, which the run has drawn already
         before, own = global_rng.capture(), value.generator and value.generator.get_state()
@@ -244,11 +257,8 @@ def _settle(value: Any, rebuilder: Rebuilder) -> None:
             value.generator.set_state(own)
 
 
-def _placed(name: str, item: Any, weight: Any, group: dict[str, Any], optimizer: Any) -> Any:
-    """Returns a part of an optimizer's state where that would have made it on this machine."""
-    is_torchs = type(optimizer).__module__.startswith("torch.optim")
-    if name != "step" and item.shape == weight.shape and is_torchs:
-        return item.to(weight.device, weight.dtype)
+def _device_for(name: str, item: Any, weight: Any, group: dict[str, Any], *, is_torchs: bool) -> Any:
+    """Returns the device on which an optimizer would have made a part of its state on this machine."""
     if item.ndim or machine_parts.counts_on_the_device(group) or (name != "step" and not weight.ndim):
-        return item.to(weight.device)
-    return item.cpu() if name == "step" and is_torchs else item
+        return weight.device
+    return "cpu" if name == "step" and is_torchs else item.device

@@ -161,7 +161,7 @@ def weights_of(model: Any) -> list[Any]:
 
 def rate_of(value: Any) -> float | None:
     """Reads the learning rate of one of Keras's models or optimizers, unless a schedule gives it."""
-    rate = namespace_of(optimizer_of(value)).get("_learning_rate")
+    rate: Any = namespace_of(optimizer_of(value)).get("_learning_rate")
     return float(rate) if hasattr(rate, "assign") else None
 
 

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.full
 def test_apples_generator_comes_back_though_env_device_was_never_asked(env, torch, monkeypatch):
     state = torch.zeros(8, dtype=torch.uint8)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: 512)
     monkeypatch.setattr(torch.mps, "get_rng_state", lambda device="mps": state.clone())
     monkeypatch.setattr(torch.mps, "set_rng_state", lambda new, device="mps": state.copy_(new))
 

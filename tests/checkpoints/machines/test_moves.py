@@ -161,6 +161,35 @@ result = {each.dtype for each in (*model.parameters(), optimizer.state[model[2].
     assert programs.run(code, folder, before=on("gpu"))[:3] == ("{torch.bfloat16}", "", 3)
 
 
+def test_on_the_same_machine_an_optimizers_state_keeps_its_types(programs):
+    code = (
+        START
+        + """
+warmth = nn.Parameter(torch.ones((), dtype=torch.float64)); optimizer = torch.optim.NAdam([warmth], 0.1)
+for step in env.loop(range(4)):
+    print("tick"); optimizer.zero_grad(); warmth.square().backward(); optimizer.step()
+result = warmth.item(), [each.dtype for each in optimizer.state[warmth].values()]
+"""
+    )
+    programs.require_exact(code, [3], before=on("cpu"))
+
+
+def test_gradients_that_may_belong_to_either_of_two_scalers_are_dropped(programs):
+    code = (
+        START
+        + """
+pairs = [(nn.Parameter(torch.ones(1)), torch.amp.GradScaler("cpu", scale, enabled=use_gpu)) for scale in (2.0, 8.0)]
+for step in env.loop(range(4)):
+    print("tick")
+    for weight, scaler in pairs: scaler.scale(weight.sum()).backward()
+result = [weight.grad.item() / scaler.get_scale() for weight, scaler in pairs]
+"""
+    )
+    programs.require_exact(code, [4], before=on("gpu"))
+    programs.run(code, folder := programs.new_folder(), kill=4, before=on("gpu"))
+    assert programs.run(code, folder, before=on("cpu")).result == "[1.0, 1.0]"
+
+
 def test_a_state_has_the_scaler_that_accelerate_keeps(programs):
     code = (
         START
@@ -189,6 +218,7 @@ import torch_xla
 device = torch_xla.device() if use_gpu else torch.device("cpu")
 model, warmth = network().to(device), nn.Parameter(torch.ones((), device=device))
 optimizer = torch.optim.Adam([*model.parameters(), warmth], 0.05)
+seeds = []
 loader, losses, log, hidden = DataLoader(TensorDataset(X, Y), 6, shuffle=True), [], {"outputs": []}, None
 def train(model):
     global hidden
@@ -200,6 +230,7 @@ def train(model):
         loss = (output - y).square().mean(); loss.backward()
         if number % 2: optimizer.step(); optimizer.zero_grad()
         hidden = (output.detach(),); total += loss.detach(); losses.append(loss.detach())
+        seeds.append(torch.get_rng_state()); torch.set_rng_state(seeds[-2:][0]); torch.set_rng_state(seeds[-1])
         fetched = output.detach().cpu(); log["outputs"].append(fetched)
         if use_gpu: torch_xla.sync()
     return total.item()

@@ -42,7 +42,7 @@ def step(model, optimizer):
     print("tick"); tokens = torch.randint(32, (2, 4))
     loss = model(tokens, labels=tokens).loss; loss.backward(); optimizer.step(); optimizer.zero_grad(); losses.append(loss.item())
 """
-LOOP = "for number in env.loop(range(5)): step(model, optimizer)"
+LOOP = "for number in env.loop(range(5)): model.eval(); model.train(); step(model, optimizer)"
 NAMED = 'for number in env.checkpoints({"model": model}).loop(range(5)): step(model, optimizer)'
 BY_HAND = """
 checkpoints = env.checkpoints({"model": model, "optimizer": optimizer, "losses": losses})
@@ -95,14 +95,15 @@ def test_a_run_goes_on_where_other_weights_are_offloaded(programs, kinds, loop):
     assert programs.run(code, folder, before=with_(kinds[1]))[:3] == (plain.result, "", 2)
 
 
-def test_a_quantized_model_for_each_fold(programs):
+@pytest.mark.parametrize("kind", ["4 bits", "offloaded"])
+def test_a_model_for_each_fold_which_is_also_evaluated(programs, kind):
     loops = """
 load = loading(**OPTIONS)
 for fold in env.loop(range(2)):
     model = load(); optimizer = adam(model)
-    for number in env.loop(range(3)): step(model, optimizer)
+    for number in env.loop(range(3)): step(model, optimizer); model.eval(); model.train()
 result = losses"""
-    programs.require_exact(START + loops, [3, 4], before=with_("4 bits"))
+    programs.require_exact(START + loops, [3, 4], before=with_(kind))
 
 
 @pytest.mark.parametrize("code", [LOOP, BY_HAND], ids=["a loop", "by hand"])

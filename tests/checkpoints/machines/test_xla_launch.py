@@ -53,15 +53,17 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize(("how", "unbroken"), [("loops", "plain"), ("by hand", "by hand")])
-def test_each_rank_gets_its_own_position_and_generators(machine, how, unbroken):
+def with_three_devices(machine, script):
     machine.python = needs.interpreter("xla")
     library = machine.python.replace("bin/python", "lib")
-    variables = {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": "3", "TPU_SKIP_MDS_QUERY": "1", "LD_LIBRARY_PATH": library}
-    (script := machine.tmp / "train.py").write_text(SCRIPT)
+    (machine.cwd / "train.py").write_text(script)
+    return machine.with_variables(PJRT_DEVICE="CPU", CPU_NUM_DEVICES="3", LD_LIBRARY_PATH=library)
 
+
+@pytest.mark.parametrize(("how", "unbroken"), [("loops", "plain"), ("by hand", "by hand")])
+def test_each_rank_gets_its_own_position_and_generators(machine, how, unbroken):
     def launch(how, folder, doom=-1):
-        done = machine.with_variables(**variables).process(str(script), how, folder, str(doom))
+        done = with_three_devices(machine, SCRIPT).process("train.py", how, folder, str(doom))
         assert (done.returncode == 0) == (doom < 0), done.stderr
         files = [next(machine.cwd.glob(f"{folder}-{rank}.json"), None) for rank in range(3)]
         return [json.loads(file.read_text()) for file in files if file]
@@ -70,6 +72,12 @@ def test_each_rank_gets_its_own_position_and_generators(machine, how, unbroken):
     assert launch(how, "broken", 6) == []
     assert launch(how, "broken") == [[result, 2] for result in expected]
     assert len(set(map(repr, expected))) == 3
+
+
+def test_a_rank_that_raises_leaves_no_other_waiting(machine):
+    failing = SCRIPT.replace("seen.append(item);", "seen.append(item / (rank - 1));")
+    done = with_three_devices(machine, failing).process("train.py", "loops", "broken", "-1")
+    assert "Rank 1 has left the loop with an error" in done.stderr
 
 
 MODEL = """
@@ -101,5 +109,16 @@ def test_dropout_where_the_step_ends_only_as_the_next_batch_is_fetched(with_xla)
     loop = """
 for number in env.loop(range(4)):
     print("tick"); torch_xla.sync(); step()
+result = [each.tolist() for each in model.parameters()]"""
+    with_xla.require_exact(MODEL + loop, [3])
+
+
+def test_a_loader_that_brings_the_batches_to_the_device(with_xla):
+    loop = """
+from torch_xla.distributed.parallel_loader import MpDeviceLoader
+loader = MpDeviceLoader(torch.utils.data.DataLoader(torch.rand(3, 4)), device)
+for epoch in env.loop(range(3)):
+    print("tick")
+    for batch in loader: step()
 result = [each.tolist() for each in model.parameters()]"""
     with_xla.require_exact(MODEL + loop, [3])

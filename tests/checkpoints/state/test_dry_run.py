@@ -95,3 +95,48 @@ def test_a_large_average_that_reads_its_values_as_it_loads_is_neither_refused_no
     before = copy.deepcopy(average.weights)
     env.checkpoints({"average": average}).save(1)
     assert average.weights.equal(before)
+
+
+shared = []
+
+
+class OfAGlobal:
+    def state_dict(self):
+        return {"shared": shared}
+
+    def load_state_dict(self, state):
+        self.take(state)
+
+    def take(self, state):
+        shared.extend(state["shared"])
+
+
+def test_an_object_that_loads_into_what_a_copy_would_share_is_left_alone(env):
+    shared[:], held = [1], [1]
+
+    class OfAClosure(Meter):
+        def load_state_dict(self, state):
+            held.append(2)
+
+    class OfItsClass(Meter):
+        rows = held
+
+        def load_state_dict(self, state):
+            self.rows.append(3)
+
+    env.checkpoints({"a": OfAGlobal(), "b": OfAClosure(), "c": OfItsClass()}).save(1)
+    assert (shared, held) == ([1], [1])
+
+
+@pytest.mark.full
+def test_an_optimizer_around_another_is_not_refused_for_what_its_copy_lacks(env, torch):
+    class Outer(torch.optim.Optimizer):
+        def __init__(self, weights):
+            super().__init__(weights, {})
+            self.inner = torch.optim.SGD(self.param_groups, 0.1)
+
+        def load_state_dict(self, state):
+            super().load_state_dict(state)
+            self.inner.param_groups = self.param_groups
+
+    assert env.checkpoints({"optimizer": Outer(torch.nn.Linear(2, 2).parameters())}).save(1).step == 1
