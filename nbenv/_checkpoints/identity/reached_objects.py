@@ -8,7 +8,7 @@ from types import FunctionType, GeneratorType
 from typing import Any
 
 from nbenv._base.modules import is_a, namespace_of
-from nbenv._checkpoints.identity import samples, splits
+from nbenv._checkpoints.identity import keras_settings, samples, splits
 from nbenv._checkpoints.identity.contents import is_an_address, is_not_content
 from nbenv._checkpoints.identity.findings import Findings, Way
 from nbenv._checkpoints.identity.reached_code import ReachedCode
@@ -187,6 +187,9 @@ class ReachedObjects:
             self._add_what_a_layer_holds(layer, numbers, way.on(f".all_layers[{numbers[id(layer)]}]", ".layers"))
         if callable(loss := namespace_of(value).get("loss")):
             self._findings.add(loss, way.on(".loss()", ".loss", library="keras"))
+        if is_a(value, "keras", "Layer") or is_a(value, "keras", "Optimizer"):
+            for name, part in keras_settings.parts_of(value).items():
+                self._findings.add(part, way.to_attribute(name, library="keras", may_grow=False))
         if not kinds.is_sharded(value):
             weights = [each.value for each in value.weights] if hasattr(value, "weights") else watches.weights_of(value)
             for number, weight in enumerate(weights):

@@ -59,6 +59,9 @@ class Feed:
         """
         raise NotImplementedError
 
+    def pass_over(self, done: int, position: Any) -> None:
+        """Is called in place of `reopen` if the loop has ended."""
+
     def checksum(self, done: int) -> int | None:
         """Sums up the items that are done, if that costs little."""
         return None

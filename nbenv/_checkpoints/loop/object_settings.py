@@ -12,6 +12,7 @@ from typing import Any
 from nbenv._base.modules import is_a
 from nbenv._base.redaction import is_secret_name, mask_secrets
 from nbenv._checkpoints.state.class_handlers import attributes_of, is_record
+from nbenv._checkpoints.state.keras_handlers import other_optimizers
 from nbenv._checkpoints.state.machine_parts import DEVICES, OPTIMIZERS_SWITCHES
 from nbenv._checkpoints.state.walk import PLAIN
 
@@ -156,6 +157,8 @@ def _parts(name: str, value: Any, as_built: bool, depth: int) -> Iterator[Part]:
         yield from _keras_model(name, value)
     elif is_a(value, "keras", "Optimizer"):
         yield name, _object(value, {"learning_rate": number_in(value._learning_rate), **vars(value)})
+        if inner := getattr(value, "inner_optimizer", None):
+            yield from _parts(f"{name}.inner_optimizer", inner, as_built, 0)
     elif is_a(value, "torch.nn", "Module"):
         yield from _torch_module(name, value)
     elif is_a(value, "torch.optim", "Optimizer"):
@@ -238,6 +241,8 @@ def _keras_model(name: str, layer: Any) -> Iterator[Part]:
         yield from _keras_model(f"{name}.layers[{number}]", inner)
     if optimizer := getattr(layer, "optimizer", None):
         yield from _parts(f"{name}.optimizer", optimizer, True, 0)
+    for key, other in other_optimizers(layer):
+        yield from _parts(f"{name}.{key}", other, True, 0)
 
 
 def _function(function: object, depth: int = 2 * _DEPTH) -> dict[str, str]:

@@ -162,7 +162,11 @@ class Run:
             level.done = level.done_at_start = position.done
             level.metric = position.metric
             tracker.rewind_to_opening(way_back, position)
-            items = iter(()) if has_ended and level.feed.kind != "stream" else way_back.reopen(level, position)
+            items: Iterator[Any] = iter(())
+            if has_ended and level.feed.kind != "stream":
+                level.feed.pass_over(position.done, position.feed)
+            else:
+                items = way_back.reopen(level, position)
             if way_back.ending == "finished" and total is None:  # what a stream does at its end, it has done already
                 items = chain(list(islice(items, 1)), items)
             tracker.restore(way_back, is_final=is_innermost)

@@ -22,6 +22,7 @@ from nbenv._checkpoints.ranks import own_rank
 from nbenv._checkpoints.resumer import Contents, Resumer
 from nbenv._checkpoints.state import global_rng
 from nbenv._checkpoints.state.state_errors import Misfit
+from nbenv._checkpoints.variables.calls import Call
 from nbenv._checkpoints.variables.entries import Record
 from nbenv._checkpoints.variables.frames import Locals, Scope, visible_variables
 from nbenv._checkpoints.variables.kinds import Kind
@@ -245,6 +246,8 @@ class Tracker:
 
     def _must_wait(self, record: Record) -> bool:
         """Whether a variable has a graph that `backward()` may yet need. One that stays unused for long is let be."""
+        if isinstance(self._levels[-1].statements[0], Call):  # a library's epoch has ended
+            return False
         self._awaited = {name: self._awaited.get(name, (0, time.monotonic())) for name in record.awaiting_backward}
         if len(self._levels) > 1:
             return any(saves < _LONGEST_WAIT_FOR_BACKWARD[0] for saves, _ in self._awaited.values())

@@ -93,7 +93,7 @@ class Layers(Handler):
         return bool(_keras() and isinstance(value, _keras().Layer))
 
     def save(self, value: Any, path: KeyPath, saver: Saver) -> Any:
-        if not value.built:
+        if not (value.built or value.variables):  # a GAN is never called itself, and so never counts as built
             raise TypeError(
                 f"{path} is not built, so it has no weights yet for restore() to fill. "
                 "Start it with keras.Input(shape), or call it on one batch first."
@@ -107,10 +107,11 @@ class Layers(Handler):
         optimizer = getattr(value, "optimizer", None)
         has_one = Optimizers().takes(optimizer)
         own = _save_optimizer(optimizer, value.variables, path, saver) if has_one else None
-        return self.tagged([_save(kept, path, saver), own, base, _has_run(value)])
+        others = {name: _save_optimizer(each, value.variables, path, saver) for name, each in other_optimizers(value)}
+        return self.tagged([_save(kept, path, saver), own, base, _has_run(value), *([others] if others else [])])
 
     def restore(self, live: Any, saved: Any, path: KeyPath, restorer: Restorer) -> Any:
-        arrays, optimizer, base, had_run = saved
+        arrays, optimizer, base, had_run, *others = saved
         if hasattr(live, "jax_state_sync"):
             live.jax_state_sync()
         _require_fit(live.variables, arrays, path)
@@ -120,10 +121,19 @@ class Layers(Handler):
                 raise Misfit(f"its {path.short} has an optimizer, so compile() the model before you restore it")
             inside = path.then(".optimizer")
             restorer.load_later(inside, _load_optimizer, live.optimizer, live.variables, optimizer, inside)
+        for name, each in other_optimizers(live):
+            if others and name in others[0]:
+                inside = path.then(f".{name}")
+                restorer.load_later(inside, _load_optimizer, each, live.variables, others[0][name], inside)
         restorer.load_later(path, _assign, live.variables, arrays, path)
         if had_run and not _has_run(live) and hasattr(live, "_symbolic_build"):
             restorer.change_later(_keep_generators_through_build, live)
         return live
+
+
+def other_optimizers(model: Any) -> list[tuple[str, Any]]:
+    """Lists those that a model keeps in attributes of its own, as a GAN does."""
+    return [(name, each) for name, each in vars(model).items() if name != "optimizer" and Optimizers().takes(each)]
 
 
 def _has_run(model: Any) -> bool:

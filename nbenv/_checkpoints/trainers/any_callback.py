@@ -38,8 +38,7 @@ class _AnyCallback(TrainerCallback):
 
     def setup(self, trainer: Any, pl_module: object, stage: str) -> None:
         """Is Lightning's first call."""
-        base = sys.modules[type(trainer.fit_loop).__module__.partition(".loops")[0]].Callback
-        join_lightning(self, trainer, base, self._starter, self._options)
+        join_lightning(self, trainer, self._starter, self._options)
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         """Gives Trainer the hooks that do nothing, if transformers was not loaded as this was made."""

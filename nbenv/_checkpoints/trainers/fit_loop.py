@@ -1,7 +1,8 @@
 """Runs the epochs of Keras's or Lightning's `fit()` as a loop, which the library's callback moves on."""
 
+import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -21,20 +22,21 @@ class Epochs(Feed):
 
     kind, draws, checks_its_items = "fit()", False, True
 
-    def __init__(self, count: int | None, variables: Mapping[str, Any]) -> None:
+    def __init__(self, count: Callable[[], int | None], variables: Mapping[str, Any]) -> None:
+        """`count` may change while an earlier run of the cell is being taken back."""
         super().__init__(None)
-        self._count = count
+        self.count = count
         self.variables |= variables
 
     @property
     def total(self) -> int | None:
-        return self._count
+        return self.count()
 
     def open(self) -> Iterator[Any]:
         return self.reopen(0, None)
 
     def reopen(self, done: int, position: Any) -> Iterator[Any]:
-        return iter([done] if self._count is None or done < self._count else [])
+        return iter([done] if self.total is None or done < self.total else [])
 
 
 class FitLoop:
@@ -44,8 +46,11 @@ class FitLoop:
         reading = Reading(Unwrapped(None, None, None))
         reading.statements.append(Call(running, given))
         self._level = Level(epochs, reading, options)
-        self._run, begin = starter.start(self._level)
-        with self._closing_on_an_error():
+        with _in_the_words_of_a_fit():
+            self._run, begin = starter.start(self._level)
+        total = epochs.total
+        epochs.count = lambda: total
+        with self.closing_on_an_error():
             self.has_ended = next(begin(), None) is None
 
     @property
@@ -56,7 +61,7 @@ class FitLoop:
         """Saves if that is due. The last save comes before the library winds up, so a rerun has it do that again."""
         level, now = self._level, time.monotonic()
         level.pause, level.began = now - level.began, now
-        with self._closing_on_an_error():
+        with self.closing_on_an_error():
             if stops:
                 self._run.end(level, "left")
             else:
@@ -70,12 +75,23 @@ class FitLoop:
         self._run.close(self._level, ending)
 
     @contextmanager
-    def _closing_on_an_error(self) -> Iterator[None]:
+    def closing_on_an_error(self) -> Iterator[None]:
         try:
-            yield
+            with _in_the_words_of_a_fit():
+                yield
         except BaseException as error:
             self.close("refused" if isinstance(error, NbenvError) else "raised")
             raise
+
+
+@contextmanager
+def _in_the_words_of_a_fit() -> Iterator[None]:
+    """The options that a loop's errors offer are given to `env.checkpoints()` here."""
+    try:
+        yield
+    except NbenvError as error:
+        error.args = (re.sub(r"(?<=give )(loop\(\)|the outer loop)", "env.checkpoints()", str(error)),)
+        raise
 
 
 def name_of(model: object, running: FrameType) -> str:

@@ -68,6 +68,7 @@ def find_named(module: str, name: str) -> Any:
     found: Any = sys.modules.get(module)
     for part in name.split("."):
         found = namespace_of(found).get(part)
+    found = found.__func__ if type(found) is staticmethod else found
     is_plain_class = isinstance(found, type) and (module == "builtins" or issubclass(found, (BaseException, tuple)))
     is_harmless = is_plain_class or module in _HARMLESS_MODULES
     return found if is_harmless or module.partition(".")[0] not in sys.stdlib_module_names else None
@@ -402,6 +403,8 @@ class Entries:
                 return ["function", value.__code__.co_name, places[0], *defaults]
         if home:
             return None
+        if type(value) is MethodType and getattr(type(value.__self__), value.__name__, None) is value.__func__:
+            return ["method of the class", self.reference(value.__self__), value.__name__]
         if type(value) in (MethodType, BuiltinFunctionType) and _comes_from_the_class(value):
             return ["method", self.reference(value.__self__), value.__name__]
         if type(value) is functools.partial:

@@ -5,7 +5,7 @@ import sys
 import weakref
 from collections.abc import Mapping, Sequence
 from itertools import chain, repeat
-from types import CellType, FunctionType
+from types import CellType, FunctionType, MethodType
 from typing import Any, Literal, NoReturn
 
 from nbenv._base.errors import NbenvError
@@ -261,6 +261,8 @@ class Rebuilder:
                 return weakref.ref(self.value(target))
             case ["method", owner, name]:
                 return getattr(self.value(owner), name)
+            case ["method of the class", owner, name]:  # an attribute of that name may stand before it
+                return MethodType(getattr(type(self.value(owner)), name), self.value(owner))
             case ["partial", function, arguments, keywords]:
                 return functools.partial(self.value(function), *self.value(arguments), **self.value(keywords))
             case ["function", name, place, defaults, keywords]:
