@@ -1,4 +1,4 @@
-"""What decides a Keras model's result besides its layers' attributes: schedules, `compile()` and its graph."""
+"""What decides a Keras model's result besides its layers' attributes: schedules, `compile()`, freezing, its graph."""
 
 import sys
 from typing import Any
@@ -16,6 +16,7 @@ def parts_of(value: Any) -> dict[str, Any]:
     given = getattr(namespace_of(value).get("_compile_config"), "config", {})
     parts |= {name: _plain(given.get(name)) for name in ("loss_weights", "metrics", "weighted_metrics")}
     layers = value._flatten_layers() if is_a(value, "keras", "Layer") else ()
+    parts["trainable"] = [each.trainable for each in (*layers, *getattr(value, "weights", ()))]
     return parts | {"graph": [_graph_of(each) for each in layers if hasattr(each, "_nodes_by_depth")]}
 
 
@@ -27,7 +28,7 @@ def _graph_of(model: Any) -> list[Any]:
         [
             type(node.operation).__name__,
             None if is_a(node.operation, "keras", "Layer") else _plain(_public(vars(node.operation))),
-            _plain([node.arguments.args, node.arguments.kwargs]),
+            _plain([node.arguments.args, sorted(node.arguments.kwargs.items())]),
             [numbers.get(id(parent)) for parent in node.parent_nodes],
         ]
         for node in nodes

@@ -189,7 +189,7 @@ class ReachedObjects:
             self._findings.add(loss, way.on(".loss()", ".loss", library="keras"))
         if is_a(value, "keras", "Layer") or is_a(value, "keras", "Optimizer"):
             for name, part in keras_settings.parts_of(value).items():
-                self._findings.add(part, way.to_attribute(name, library="keras", may_grow=False))
+                self._findings.add(part, way.to_attribute(name, library="keras", may_grow=False, is_required=True))
         if not kinds.is_sharded(value):
             weights = [each.value for each in value.weights] if hasattr(value, "weights") else watches.weights_of(value)
             for number, weight in enumerate(weights):

@@ -14,7 +14,7 @@ from nbenv._checkpoints.messages import say
 from nbenv._checkpoints.state import global_rng
 from nbenv._checkpoints.trainers.fit_loop import Epochs
 from nbenv._checkpoints.variables import kinds
-from nbenv._checkpoints.variables.frames import is_users_function
+from nbenv._checkpoints.variables.frames import is_users_class, is_users_function
 
 DATA = ("x", "y", "sample_weight", "validation_data")
 _DEEPEST_CLOSURE = 4
@@ -144,7 +144,8 @@ def _arguments_in(value: Any, depth: int) -> list[Any]:
     is_eager = is_a(value, "tensorflow.python.framework.ops", "EagerTensor")
     if is_eager or type(value) in (int, float, bool, partial, MethodType) or is_users_function(value):
         return [value]
-    if is_a(value, "keras", "Layer") or kinds.is_users_concern(value):
+    is_an_option = type(value) is str and depth < _DEEPEST_CLOSURE
+    if is_an_option or is_a(value, "keras", "Layer") or is_users_class(type(value)):
         return [value]
     cells = value.__closure__ or () if type(value) is FunctionType and depth else ()
     held = (each for cell in cells for each in kinds.attributes_of(cell, kinds.Kind.HOLDER).values())

@@ -87,8 +87,8 @@ _ALL_BUT = {
     "flax.nnx.tracers.TraceState": ("_jax_trace",),
     "torch_xla.distributed.parallel_loader.MpDeviceLoader": ("_parallel_loader",),
     "keras.src.callbacks.callback.Callback": ("_model", "params"),
-    "lightning.pytorch.core.module.LightningModule": ("_trainer",),
-    "pytorch_lightning.core.module.LightningModule": ("_trainer",),
+    "lightning.pytorch.core.module.LightningModule": ("_trainer", "_hparams_initial"),
+    "pytorch_lightning.core.module.LightningModule": ("_trainer", "_hparams_initial"),
     "lightning.pytorch.core.datamodule.LightningDataModule": ("trainer",),
     "pytorch_lightning.core.datamodule.LightningDataModule": ("trainer",),
 }

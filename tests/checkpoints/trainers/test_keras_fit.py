@@ -78,6 +78,34 @@ def test_a_dataset_of_tensorflows(on_tensorflow):
     on_tensorflow.require_exact(START + OF_TENSORFLOW + END, [3, 3])
 
 
+def test_two_phases_and_their_validation_read_on_from_one_shuffled_dataset(on_tensorflow):
+    phases = """
+import tensorflow as tf
+data = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(40).batch(8)
+model.fit(data.skip(1), epochs=3, validation_data=data.take(1), verbose=0, callbacks=[tick, ours])
+history = model.fit(data, epochs=3, verbose=0, callbacks=[tick, ours])
+more = model.get_metrics_result(), next(iter(data))[1].numpy().tolist()"""
+    on_tensorflow.require_exact(START + phases + END, [3, 3])
+
+
+def test_a_gan_with_two_optimizers_that_is_never_called_itself(on_tensorflow):
+    gan = """
+import tensorflow as tf
+class Gan(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.maker, self.judge = (keras.Sequential([keras.Input((4,)), layers.Dense(width)]) for width in (4, 1))
+        self.for_maker, self.for_judge = keras.optimizers.Adam(0.1), keras.optimizers.Adam(0.2)
+    def train_step(self, real):
+        for part, optimizer, sign in ((self.judge, self.for_judge, 1), (self.maker, self.for_maker, -1)):
+            with tf.GradientTape() as tape: loss = sign * tf.reduce_mean(tf.tanh(self.judge(self.maker(real))) - self.judge(real))
+            optimizer.apply(tape.gradient(loss, part.trainable_weights), part.trainable_weights)
+        return {"loss": loss}
+model = Gan(); model.compile()
+history = model.fit(x, epochs=4, verbose=0, callbacks=[tick, ours])"""
+    on_tensorflow.require_exact(START + gan + END, [3])
+
+
 def test_a_fit_for_each_fold_of_a_loop(on_torch):
     folds = """
 more = []
@@ -117,6 +145,53 @@ def test_so_is_an_edit_to_a_dataset_of_tensorflows(on_tensorflow, old, new):
     code, folder = START + OF_TENSORFLOW.replace("epochs=6", "epochs=1") + END, on_tensorflow.new_folder()
     on_tensorflow.run(code, folder)
     assert on_tensorflow.run(code.replace(old, new), folder).ticks == 1
+
+
+def test_and_to_the_generator_of_such_a_dataset(on_tensorflow):
+    fit = """
+import tensorflow as tf
+def rows(): yield x, y
+data = tf.data.Dataset.from_generator(rows, output_signature=(tf.TensorSpec((None, 4)), tf.TensorSpec((None,))))
+history = model.fit(data, verbose=0, callbacks=[tick, ours])"""
+    code, folder = START + fit + END, on_tensorflow.new_folder()
+    assert [on_tensorflow.run(each, folder).ticks for each in (code, code, code.replace("yield x", "yield -x"))] == [
+        1,
+        0,
+        1,
+    ]
+
+
+FUNCTIONAL = """
+inputs, base = keras.Input((4,)), keras.Sequential([layers.Dense(4), layers.Dropout(0.5)])
+base.trainable = True
+model = keras.Model(inputs, layers.Dense(1)(base(inputs * 2.0, training=True)))
+model.compile(keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(0.01, 9)), "mse", metrics=None, loss_weights=1.0)
+history = model.fit(x, y, verbose=0, callbacks=[tick, ours])"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("trainable = True", "trainable = False"),
+        ("training=True", "training=False"),
+        ("* 2.0", "* 3.0"),
+        ("0.01, 9", "0.02, 9"),
+        ("metrics=None", "metrics=[keras.metrics.MeanAbsoluteError()]"),
+        ("loss_weights=1.0", "loss_weights=2.0"),
+    ],
+)
+def test_so_is_an_edit_to_the_graph_or_to_compile(on_torch, old, new):
+    code, folder = START + FUNCTIONAL + END, on_torch.new_folder()
+    assert [
+        on_torch.run(each, folder).ticks for each in (code, code.replace(old, new), code.replace(old, new), code)
+    ] == [1, 1, 0, 0]
+
+
+def test_a_callback_that_changes_a_layers_setting_is_refused(on_torch):
+    change = 'callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: setattr(model.layers[1], "rate", 0.5)), tick,'
+    outcome = on_torch.run(START + PLAIN.replace("tick,", change) + END)
+    assert "model.layers[1].rate has changed from 0.2 to 0.5" in outcome.error
+    assert outcome.ticks == 1
 
 
 def test_a_schedule_that_reads_the_number_of_epochs_makes_that_an_edit(on_torch):

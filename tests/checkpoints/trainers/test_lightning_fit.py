@@ -3,6 +3,7 @@
 import pytest
 
 from tests.checkpoints.conftest import serving
+from tests.rig import needs
 
 pytestmark = pytest.mark.full
 programs = serving("import lightning, torch._dynamo, torchmetrics", needed=("lightning",))
@@ -47,6 +48,14 @@ trainer = L.Trainer(max_epochs=40, callbacks=[ours, stopper, saver], accumulate_
 trainer.fit(net, DataLoader(data, 6, shuffle=True, num_workers=1), DataLoader(data, 12))
 assert 4 < trainer.current_epoch < 40
 more = Net.load_from_checkpoint(saver.best_model_path).layers[0].weight.tolist(), saver.best_model_score.item()""",
+    "averaged weights, pruning, and a second phase with the same callbacks": """
+Net.configure_optimizers = lambda self: torch.optim.SGD(self.parameters(), 0.01)
+others = [callbacks.StochasticWeightAveraging(0.01, 2, annealing_epochs=2), callbacks.ModelCheckpoint("kept")]
+first = L.Trainer(max_epochs=3, callbacks=[ours, callbacks.ModelPruning("l1_unstructured", amount=0.1, use_lottery_ticket_hypothesis=False)], **quiet)
+first.fit(net, DataLoader(data, 6, shuffle=True))
+net.layers[1] = nn.Identity()
+trainer = L.Trainer(max_epochs=4, callbacks=[first.callbacks[0], *others], **quiet)
+trainer.fit(net, DataLoader(data, 6, shuffle=True))""",
     "a data module, and a number of steps": """
 class Data(L.LightningDataModule):
     def setup(self, stage): self.parts = torch.utils.data.random_split(data, [18, 6])
@@ -70,6 +79,7 @@ def test_a_fit_that_is_killed_twice_ends_as_an_unbroken_one(programs, name):
         ("data, 6", "data, 8", "batch_size is 8 and was 6"),
         ("square()", "abs()", "training_step"),
         ("max_epochs=6", "max_epochs=6, gradient_clip_val=0.1", "gradient_clip_val"),
+        ("[ours]", "[ours, callbacks.ModelCheckpoint('other')]", "ModelCheckpoint"),
         ("max_epochs=6", "max_epochs=8", None),
     ],
 )
@@ -79,6 +89,50 @@ def test_an_edit_is_a_new_run_and_more_epochs_go_on(programs, old, new, reason):
     edited = programs.run(code.replace(old, new), folder)
     assert (edited.error, edited.result) == ("", programs.run(code.replace(old, new), is_plain=True).result)
     assert reason in edited.said.partition("A new run, since ")[2] if reason else edited.ticks == 2, edited.said
+
+
+def test_the_tuners_trials_are_no_runs(programs):
+    tuned = PLAIN.replace(
+        "trainer.fit",
+        "L.pytorch.tuner.Tuner(trainer).lr_find(net, DataLoader(data, 6), num_training=12, attr_name='rate')\ntrainer.fit",
+    )
+    code, folder = START + tuned + END, programs.new_folder()
+    plain = programs.run(code, is_plain=True)
+    programs.run(code, folder, kill=plain.ticks - 1)
+    assert programs.run(code, folder)[:3] == (plain.result, "", plain.ticks - 4)
+
+
+def test_an_error_and_then_only_the_call_of_fit_again(programs):
+    failing = """
+class Failing(L.Callback):
+    def on_train_batch_end(self, trainer, *others):
+        if trainer.global_step == 14 and os.environ.pop("FAIL", None): raise InterruptedError
+trainer, loader = L.Trainer(max_epochs=6, callbacks=[ours, Failing()], **quiet), DataLoader(data, 6, shuffle=True)
+for attempt in range(2):
+    try: trainer.fit(net, loader); break
+    except InterruptedError: pass"""
+    code = f"import os{START}{failing}{END}"
+    assert programs.run(code, before="import os; os.environ['FAIL'] = '1'")[:3] == (
+        programs.run(code, is_plain=True).result,
+        "",
+        7,
+    )
+
+
+def test_two_ranks(machine):
+    needs.module("lightning")
+    doomed = """
+def begin(self):
+    if self.current_epoch == int(os.environ["DOOM"]): env.flush(); self.trainer.strategy.barrier(); os._exit(0)
+Net.on_train_epoch_start = begin
+ours = env.checkpoints(ignore=["DOOM"]).callback(every=0) if os.environ["DOOM"] != "99" else L.Callback()"""
+    fit = PLAIN.replace("**quiet", "strategy='ddp', devices=2, **quiet")
+    script = f"import nbenv, os\nenv = nbenv.setup('p', show=False){START}{doomed}{fit}{END}\nif trainer.is_global_zero: print(result)"
+    (machine.cwd / "train.py").write_text(script)
+    machine.with_files().with_variables(GLOO_SOCKET_IFNAME="lo")
+    plain, _, resumed = (machine.with_variables(DOOM=doom).process("train.py") for doom in ("99", "3", "-1"))
+    assert "Resumed at epoch 4 of 6" in resumed.stderr
+    assert resumed.stdout == plain.stdout != ""
 
 
 def test_a_fit_that_max_time_has_cut_short_goes_on(programs):
