@@ -184,3 +184,19 @@ train(env, 10, hold_one, every=0, save_total_limit=1);
     assert kernel.value("os.stat(f'/proc/{held.pid}/fd/0').st_size") == 0
     assert kernel.value("[seen[5], seen[9]]") == [[1, 5], [6, 7, 9]]
     assert not [name for name in os.listdir(colab.my_drive / "Colab Notebooks/p/model") if "nbenv-save" in name]
+
+
+@pytest.mark.full
+def test_a_callback_that_was_made_before_transformers_was_imported(machine):
+    needs.module("transformers")
+    steps = machine.run("""
+        checkpoints = (env := nbenv.setup("p", show=False)).checkpoints()
+        callback, was_loaded = checkpoints.callback(every=0), "transformers" in sys.modules
+        import torch, transformers
+        class Model(torch.nn.Linear):
+            def forward(self, x): return {"loss": super().forward(x).sum()}
+        arguments = transformers.TrainingArguments(env.paths.model, max_steps=2, report_to="none", use_cpu=True)
+        transformers.Trainer(Model(1, 1), arguments, train_dataset=[{"x": [1.0]}] * 16, callbacks=[callback]).train()
+        tell([was_loaded, [each.step for each in checkpoints.all()]])
+    """)
+    assert steps == [False, [1, 2]]
