@@ -5,6 +5,7 @@ import socket
 import sys
 import tempfile
 import time
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,6 @@ from nbenv._base.errors import NbenvError
 from nbenv._machine.devices import started_frameworks
 
 _WAIT_SECONDS = 1800.0
-_stores: dict[int, Any] = {}  # by rank. Rank 0's must outlast its thread, since the others may be slower
 
 
 def xla_runtime() -> Any:
@@ -31,17 +31,20 @@ def rank_of_this_thread() -> int:
 
 def store_of_the_launch() -> Any:
     """Returns this rank's connection to the store, which rank 0 serves on the loopback address."""
+    return _store_of(xla_runtime().global_ordinal())
+
+
+@cache  # rank 0's must outlast its thread, since the others may be slower
+def _store_of(rank: int) -> Any:
     runtime = xla_runtime()
-    if (rank := runtime.global_ordinal()) not in _stores:
-        if runtime.global_device_count() > runtime.local_device_count():
-            raise NbenvError(
-                "These ranks are on several hosts, so they need a process group to save together. Call "
-                '`torch.distributed.init_process_group("xla", init_method="xla://")` in the launched function.'
-            )
-        # All the ranks are children of the process that has launched them.
-        address = Path(tempfile.gettempdir(), f"nbenv-ranks-{os.getuid()}-{os.getppid()}")
-        _stores[rank] = _connect(address) if rank else _serve(address)
-    return _stores[rank]
+    if runtime.global_device_count() > runtime.local_device_count():
+        raise NbenvError(
+            "These ranks are on several hosts, so they need a process group to save together. Call "
+            '`torch.distributed.init_process_group("xla", init_method="xla://")` in the launched function.'
+        )
+    # All the ranks are children of the process that has launched them.
+    address = Path(tempfile.gettempdir(), f"nbenv-ranks-{os.getuid()}-{os.getppid()}")
+    return _connect(address) if rank else _serve(address)
 
 
 def _serve(address: Path) -> Any:

@@ -156,9 +156,7 @@ def _parts(name: str, value: Any, as_built: bool, depth: int) -> Iterator[Part]:
     if is_a(value, "keras", "Layer"):  # on torch it is a Module too
         yield from _keras_model(name, value)
     elif is_a(value, "keras", "Optimizer"):
-        yield name, _object(value, {"learning_rate": number_in(value._learning_rate), **vars(value)})
-        if inner := getattr(value, "inner_optimizer", None):
-            yield from _parts(f"{name}.inner_optimizer", inner, as_built, 0)
+        yield name, _keras_optimizer(value)
     elif is_a(value, "torch.nn", "Module"):
         yield from _torch_module(name, value)
     elif is_a(value, "torch.optim", "Optimizer"):
@@ -236,13 +234,22 @@ def _torch_scheduler(name: str, scheduler: Any) -> Iterator[Part]:
 
 def _keras_model(name: str, layer: Any) -> Iterator[Part]:
     """Describes a model's layers by their position, since Keras numbers their names anew in each run of a cell."""
-    yield name, _object(layer)
+    yield name, _object(layer) | _of_held_optimizers(layer)
     for number, inner in enumerate(getattr(layer, "layers", ())):
         yield from _keras_model(f"{name}.layers[{number}]", inner)
     if optimizer := getattr(layer, "optimizer", None):
         yield from _parts(f"{name}.optimizer", optimizer, True, 0)
-    for key, other in other_optimizers(layer):
-        yield from _parts(f"{name}.{key}", other, True, 0)
+
+
+def _keras_optimizer(optimizer: Any) -> dict[str, str]:
+    own = _object(optimizer, {"learning_rate": number_in(optimizer._learning_rate), **vars(optimizer)})
+    return own | _of_held_optimizers(optimizer)
+
+
+def _of_held_optimizers(owner: Any) -> dict[str, str]:
+    """Describes a GAN's further optimizers, or the one that mixed precision has wrapped."""
+    held = other_optimizers(owner)
+    return {f"{name}.{key}": text for name, each in held for key, text in _keras_optimizer(each).items()}
 
 
 def _function(function: object, depth: int = 2 * _DEPTH) -> dict[str, str]:

@@ -132,7 +132,7 @@ def _outline(model: Any) -> dict[str, str]:
         f"{part}.{name}": text
         for part, settings in parts.items()
         for name, text in settings.items()
-        if name != "learning_rate" and not is_not_content(name)
+        if not name.endswith("learning_rate") and not is_not_content(name)
     }
 
 

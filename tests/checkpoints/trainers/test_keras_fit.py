@@ -262,3 +262,12 @@ others = [callbacks.ReduceLROnPlateau("loss", patience=1, min_delta=9), callback
     for ticks in (3, 0):
         assert (again := kernel.run(fit)).stdout.count("tick") == ticks, again.stdout
         assert kernel.run(shown).stdout == unbroken
+
+
+def test_the_rate_inside_a_loss_scaler_is_an_edit_and_may_be_lowered_by_a_callback(on_torch):
+    code = f"""{START}model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.02)), "mse")
+lowering = callbacks.ReduceLROnPlateau("loss", patience=1, min_delta=9)
+history = model.fit(x, y, epochs=4, verbose=0, callbacks=[tick, ours, lowering]){END}"""
+    on_torch.require_exact(code, [4])
+    on_torch.run(code, folder := on_torch.new_folder())
+    assert "learning_rate is 0.01 and was 0.02" in on_torch.run(code.replace("0.02", "0.01"), folder).said
