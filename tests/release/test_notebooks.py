@@ -144,10 +144,7 @@ def test_fine_tuning_goes_on_with_its_curve_in_a_new_runtime(machine):
 
 @pytest.mark.full
 def test_the_tpu_branch_of_the_torch_notebook_under_real_torch_xla(machine):
-    machine.python = needs.interpreter("xla")
-    machine.with_files(parts.tpus(1)).with_variables(
-        PJRT_DEVICE="CPU", LD_LIBRARY_PATH=machine.python.replace("bin/python", "lib")
-    )
+    machine.with_xla().with_files(parts.tpus(1))
     script, weights = machine.script("\n".join(code_cells("tpu_torch")[1:])), []
     for _ in range(2):
         done = machine.process(script)

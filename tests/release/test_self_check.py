@@ -91,8 +91,7 @@ def test_a_resume_fails_if_a_generator_is_lost_or_the_run_starts_afresh(machine)
 
 @pytest.mark.full
 def test_the_resume_under_real_torch_xla(machine):
-    machine.python = needs.interpreter("xla")
-    machine.with_variables(PJRT_DEVICE="CPU", LD_LIBRARY_PATH=machine.python.replace("bin/python", "lib"))
+    machine.with_xla()
     cells = "\n".join(
         [
             FIRST,

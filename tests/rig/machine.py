@@ -77,6 +77,11 @@ class Machine:
         self.python = needs.bare_interpreter()
         return self
 
+    def with_xla(self):
+        """With real torch_xla, on the CPU."""
+        self.python = needs.interpreter("xla")
+        return self.with_variables(PJRT_DEVICE="CPU", LD_LIBRARY_PATH=self.python.replace("bin/python", "lib"))
+
     def install(self, name, version, *, requires=(), files=None):
         module = name.replace("-", "_")
         files = {f"{module}/__init__.py": f"__version__ = {version!r}\n"} if files is None else files

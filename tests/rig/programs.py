@@ -82,6 +82,13 @@ class Programs:
             assert "Warning" not in resumed.said + again.said, resumed.said + again.said
         return resumed
 
+    def require_the_edited_result(self, code, edited, reason):
+        """Runs a program to its end, and then an edited one. Without a `reason` for a new run, two ticks are left."""
+        self.run(code, folder := self.new_folder())
+        outcome = self.run(edited, folder)
+        assert (outcome.error, outcome.result) == ("", self.run(edited, is_plain=True).result)
+        assert reason in outcome.said.partition("A new run, since ")[2] if reason else outcome.ticks == 2, outcome.said
+
 
 class Bare:
     """Takes the place of `env` for the plain program."""

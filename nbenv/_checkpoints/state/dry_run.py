@@ -12,6 +12,7 @@ from nbenv._base.modules import namespace_of
 from nbenv._base.words import MIB
 from nbenv._checkpoints.state import global_rng
 from nbenv._checkpoints.state.rows import PLAIN
+from nbenv._checkpoints.state.state_errors import in_one_line
 from nbenv._checkpoints.state.torch_handlers import has_address, is_tensor
 from nbenv._checkpoints.variables import bytecode
 from nbenv._checkpoints.variables.frames import is_users, is_users_class
@@ -36,7 +37,7 @@ def refusal_of(value: Any, load: Load) -> str | None:
         if prepared:
             load(*prepared)
     except Exception as error:
-        words = " ".join(str(error).split())[:500]
+        words = in_one_line(error)
         # What needs the values of a large tensor cannot be tried, since the copy lacks them.
         if not isinstance(error, NotImplementedError) and "meta" not in words.lower().split():
             return f"{type(error).__name__}: {words}"

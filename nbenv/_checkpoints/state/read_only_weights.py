@@ -25,7 +25,7 @@ def is_repacked(weight: Any) -> bool:
     return hasattr(getattr(weight, "quant_state", None), "packing_format_for_cpu")
 
 
-def fingerprint_with_scales(weight: Any, layer: Any = None) -> str:
+def fingerprint_with_scales(weight: Any, layer: Any) -> str:
     """Begins with the fingerprint of the whole numbers alone. An 8-bit layer takes the scales over as it first runs."""
     state = getattr(weight, "quant_state", None)
     scales = [getattr(each, "absmax", None) for each in (state, getattr(state, "state2", None))]

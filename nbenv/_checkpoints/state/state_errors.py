@@ -62,3 +62,8 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, (RuntimeError, ImportError)):
         return bool(re.search(_OUT_OF_MEMORY, str(error))) or isinstance(error.__context__, MemoryError)
     return isinstance(error, MemoryError)
+
+
+def in_one_line(error: Exception) -> str:
+    """Shortens what an object has raised as it was given a state."""
+    return " ".join(str(error).split())[:500]

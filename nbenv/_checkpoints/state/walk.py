@@ -11,7 +11,7 @@ from nbenv._checkpoints.state import rows
 from nbenv._checkpoints.state.array_file import ArrayWriter, Stored
 from nbenv._checkpoints.state.key_paths import KeyPath, Notes, Start
 from nbenv._checkpoints.state.machine_parts import is_scaler
-from nbenv._checkpoints.state.state_errors import Misfit, a_kind, is_out_of_memory, no_object, not_data
+from nbenv._checkpoints.state.state_errors import Misfit, a_kind, in_one_line, is_out_of_memory, no_object, not_data
 
 # What torch.load(weights_only=True) cannot build is stored as {KIND: a handler's name, "value": something that it can}.
 KIND = "__nbenv__"
@@ -371,7 +371,7 @@ class Restorer(_Walk):
             except Misfit:
                 raise
             except Exception as error:
-                words = " ".join(str(error).split())[:500]
+                words = in_one_line(error)
                 if is_out_of_memory(error):
                     raise MemoryError(words) from error
                 raise Misfit(f"{path.short} refused its state ({type(error).__name__}: {words})") from error

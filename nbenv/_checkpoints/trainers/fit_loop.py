@@ -13,7 +13,7 @@ from nbenv._checkpoints.loop.level import Level, Options
 from nbenv._checkpoints.loop.readers import Reading, Unwrapped
 from nbenv._checkpoints.loop.run import Ending
 from nbenv._checkpoints.loop.starter import Starter
-from nbenv._checkpoints.variables.calls import Call, Given
+from nbenv._checkpoints.variables.calls import Call, Given, caller_of
 from nbenv._checkpoints.variables.frames import visible_variables
 
 
@@ -96,7 +96,7 @@ def _in_the_words_of_a_fit() -> Iterator[None]:
 
 def name_of(model: object, running: FrameType) -> str:
     """Returns the variable in which the caller of `fit()` has its model."""
-    variables = visible_variables(Call(running, Given({}, {}, {}, {})).frame)
+    variables = visible_variables(caller_of(running))
     names = [name for name, value in variables.items() if value is model and not name.startswith("_")]
     return "model" if "model" in names or not names else names[0]
 

@@ -25,8 +25,7 @@ class Call(For):
     """Stands in the user's frame that has made the call. It has no body, and lasts while the library's frame does."""
 
     def __init__(self, running: FrameType, given: Given) -> None:
-        frames = list(callers(running))
-        super().__init__(next((frame for frame in frames if is_users(frame.f_globals)), frames[-1]))
+        super().__init__(caller_of(running))
         self._running, self.given = running, given
 
     @property
@@ -40,3 +39,9 @@ class Call(For):
     @property
     def is_inside(self) -> bool:
         return any(frame is self._running for frame in callers(sys._getframe()))
+
+
+def caller_of(running: FrameType) -> FrameType:
+    """Returns the user's frame that has led to a library's."""
+    frames = list(callers(running))
+    return next((frame for frame in frames if is_users(frame.f_globals)), frames[-1])

@@ -3,7 +3,7 @@
 import ast
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from nbenv._checkpoints.identity.identity import this_machine
 from nbenv._checkpoints.state import machine_parts, torch_handlers
 from nbenv._checkpoints.variables import kinds
 from nbenv._checkpoints.variables.loop_variables import Homes, Variables
+from nbenv._checkpoints.variables.reach import Node
 from nbenv._machine.devices import started_frameworks
 
 _MAKES_A_TENSOR = r"tensor|from_numpy|zeros|ones|full|empty|arange|rand(n|int|perm)?|get_rng_state"
@@ -36,35 +37,39 @@ def accelerator_in_use() -> str:
         return "xla"
     if torch and torch.backends.mps.is_available() and torch.mps.current_allocated_memory():
         return "mps"
-    return next(
-        (kind for kind in ("cuda", "xpu") if hasattr(torch, kind) and getattr(torch, kind).is_initialized()), "cpu"
-    )
+    name, _ = started_frameworks.torch_backend() or ("cpu", None)
+    return name if name in ("cuda", "xpu") else "cpu"
 
 
 class Move:
     """The way from the machine of a checkpoint to this one, which may well be the same."""
 
-    def __init__(self, variables: Variables, homes: Homes | None, saved_on: str | None, *, is_other: bool) -> None:
+    def __init__(self, variables: Variables, homes: Homes | None, saved_on: str, *, is_other: bool) -> None:
         """`saved_on` is what `accelerator_in_use()` gave then. `is_other` says that the `Machine` differs."""
-        self._variables, self._place = variables, ""
+        self._variables = variables
         nodes = [*variables.reach.nodes.values(), *(homes.reach.nodes.values() if homes else ())]
         self.values = [node.value for node in nodes]
-        self._device = _accelerator_among(self.values) if saved_on and "torch" in sys.modules else None
-        is_gone = saved_on not in (None, "cpu") and "torch" in sys.modules and not torch_handlers.device_named(saved_on)
+        self._device = _accelerator_among(self.values) if "torch" in sys.modules else None
+        is_gone = saved_on != "cpu" and "torch" in sys.modules and not torch_handlers.device_named(saved_on)
         self.has_moved = is_other or is_gone or bool(self._device and self._device.type != saved_on)
         self.is_from_the_cpu = saved_on == "cpu" and self._device is not None
+        self._node: Node | None = None
+        self._attribute = ""
 
-    def keeps(self, name: str, live: object) -> bool:
-        """Whether a variable or an attribute stays as this machine has made it."""
-        if not self.has_moved:
+    def keeps(self, name: str, attributes: Mapping[str, Any], saved: object) -> bool:
+        """Whether something that the code between the loops has set stays as this machine has made it."""
+        if not self.has_moved or name not in attributes:
             return False
+        live = attributes[name]
+        has_gained_a_scaler = saved is None and machine_parts.is_scaler(live)
+        has_lost_a_scaler = live is None and name.endswith("scaler")
         is_a_context = is_a(live, "torch", "autocast") or is_a(live, "contextlib", "nullcontext")
-        is_for_precision = is_a_context or is_a(live, "torch", "dtype") or (live is None and name.endswith("scaler"))
+        is_for_precision = has_gained_a_scaler or has_lost_a_scaler or is_a_context or is_a(live, "torch", "dtype")
         return is_for_precision or machine_parts.is_a_switch(name, live)
 
-    def come_to(self, place: str) -> None:
+    def come_to(self, node: Node, attribute: str = "") -> None:
         """Is told what is restored next, such as `agent.memory`."""
-        self._place = place
+        self._node, self._attribute = node, attribute
 
     def device_for(self, saved: str, values: Any, live: Any) -> Any:
         """Returns the device for a tensor that the loop has made. `live` is what is in its place now."""
@@ -79,7 +84,8 @@ class Move:
         # On a machine without a GPU, nothing showed which tensors would have been on one.
         if kinds.is_tensor(live) and not live.is_meta:
             return live.device
-        return self._device if self._on_the_cpu.isdisjoint(re.findall(r"\w+", self._place)) else None
+        place = f"{self._node.name}.{self._attribute}" if self._node else ""
+        return self._device if self._on_the_cpu.isdisjoint(re.findall(r"\w+", place)) else None
 
     @cached_property
     def _on_the_cpu(self) -> set[str]:

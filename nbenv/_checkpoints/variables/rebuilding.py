@@ -113,13 +113,6 @@ class Rebuilder:
     def values_so_far(self) -> list[Any]:
         return list(self._values.values())
 
-    def keeps(self, name: str, live: Mapping[str, Any], reference: Any) -> bool:
-        """Whether something that the code between the loops has set stays as it is on this machine."""
-        if name not in live:
-            return False
-        is_a_new_scaler = self._move.has_moved and reference is None and machine_parts.is_scaler(live[name])
-        return is_a_new_scaler or self._move.keeps(name, live[name])
-
     def slot(self, reference: Any, live: Any, *, is_optional: bool = False) -> Any:
         """Returns what belongs in a place. That is what is there now, if the record leaves it out."""
         if reference == LEFT:
@@ -336,7 +329,7 @@ class Rebuilder:
         live, hints = kinds.attributes_of(made, Kind.HOLDER), kinds.attributes_of(model, Kind.HOLDER)
         wanted = {
             name: live.get(name, NO_VALUE)
-            if each == LEFT or self.keeps(name, live, each)
+            if each == LEFT or self._move.keeps(name, live, each)
             else self.value(each, hints.get(name))
             for name, each in attributes.items()
         }

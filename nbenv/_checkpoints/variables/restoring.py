@@ -65,10 +65,27 @@ class Restorer:
             if is_wanted and not patch.get("left") and not self._variables.is_ignored(node):
                 self._put_back(node, patch, only)
         for value in self._rebuilder.filled:
-            _settle(value, self._rebuilder, self._saved_types)
+            if kinds.is_optimizer(value):
+                self._settle_optimizer(value)
+            else:
+                _start_kept_workers(value)
         for node, patch in patches.values():
             if self._is_final and "sample" in patch:
                 self._require_the_same_sample(node.value.read()["items"], patch["sample"])
+
+    def _settle_optimizer(self, optimizer: Any) -> None:
+        """Moves an optimizer's state to where, and to the precision in which, it would have made that here."""
+        is_torchs = type(optimizer).__module__.startswith("torch.optim")
+        for group in optimizer.param_groups:
+            if group.get("capturable") and all(weight.is_cpu for weight in group["params"]):
+                group["capturable"] = False  # as torch.compile has set it on a GPU
+            for weight in group["params"]:
+                values, as_saved = optimizer.state.get(weight, {}), (weight.shape, self._saved_types.get(id(weight)))
+                for name, item in [each for each in values.items() if kinds.is_tensor(each[1])]:
+                    follows_the_weight = is_torchs and name != "step" and (item.shape, item.dtype) == as_saved
+                    device = _device_for(name, item, weight, group, is_torchs=is_torchs)
+                    values[name] = item.to(device, weight.dtype if follows_the_weight else item.dtype)
+                    self._rebuilder.keep_for_the_next_restore(item, values[name])
 
     def rescale_gradients(self, saved: list[float]) -> None:
         """Fits the gradients that are being added up to this machine's scaler, or to its having none."""
@@ -132,7 +149,7 @@ class Restorer:
     def _put_back(self, node: Node, patch: Mapping[str, Any], only: Collection[str] | None) -> None:
         value, watch = node.value, self._variables.changes.watches.get(id(node.value))
         if patch:
-            self._move.come_to(node.name)
+            self._move.come_to(node)
         if "generator" in patch:
             state.revive(Pending(*patch["generator"]), value)
         elif patch.get("picture", LEFT) != LEFT:
@@ -181,11 +198,10 @@ class Restorer:
             wanted.pop(name, None)
         # A clock goes on from the present, unless the code has not set it yet.
         clocks = {name: each for name, each in patch.get("clocks", {}).items() if name not in live}
-        owner = node.name
         for name, reference in {**patch.get("attributes", {}), **clocks}.items():
             is_optional = name in patch.get("temporaries", ()) or str(node.step[1]).startswith((ITEMS, STREAM))
-            self._move.come_to(f"{owner}.{name}")
-            if name not in node.attributes and self._rebuilder.keeps(name, live, reference):
+            self._move.come_to(node, name)
+            if name not in node.attributes and self._move.keeps(name, live, reference):
                 reference = LEFT
             wanted[name] = self._rebuilder.slot(
                 reference, live.get(name, NO_VALUE), is_optional=is_optional or only is not None
@@ -229,32 +245,14 @@ def _steps_in(saved: Any, content: Any) -> list[Step]:
     return [("item", key) for key, each in zip(content, saved["values"], strict=False) if each not in (SAME, LEFT)]
 
 
-def _settle(value: Any, rebuilder: Rebuilder, saved_types: Mapping[int, Any]) -> None:
-    """Moves an optimizer's state to its weights' device, or starts the workers that a loader had kept."""
-    if kinds.is_optimizer(value):
-        for group in value.param_groups:
-            if group.get("capturable") and all(weight.is_cpu for weight in group["params"]):
-                group["capturable"] = False  # as torch.compile has set it on a GPU
-            for weight in group["params"]:
-                values = value.state.get(weight, {})
-                for name, item in values.items():
-                    if kinds.is_tensor(item):
-                        is_like_it = name != "step" and (item.shape, item.dtype) == (
-                            weight.shape,
-                            saved_types.get(id(weight)),
-                        )
-                        is_torchs = type(value).__module__.startswith("torch.optim")
-                        values[name] = item.to(
-                            _device_for(name, item, weight, group, is_torchs=is_torchs),
-                            weight.dtype if is_like_it and is_torchs else item.dtype,
-                        )
-                        rebuilder.keep_for_the_next_restore(item, values[name])
-    elif value._iterator is None:  # starting them draws a seed, which the run has drawn already
-        before, own = global_rng.capture(), value.generator and value.generator.get_state()
-        iter(value)
+def _start_kept_workers(loader: Any) -> None:
+    """Starts the workers that a loader had kept. That draws a seed, which the run has drawn already."""
+    if loader._iterator is None:
+        before, own = global_rng.capture(), loader.generator and loader.generator.get_state()
+        iter(loader)
         global_rng.put_back(before)
-        if value.generator:
-            value.generator.set_state(own)
+        if loader.generator:
+            loader.generator.set_state(own)
 
 
 def _device_for(name: str, item: Any, weight: Any, group: dict[str, Any], *, is_torchs: bool) -> Any:

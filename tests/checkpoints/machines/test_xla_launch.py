@@ -5,7 +5,6 @@ import json
 import pytest
 
 from tests.checkpoints.conftest import serving
-from tests.rig import needs
 
 pytestmark = pytest.mark.full
 with_xla = serving("import numpy, torch, torch_xla", interpreter="xla", PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1")
@@ -54,10 +53,8 @@ if __name__ == "__main__":
 
 
 def with_three_devices(machine, script):
-    machine.python = needs.interpreter("xla")
-    library = machine.python.replace("bin/python", "lib")
     (machine.cwd / "train.py").write_text(script)
-    return machine.with_variables(PJRT_DEVICE="CPU", CPU_NUM_DEVICES="3", LD_LIBRARY_PATH=library)
+    return machine.with_xla().with_variables(CPU_NUM_DEVICES="3")
 
 
 @pytest.mark.parametrize(("how", "unbroken"), [("loops", "plain"), ("by hand", "by hand")])

@@ -56,9 +56,7 @@ def test_keras(machine, backend):
 
 
 def test_torch_xla(machine):
-    machine.python = needs.interpreter("xla")
-    library = machine.python.replace("bin/python", "lib")
-    run(machine.with_files().with_variables(PJRT_DEVICE="CPU", LD_LIBRARY_PATH=library), "with_xla")
+    run(machine.with_files().with_xla(), "with_xla")
 
 
 def test_fsdp_and_ddp(machine):

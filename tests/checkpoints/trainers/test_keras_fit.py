@@ -131,11 +131,8 @@ PLAIN = 'history = model.fit(x, y, batch_size=8, epochs=3, verbose=0, callbacks=
     ],
 )
 def test_an_edit_is_a_new_run_and_more_epochs_go_on(on_torch, old, new, reason):
-    code, folder = START + PLAIN + END, on_torch.new_folder()
-    on_torch.run(code, folder)
-    edited = on_torch.run(code.replace(old, new), folder)
-    assert (edited.error, edited.result) == ("", on_torch.run(code.replace(old, new), is_plain=True).result)
-    assert reason in edited.said.partition("A new run, since ")[2] if reason else edited.ticks == 2, edited.said
+    code = START + PLAIN + END
+    on_torch.require_the_edited_result(code, code.replace(old, new), reason)
 
 
 @pytest.mark.parametrize(

@@ -84,11 +84,8 @@ def test_a_fit_that_is_killed_twice_ends_as_an_unbroken_one(programs, name):
     ],
 )
 def test_an_edit_is_a_new_run_and_more_epochs_go_on(programs, old, new, reason):
-    code, folder = START + PLAIN + END, programs.new_folder()
-    programs.run(code, folder)
-    edited = programs.run(code.replace(old, new), folder)
-    assert (edited.error, edited.result) == ("", programs.run(code.replace(old, new), is_plain=True).result)
-    assert reason in edited.said.partition("A new run, since ")[2] if reason else edited.ticks == 2, edited.said
+    code = START + PLAIN + END
+    programs.require_the_edited_result(code, code.replace(old, new), reason)
 
 
 def test_the_tuners_trials_are_no_runs(programs):

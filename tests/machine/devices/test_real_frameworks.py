@@ -122,13 +122,7 @@ def test_torchrun(machine):
 @pytest.fixture
 def xla(machine):
     """Real torch_xla over made-up chips. The sandbox has no network, and libtpu is never installed."""
-    machine.python = needs.interpreter("xla")
-    variables = {
-        "PJRT_DEVICE": "CPU",
-        "CPU_NUM_DEVICES": "4",
-        "LD_LIBRARY_PATH": machine.python.replace("bin/python", "lib"),
-    }
-    return machine.with_files(parts.tpus(4)).with_variables(**variables)
+    return machine.with_xla().with_files(parts.tpus(4)).with_variables(CPU_NUM_DEVICES="4")
 
 
 def test_torch_xla(xla):
