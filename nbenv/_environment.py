@@ -131,7 +131,7 @@ class Environment:
         return list_cells(current_session())
 
     def runs(self) -> Sequence[Run]:
-        """The project's runs, oldest first and this one last. Each shows its timeline in a notebook.
+        """The project's runs, oldest first. The last two are this notebook's previous run, and this one.
 
         >>> endings = [run.ending for run in env.runs()]
         """

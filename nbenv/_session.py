@@ -13,7 +13,7 @@ from weakref import WeakSet
 
 from nbenv._base.log import failing_alone
 from nbenv._base.system import System
-from nbenv._base.threads import within
+from nbenv._base.threads import Background, within
 from nbenv._base.words import Say, listing, size
 from nbenv._checkpoints.folder.model_survey import with_checkpoints
 from nbenv._checkpoints.messages import say
@@ -33,14 +33,14 @@ from nbenv._machine.facts import (
     Trial,
 )
 from nbenv._machine.hosts.frontends import COLAB, current_shell, detect_frontend, find_names, is_called_from
-from nbenv._machine.hosts.ipython_hooks import Hooks
+from nbenv._machine.hosts.ipython_hooks import Hooks, offer_the_magic
 from nbenv._machine.hosts.platforms import detect_platform
 from nbenv._machine.probing import current_tpus, gather_facts
 from nbenv._project.caches import move_caches
 from nbenv._project.exports import as_parent
 from nbenv._project.shell_lines import warn_of_split_paths
 from nbenv._project.store import Store
-from nbenv._project.survey import default_caches, measure_again
+from nbenv._project.survey import default_caches, has_other_trouble, measure_again
 from nbenv._project.working_directory import WorkingDirectory
 from nbenv._record.run_record import RunRecord
 
@@ -63,6 +63,12 @@ class Project:
         self.record_fault: str | None = None
         self.attached: Sequence[Output] = ()  # its earlier outputs on Kaggle, until one has been brought in
         self.is_new = True  # its cell is still running, and may not have named the result yet
+        self.variable: str | None = None  # the one that its cell has put the result in
+
+    @property
+    def key(self) -> object:
+        """What a later `setup()` of the same project has in common with this one, whatever else it asks for."""
+        return self.storage.name, self.request.model
 
     @property
     def attached_journals(self) -> list[Path]:
@@ -101,12 +107,14 @@ class Session:
         self._trials: dict[str, tuple[Trial, Facts]] = {}  # each with the facts that it was run under
         self._projects: WeakSet[Project] = WeakSet()
         self.latest_project: Project | None = None
+        self._latest_by_key: dict[object, Project] = {}
         self._notebooks_project: Project | None = None
         self.working_directory: WorkingDirectory = forked_from.working_directory if forked_from else WorkingDirectory()
         self._sampler: Sampler | None = None
         self._is_thorough = False  # only a first cell is short of time, and a later refresh must not lose a finding
         self._sampler_lock = threading.Lock()
         self._live: list[LiveSeries] = []
+        self._look: Background[bool] | None = None  # at a live panel's folders
 
     @property
     def platform(self) -> Platform:
@@ -165,6 +173,13 @@ class Session:
             self._machine = machine._replace(storage=now)
         self.redraw()
 
+    def have_folders_changed(self, project: Project) -> bool:
+        """Whether a folder has gone, become read-only or recovered since the last refresh. It is cheap too."""
+        if self.store.current(project.storage).drive_fault or (self._look and not self._look.wait(0)):
+            return False  # on a disk that hangs, threads would pile up
+        self._look = Background(partial(has_other_trouble, project.storage))
+        return self._look.wait(0.5) and self._look.result()
+
     def facts(self, project: Project | None, machine: Facts | None = None) -> Facts:
         """The latest facts, or those given, for one project or for the machine alone."""
         machine = machine or self._machine or self.refresh(with_folders=project is None)
@@ -177,9 +192,14 @@ class Session:
             storage=storage._replace(hints=(*storage.hints, *project.attached_hints)),
             last_run=project.last_run,
             record_fault=project.record_fault,
-            names=names._replace(env=names.env or "env") if project.is_new else names,
+            names=names._replace(env=names.env or ("env" if project.is_new else None), former=project.variable),
         )
         return self._with_trials(facts)
+
+    def in_place_of(self, project: Project) -> Project:
+        """The latest `setup()` of the same project, once no variable holds the result of this one."""
+        is_in_use = project.is_new or find_names(project).env
+        return project if is_in_use else self._latest_by_key.get(project.key, project)
 
     def facts_for(self, request: Request) -> Facts:
         """The latest facts, for a request that has no folders yet."""
@@ -199,7 +219,7 @@ class Session:
         if self.platform.input_folder and not storage.inherited:
             self._look_for_outputs(project)
         if not is_script:
-            self._notebooks_project = project
+            self._notebooks_project = self._latest_by_key[project.key] = project
         if request.chdir:
             self.working_directory.enter(storage.paths.project, is_on_drive=storage.drive is not None)
             self.refresh(with_folders=False)  # its files may hide a module
@@ -210,6 +230,8 @@ class Session:
         self.owes_greeting = False
         if notebooks is None:  # a script is part of its notebook's run
             self._keep_record(project)
+        with failing_alone("Offering the magic"):
+            offer_the_magic()
         self.hooks.add("pre_run_cell", self._before_cell)
         self.hooks.add("post_run_cell", self._after_cell)
         self.redraw()
@@ -338,8 +360,9 @@ class Session:
     def _after_cell(self, result: object) -> None:
         self.store.logs.after_cell()
         for project in [project for project in self._projects if project.is_new]:
-            project.is_new = False
-            if find_names(project) != Names():
+            names = find_names(project)
+            project.is_new, project.variable = False, names.env
+            if names != Names() or len(self._projects) > 1:  # an earlier panel may now stand for this one
                 self.redraw()
         # Colab may not deliver a thread's updates while the kernel is idle.
         if self._live and detect_frontend(System(), current_shell(), self.platform) is COLAB:
@@ -356,12 +379,18 @@ def _free_space(storage: MachineStorage | ProjectStorage) -> list[str]:
 def _still_holds(trial: Trial, then: Facts, now: Facts) -> bool:
     """Whether the outcome of one of the doctor's trials is still true.
 
-    A failure stands until its package changes. Any other outcome also depends on the devices it was offered.
+    A failure stands until what it imported changes. Any other outcome also depends on the devices it was offered.
     """
-    name = trial.framework
-    if now.software.complete and then.software.builds.get(name) != now.software.builds.get(name):
+    if now.software.complete and _imported_by(trial, then) != _imported_by(trial, now):
         return False
     return trial.has_failed or _on_offer(then) == _on_offer(now)
+
+
+def _imported_by(trial: Trial, facts: Facts) -> object:
+    """The trial's package, and the user's files that are there to be imported in place of it or of what it needs."""
+    on_disk = (each for each in facts.software.shadows if each.spare_path)
+    files = [each.path for each in on_disk if each.module == trial.framework or each.path in trial.words]
+    return facts.software.builds.get(trial.framework), files
 
 
 def _on_offer(facts: Facts) -> object:

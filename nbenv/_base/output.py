@@ -4,6 +4,7 @@ Styles are inline and literal, since an untrusted notebook loses <style> and var
 and greys are translucent, so one design reads in light and dark themes.
 """
 
+import re
 import sys
 import warnings
 from types import FrameType
@@ -49,7 +50,14 @@ def message_html(message: str) -> str:
         # A block of its own, so that a click or a triple click takes the command and nothing else.
         "white-space:pre-wrap;display:inline-block;line-height:16px;user-select:all"
     )
-    return escape.with_code(message, escape.html, lambda code: f'<code style="{style}">{escape.html(code)}</code>')
+    return escape.with_code(message, words_html, lambda code: f'<code style="{style}">{escape.html(code)}</code>')
+
+
+def words_html(words: str) -> str:
+    """Escapes running text, and keeps each size in it on one line with its unit."""
+    return re.sub(
+        r"\b\d[\d.,]{0,16} ([KMGT]i)?B\b", r'<span style="white-space:nowrap">\g<0></span>', escape.html(words)
+    )
 
 
 def write(text: str, stream: TextIO | None) -> None:

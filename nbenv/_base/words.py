@@ -45,6 +45,11 @@ def plural(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
+def with_article(noun: str) -> str:
+    """Writes `a list` or `an int`. A leading `u` is left to `a`, as in `a uint8` and `a UUID`."""
+    return f"{'an' if noun.lower().startswith((*'aeio', 'ndarray', 'nvidia')) else 'a'} {noun}"
+
+
 def listing(items: Iterable[str], conjunction: str = "and") -> str:
     """Joins items as a sentence does: `a, b and c`."""
     *rest, last = items

@@ -19,6 +19,7 @@ from nbenv._base.system import System
 from nbenv._base.words import duration
 from nbenv._checkpoints.loop.save_timer import read_seconds
 from nbenv._checkpoints.messages import say
+from nbenv._checkpoints.program_watcher import ProgramWatcher
 from nbenv._checkpoints.registry import CurrentRegistry
 from nbenv._checkpoints.time_limit import LimitReached, TimeLimit, runtime_began, usual_limit
 from nbenv._machine.devices.launchers import is_first
@@ -55,7 +56,7 @@ class Unattended(AbstractContextManager[None]):
         registry.unattended_blocks += 1
         if registry.unattended_blocks > 1:
             return
-        self._stop = _StopWatcher()
+        self._stop, self._programs = _StopWatcher(), ProgramWatcher()
         self._reason_to_stay = self._why_the_runtime_stays()
         if self._platform.is_colab and self._reason_to_stay:
             say(f"The runtime will not be given back when this block ends, since {self._reason_to_stay}.")
@@ -108,29 +109,30 @@ class Unattended(AbstractContextManager[None]):
 
     def _end(self, error: BaseException | None) -> None:
         is_interrupt = any(isinstance(each, KeyboardInterrupt) for each in islice(causes(error), _MOST_CAUSES))
+        failed_program = self._programs.close()
         if self._stop.close() or is_interrupt:
             if self._platform.is_colab and not self._reason_to_stay:
                 say(_STOPPED)
             return
         is_clean_exit = isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code)
         failure = None if is_clean_exit else error
-        self._record(failure)
+        self._record(failure or failed_program, is_raised=failure is not None)
         try:
             self._finish(failure)
         except NbenvError as trouble:
             stays = " The runtime was not given back." if self._platform.is_colab else ""
             if failure is None:
-                self._record(trouble)
+                self._record(trouble, is_raised=True)
                 raise NbenvError(f"{trouble}{stays}") from trouble.__cause__
             say(f"{trouble}{stays}")  # the block's own error goes on to the caller
 
     def __repr__(self) -> str:
         return "<env.unattended() does nothing by itself. Use it as `with env.unattended():`.>"
 
-    def _record(self, failure: BaseException | None) -> None:
+    def _record(self, failure: BaseException | None, *, is_raised: bool) -> None:
         with failing_alone("Recording how the block ended"):
-            self._registry.record.note_failed_block(failure)
-        if failure is not None and is_first():
+            self._registry.record.note_failed_block(failure, is_raised=is_raised)
+        if failure is not None and is_raised and is_first():
             with failing_alone("Logging the traceback"):
                 file = self._storage.paths.logs / time.strftime("error-%Y%m%d-%H%M%S.log", time.gmtime())
                 file.write_text(_harmless_traceback(failure), encoding="utf-8", errors="backslashreplace")

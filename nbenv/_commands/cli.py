@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from nbenv._base.errors import NbenvError
 from nbenv._base.output import write
+from nbenv._base.redaction import without_exported_secrets
 from nbenv._commands import grammar
 from nbenv._environment import setup
 from nbenv._ui import text_page
@@ -22,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return _run(grammar.parse(sys.argv[1:] if arguments is None else arguments, magic=False))
     except (grammar.BadUsage, ValueError, TypeError, NbenvError) as error:
-        write(f"nbenv: {error}", sys.stderr)
+        write(without_exported_secrets(f"nbenv: {error}"), sys.stderr)
         return 1 if isinstance(error, NbenvError) else 2
     except KeyboardInterrupt:
         return 130

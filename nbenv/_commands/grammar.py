@@ -86,6 +86,8 @@ def build_parser(*, magic: bool) -> argparse.ArgumentParser:
 
 def parse(words: Sequence[str], *, magic: bool) -> argparse.Namespace:
     """Parses the words of the command or the magic. Raises BadUsage, or SystemExit once help has been printed."""
+    if words and words[0] == "help":
+        words = [*words[1:2], "--help"]
     if not words or (words[0].startswith("-") and words[0] not in ("-h", "--help", "--version")):
         words = ["report", *words]
     return build_parser(magic=magic).parse_args(words)

@@ -19,6 +19,8 @@ from IPython.utils.text import DollarFormatter
 
 from nbenv._base.errors import NbenvError, explain
 from nbenv._base.output import write
+from nbenv._base.redaction import without_exported_secrets
+from nbenv._base.words import with_article
 from nbenv._commands import grammar
 from nbenv._environment import Environment, setup
 from nbenv._machine.hosts.frontends import current_shell, is_called_from
@@ -75,19 +77,19 @@ def nbenv(line: str, local_ns: dict[str, Any] | None = None) -> object:
         Show what differs from the last run.
     %nbenv free
         Release memory after an error, and name the largest variables.
+    %nbenv help [COMMAND]
+        List the commands, or one command's options.
     """
+    current_session().owes_greeting = False
     try:
-        return _run(
-            grammar.parse(_split(line, {**os.environ, **current_shell().user_ns, **(local_ns or {})}), magic=True)
-        )
+        return _run(_parse(line, {**os.environ, **current_shell().user_ns, **(local_ns or {})}))
     except SystemExit:
         return None  # the help has been printed
     except (grammar.BadUsage, ValueError, TypeError, NbenvError) as error:
-        raise UsageError(str(error)) from None
+        raise UsageError(without_exported_secrets(str(error))) from None
 
 
 def _run(options: argparse.Namespace) -> object:
-    current_session().owes_greeting = False
     commands: dict[str, Callable[[argparse.Namespace], object]] = {
         "report": _report,
         "doctor": _report,
@@ -173,15 +175,24 @@ def _set_up(options: argparse.Namespace) -> None:
     if not name.isidentifier() or keyword.iskeyword(name):
         raise ValueError(f"--var {name!r} is not a name that a variable can have.")
     if name in namespace and not isinstance(namespace[name], Environment):
-        kind = type(namespace[name]).__name__
-        raise ValueError(f"`{name}` already holds a {kind}, and was left alone. Choose another name with --var.")
+        kind = with_article(type(namespace[name]).__name__)
+        raise ValueError(f"`{name}` already holds {kind}, and was left alone. Choose another name with --var.")
     namespace[name] = setup(**grammar.setup_keywords(options))
 
 
-def _split(line: str, variables: dict[str, Any]) -> list[str]:
+def _parse(line: str, variables: dict[str, Any]) -> argparse.Namespace:
     # A comment starts a word, outside quotes: `run#2` is a name.
-    line = re.sub(r"""('[^']*'|"[^"]*")|(?:^|\s)#.*""", lambda match: match[1] or "", line)
-    lexer = shlex.shlex(_expand(line, variables), posix=True)
+    line = _expand(re.sub(r"""('[^']*'|"[^"]*")|(?:^|\s)#.*""", lambda match: match[1] or "", line), variables)
+    try:
+        return grammar.parse(_split(line), magic=True)
+    except grammar.BadUsage:
+        # The error quotes a word, which may be only a piece of a key. So it is made again, from the masked line.
+        grammar.parse(_split(without_exported_secrets(line)), magic=True)
+        raise grammar.BadUsage("A key that env.secret() fetched is in this line, where it does not belong.") from None
+
+
+def _split(line: str) -> list[str]:
+    lexer = shlex.shlex(line, posix=True)
     lexer.whitespace_split, lexer.commenters = True, ""
     if os.name == "nt":
         lexer.escape = ""

@@ -73,8 +73,8 @@ def try_it(facts: Facts) -> str:
 
 def set_up_again(facts: Facts, **changes: object) -> str:
     """The user's own setup() call, with these arguments changed, in backticks. One that is None is left out."""
-    target = f"{facts.names.env} = " if facts.names.env else ""
-    return f"`{_import_nbenv(facts)}{target}{_own_call(facts, **changes)}`"
+    name = facts.names.env or facts.names.former
+    return f"`{_import_nbenv(facts)}{f'{name} = ' if name else ''}{_own_call(facts, **changes)}`"
 
 
 def set_up_under(facts: Facts, root: Path) -> str:

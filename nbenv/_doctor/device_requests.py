@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from nbenv._base.errors import NbenvError
 from nbenv._base.output import warn, write
+from nbenv._base.words import with_article
 from nbenv._doctor import advice
 from nbenv._doctor.checks.hardware_checks import set_too_late
 from nbenv._doctor.checks.python_checks import found_elsewhere
@@ -107,7 +108,7 @@ def _missing_hardware(facts: Facts) -> str | None:
     if cause and wanted != "mps":
         return f"accelerator={wanted!r} cannot be met. {cause.message} {cause.fix}"
     there = chips and (chips[0].name or chips[0].type.upper())
-    has = f"only {'an' if there[0] in 'AEIOU' else 'a'} {there}" if there else f"no {name}"
+    has = f"only {with_article(there)}" if there else f"no {name}"
     has_another_gpu = kind == "gpu" and any(chip.type != "tpu" for chip in chips)
     if wanted == "mps" or has_another_gpu:
         fix = f"Use accelerator={'gpu' if has_another_gpu else 'auto'!r}, which takes what is there."

@@ -359,6 +359,7 @@ class Names(NamedTuple):
 
     env: str | None = "env"  # the variable that holds the result of `setup()`
     has_nbenv: bool = True
+    former: str | None = None  # the variable that held it, until that was given another value
 
 
 class Facts(NamedTuple):

@@ -9,6 +9,7 @@ import os
 import re
 import string
 import unicodedata
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,13 +29,36 @@ _CURLY_QUOTES = ("“", "”", "„", "‘", "’")
 _INVISIBLE = "\u00a0\u00ad\u200b\u200c\u200d\u200e\u200f\u202a\u202c\u202f\u2060\u2066\u2069\ufeff"
 
 
+def _kept_hidden(method: Any) -> Callable[..., Any]:
+    return lambda secret, *arguments, **options: Secret(method(secret, *arguments, **options))
+
+
 class Secret(str):
-    """A string that does not show as a cell's result, or inside a list or a dict. `print()` does show it."""
+    """A string that does not show as a cell's result, or inside a list or a dict. `print()` does show it.
+
+    A copy that has been trimmed, or joined to other text, stays hidden too.
+    """
 
     __slots__ = ()
 
+    strip, lstrip, rstrip = map(_kept_hidden, (str.strip, str.lstrip, str.rstrip))
+    removeprefix, removesuffix, replace = map(_kept_hidden, (str.removeprefix, str.removesuffix, str.replace))
+    lower, upper = map(_kept_hidden, (str.lower, str.upper))
+
     def __repr__(self) -> str:
         return repr(MASK)
+
+    def __add__(self, other: object) -> Any:
+        return Secret("".join((self, other))) if isinstance(other, str) else NotImplemented
+
+    def __radd__(self, other: object) -> Any:
+        return Secret("".join((other, self))) if isinstance(other, str) else NotImplemented
+
+    def split(self, *arguments: Any, **options: Any) -> list[str]:
+        return [Secret(piece) for piece in super().split(*arguments, **options)]
+
+    def splitlines(self, keepends: bool = False) -> list[str]:
+        return [Secret(line) for line in super().splitlines(keepends)]
 
 
 def find_secret(

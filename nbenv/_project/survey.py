@@ -94,6 +94,14 @@ def measure_again(storage: MachineStorage | ProjectStorage, system: System) -> M
     return storage
 
 
+def has_other_trouble(storage: ProjectStorage) -> bool:
+    """Whether any folder is missing or read-only that was not so in the survey, or the other way round."""
+    try:
+        return any(_trouble(folder.path, folder.role) != folder.trouble for folder in storage.folders)
+    except OSError:  # its mount has died
+        return True
+
+
 def is_nearly_full(free: int, total: int) -> bool:
     return free < max(100 * MIB, min(2 * GIB, total // 10))
 

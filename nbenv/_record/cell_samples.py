@@ -6,7 +6,7 @@ from nbenv._base.words import MIB, size
 from nbenv._machine.hardware.sensor import Limits
 from nbenv._record.sampling.energy import EnergyTotals
 from nbenv._record.sampling.sampler import Round
-from nbenv._record.sampling.timeline import Point, point_of
+from nbenv._record.sampling.timeline import Point, fullness, point_of
 
 LONG_SECONDS = 10.0  # a shorter cell gets no verdict
 _ENOUGH_SAMPLES = 3
@@ -26,6 +26,7 @@ class CellSamples:
         self._counts: dict[str, int] = defaultdict(int)
         self._lows: dict[str, float] = {}
         self.peaks: dict[str, float] = {}
+        self.fullest: Point = {}  # the reading at which a GPU had used the largest share of its memory
 
     def add(self, taken: Round) -> Point:
         # A held reading may be an earlier cell's, and so are the first rates, which reach back to the round before.
@@ -37,7 +38,7 @@ class CellSamples:
         values = {
             **{name: row.get(name) for name in ("ram_own", "disk_read")},
             "gpu_percent": point.get("gpu_percent"),
-            "gpu_memory": max((used for used in memories if used is not None), default=None),
+            "all_gpu_memory": sum(used for used in memories if used is not None),
             "hot": float(1 in throttled),
             "reading": _is_reading(row.get("disk_read"), row.get("io_wait_percent")),
         }
@@ -47,6 +48,7 @@ class CellSamples:
                 self._counts[name] += 1
                 self.peaks[name] = max(value, self.peaks.get(name, value))
                 self._lows[name] = min(value, self._lows.get(name, value))
+        self.fullest = max(self.fullest, point, key=fullness)
         self._power = self._energy.enter(taken.clock, taken.joules, taken.watts)
         self._first_clock, self._last_clock = self._first_clock or taken.clock, taken.clock
         self._rounds += 1
@@ -75,7 +77,7 @@ class CellSamples:
         if cores < 0.5:
             return self._waited_on_reads(cores)
         at_work = f"{cores:.1f} of {self._cores:g} cores" if self._cores else f"{cores:.1f} cores"
-        if gpu == 0 and self.peaks.get("gpu_memory") == self._lows.get("gpu_memory"):
+        if gpu == 0 and self.peaks["all_gpu_memory"] == self._lows["all_gpu_memory"]:
             return f"The GPU was never used: it was 0% busy throughout, while {at_work} worked."
         if gpu and cores >= _ONE_CORE[0]:
             return f"The GPU waited for the CPU: it was {gpu:.0f}% busy, while {at_work} worked."

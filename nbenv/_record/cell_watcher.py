@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
 from nbenv._base.log import failing_alone
+from nbenv._doctor.hints.cell_code import checksum
 from nbenv._record.harmless_text import harmless_code
 from nbenv._record.process_usage import Meter, Usage
 from nbenv._record.sampling.timeline import Point, Timeline
@@ -38,8 +39,8 @@ class Listener(Protocol):
 
 
 class _RunningCell:
-    def __init__(self, meter: Meter) -> None:
-        self.started = time.time()
+    def __init__(self, meter: Meter, code: str) -> None:
+        self.started, self.code = time.time(), code
         self.usage = meter.read(ask_children=False)
         self.samples: CellSamples | None = None
         self.ended = threading.Event()
@@ -70,7 +71,7 @@ class CellWatcher:
             self._cell.ended.set()
         if time.monotonic() - self._last_end > FIRST_SAMPLE:
             self._meter.count_childrens_time()
-        cell = self._cell = _RunningCell(self._meter)
+        cell = self._cell = _RunningCell(self._meter, checksum(code))
         self.running = {"number": number, "source": first_line(code), "started": round(cell.started, 3)}
         self.announce_cell()
         self._wake.set()
@@ -99,20 +100,21 @@ class CellWatcher:
         peaks = [before.ram, usage.ram, samples.peaks.get("ram_own") if samples else None]
         if usage.own_peak > before.own_peak:
             peaks.append(usage.own_peak + min(before.childrens_ram, usage.childrens_ram))
-        if usage.child_peak > before.child_peak:
+        if _has_a_new_childs_peak(before, usage):
             peaks.append(usage.child_peak)
         cpu_seconds = max(0.0, usage.cpu_seconds - before.cpu_seconds)
         peak = max(filter(None, peaks), default=None)
         figures = {
             "seconds": round(seconds, 4),
             "status": status,
+            "code": cell.code,
             "cpu_seconds": round(cpu_seconds, 4),
             "ram_peak": peak,
             "ram_peak_may_be_higher": (peak and _may_have_missed_a_peak(peak, before, usage)) or None,
             "ram_change": usage.ram - before.ram if usage.ram and before.ram else None,
         }
         if samples:
-            figures["gpu_memory_peak"] = samples.peaks.get("gpu_memory")
+            figures["gpu_memory_peak"] = samples.fullest.get("gpu_memory")
             figures["gpu_percent"] = _rounded(samples.mean("gpu_percent"))
             figures["energy"] = _rounded(samples.energy(seconds))
             figures["verdict"] = samples.verdict(seconds, cpu_seconds)
@@ -177,9 +179,20 @@ def first_line(code: str) -> str:
     return line if len(line) <= _SOURCE_LENGTH else line[: _SOURCE_LENGTH - 1] + "…"
 
 
+def _has_a_new_childs_peak(before: Usage, after: Usage) -> bool:
+    """Whether the highest peak of any child is one that this cell has reached.
+
+    A child starts with the kernel's own highest, and one that an earlier cell started may have had its peak then.
+    """
+    is_its_own = after.child_peak > max(before.child_peak, 1.05 * after.own_peak)
+    return is_its_own and before.children <= after.children
+
+
 def _may_have_missed_a_peak(peak: float, before: Usage, after: Usage) -> bool:
     """Whether RAM may have gone higher between two readings. The system keeps only each process's highest ever."""
-    had_children = after.ended_childrens_seconds > before.ended_childrens_seconds
+    had_children = (
+        after.ended_childrens_seconds > before.ended_childrens_seconds or after.child_peak > before.child_peak
+    )
     return bool(had_children or before.childrens_ram or after.childrens_ram or peak < 0.95 * after.own_peak)
 
 

@@ -39,17 +39,17 @@ class CrashFile:
         if not faulthandler.is_enabled():
             faulthandler.enable(descriptor := _Descriptor(self._file.fileno()), all_threads=False)
             self._for_crashes = weakref.ref(descriptor)
+        self._passes_to: object = None  # Python's handler for SIGTERM, or the default action
         self.hears_sigterm = self.listen_for_sigterm()
 
     def listen_for_sigterm(self) -> bool:
         """Starts to listen, if nothing else does. A handler that has come and gone has ended the listening."""
-        if sys.platform == "win32" or self._file.closed or not _is_sigterm_unhandled():
-            return False
-        faulthandler.unregister(signal.SIGTERM)  # or it would believe that it is listening still
-        descriptor = _Descriptor(self._file.fileno())
-        faulthandler.register(signal.SIGTERM, descriptor, all_threads=False, chain=True)
-        self._for_sigterm = weakref.ref(descriptor)
-        return True
+        return _is_sigterm_unhandled() and self._listen()
+
+    def go_on_listening(self) -> None:
+        """Listens again after nbenv has itself set or removed a handler, which a stuck process would never run."""
+        if self._for_sigterm and self._for_sigterm():
+            self._listen()
 
     def note_signal(self, name: str) -> None:
         with suppress(OSError, ValueError):
@@ -60,10 +60,23 @@ class CrashFile:
         if self._for_crashes and self._for_crashes():
             faulthandler.disable()
         is_ours = self._for_sigterm and self._for_sigterm()
-        # Unregistering puts the default action back, which would remove a handler that came after ours.
-        if sys.platform != "win32" and is_ours and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        # Unregistering puts back what was there before, which would remove a handler that came after ours.
+        if sys.platform != "win32" and is_ours and signal.getsignal(signal.SIGTERM) == self._passes_to:
             faulthandler.unregister(signal.SIGTERM)
         self._file.close()
+
+    def _listen(self) -> bool:
+        if sys.platform == "win32" or self._file.closed:
+            return False
+        handler = self._passes_to = signal.getsignal(signal.SIGTERM)
+        faulthandler.unregister(signal.SIGTERM)  # or it would believe that it is listening still
+        with suppress(ValueError):  # on another thread than the main one
+            signal.signal(signal.SIGTERM, handler)  # since that has put an earlier action back
+        descriptor = _Descriptor(self._file.fileno())
+        faulthandler.register(signal.SIGTERM, descriptor, all_threads=False, chain=True)
+        signal.siginterrupt(signal.SIGTERM, True)  # as Python has it, or a handler would wait for a blocked read
+        self._for_sigterm = weakref.ref(descriptor)
+        return True
 
 
 def catch_crashes(path: Path) -> CrashFile | None:

@@ -60,6 +60,8 @@ def read_earlier_runs(
             if not lines or run_id in own_ids or not (run_id in standing_in or owner.has_run(lines[0][1])):
                 continue
             ending = endings.ending_of(lines, machines_vanish=platform.lost_when is not None)
+            if owner.inode and ending.notebook and run_id not in standing_in:  # by the name that it has now
+                ending = ending._replace(notebook=Path(owner.notebook or "").name)
             if not (is_closed and ending.how in DEATHS):  # which has been told
                 found[run_id] = ending
             if ending.how in ("running", "unknown"):

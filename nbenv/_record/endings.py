@@ -28,7 +28,7 @@ class EndingTracker:
 
     def __init__(self, header: Mapping[str, Any]) -> None:
         self.kills: int | None = header.get("kills")  # the count of out-of-memory kills, when it was last read
-        self._leaves_by = math.inf
+        self._leaves_by, self._does_error_last = math.inf, False
         notebook = header.get("notebook")
         self.ending = Ending(
             "unknown",
@@ -55,6 +55,7 @@ class EndingTracker:
                 news["limit_at"] = None
         elif kind == "error":
             news = {"error": entry["error"], "failed_cell": entry.get("cell"), "failed_at": entry["time"]}
+            self._does_error_last = entry.get("lasts") is True
         elif kind == "limit":
             news = {"heard": entry["time"], "limit_at": entry["time"]}
         elif kind == "flush":
@@ -63,6 +64,8 @@ class EndingTracker:
             self._leaves_by = entry["time"] + _SECONDS_TO_LEAVE[act] if entry["state"] == "done" else math.inf
         else:
             return
+        if self._does_error_last and kind != "error":
+            news.pop("error", None)
         if news.get("heard", 0) > self._leaves_by:
             news["last_act"] = None
         self.ending = self.ending._replace(**news)

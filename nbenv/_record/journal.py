@@ -5,7 +5,7 @@
     reading    load and memory, while a cell or a script runs
     cell       a cell has ended, with its figures
     save       a checkpoint was saved
-    error      a long cell, a script or an unattended block has failed
+    error      a long cell, a script or an unattended block has failed, or a later block has not
     flush      a flush of Drive has `begun`, is `done` or has `failed`, and whether it is to `release` the runtime
     packages   every installed version, and what has been imported; the last such line counts
     end        how the run ended, written by the run itself or by the one that found it dead
@@ -194,7 +194,7 @@ _KEYS: dict[Callable[[object], bool], str] = {
     _is_number: "seconds number cell failed_cell step pid attempt kills cpu_seconds cpu_percent energy ram ram_limit "
     "ram_peak ram_change gpu_percent gpu_memory gpu_memory_limit gpu_memory_peak",
     _is_text: "how status source verdict script notebook job task machine birth init kill_counter crash_file signal "
-    "folder saved_in error state last_act",
+    "folder saved_in error state last_act inode cell_id code",
     _is_texts: "open imported stack",
     _is_versions: "environment versions",
 }

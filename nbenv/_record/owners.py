@@ -5,12 +5,16 @@ import socket
 import sys
 import zlib
 from collections.abc import Mapping
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from nbenv._base.system import System, whole_number
-from nbenv._machine.hosts.frontends import current_notebook, current_shell
+from nbenv._base.threads import within
+from nbenv._machine.hosts.frontends import current_cell_id, current_notebook, current_shell
+
+_ANSWER_SECONDS = 1.0
 
 
 class Owner(NamedTuple):
@@ -22,6 +26,9 @@ class Owner(NamedTuple):
     task: str | None  # the job's place in an array of jobs
     attempt: int  # how often the job has been requeued
     job_ends: int | None
+    # A path changes with a rename, and the kernel is not told. These two stay as they are.
+    inode: str | None = None  # of the notebook's file, which Jupyter saves in place
+    cell_id: str | None = None  # of the cell that called `setup()`. A copy of the notebook has the same
 
     def has_run(self, header: Mapping[str, Any]) -> bool:
         """Whether the journal with this first line is of an earlier run of the same notebook or script."""
@@ -29,23 +36,55 @@ class Owner(NamedTuple):
             return True
         if (self.script, self.task) != (header.get("script"), header.get("task")):
             return False
-        theirs = header["notebook"]
-        if not isinstance(theirs, str) or theirs == self.notebook:
+        return not isinstance(header["notebook"], str) or self._is_this_notebook(header)
+
+    def _is_this_notebook(self, header: Mapping[str, Any]) -> bool:
+        theirs, their_cell = header["notebook"], header.get("cell_id")
+        is_same_cell = bool(their_cell == self.cell_id) if their_cell and self.cell_id else None
+        is_in_sight = os.path.isdir(os.path.dirname(theirs))  # VS Code may name a path on another machine
+        if theirs == self.notebook and (is_same_cell is not False or not is_in_sight):
             return True
-        # A notebook that has been renamed or moved is no longer where it was.
-        return not os.path.exists(theirs) and (self.notebook is None or os.path.exists(self.notebook))
+        if is_same_cell and self.inode and header.get("inode") == self.inode:  # also after a move to another folder
+            return True
+        if is_same_cell is not None and not header.get("inode"):  # it had been renamed even before `setup()`
+            return is_same_cell
+        if present := _present_path(theirs, header.get("inode")):
+            return present == self.notebook
+        if is_same_cell is None:  # nothing says whose it is, so the next kernel is told
+            return self.notebook is None or os.path.exists(self.notebook)
+        return is_same_cell
 
 
 def current_owner() -> Owner:
-    system = System()
+    system, notebook, inode = System(), current_notebook(), None
+    if notebook:
+        with suppress(TimeoutError):
+            inode = within(_ANSWER_SECONDS, partial(_inode, notebook))
     return Owner(
         script=None if current_shell() else _script_name(),
-        notebook=current_notebook(),
+        notebook=notebook,
         job=system.env("SLURM_JOB_ID") or None,
         task=system.env("SLURM_ARRAY_TASK_ID") or None,
         attempt=whole_number(system.env("SLURM_RESTART_COUNT")) or 0,
         job_ends=whole_number(system.env("SLURM_JOB_END_TIME")[:10]) or None,
+        inode=inode,
+        cell_id=current_cell_id() if notebook else None,
     )
+
+
+def _inode(path: str | Path) -> str | None:
+    with suppress(OSError, ValueError):
+        return str(os.stat(path).st_ino or "") or None
+    return None
+
+
+def _present_path(path: str, inode: str | None) -> str | None:
+    """Finds a notebook under its old name, or under a new one in the same folder."""
+    if inode and _inode(path) != inode:
+        for sibling in Path(path).parent.glob("*.ipynb"):
+            if _inode(sibling) == inode:
+                return str(sibling)
+    return path if os.path.exists(path) else None
 
 
 def this_process() -> dict[str, Any]:

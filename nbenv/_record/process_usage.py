@@ -21,6 +21,7 @@ class Usage(NamedTuple):
     child_peak: int  # the same for the largest child that has ended
     childrens_ram: int
     ended_childrens_seconds: float
+    children: frozenset[str]  # the ids of those that have not ended, where the system tells
 
 
 class Meter:
@@ -50,7 +51,8 @@ class Meter:
         of_ended = ended.children_user + ended.children_system
         seconds = time.process_time() + of_ended + self._childrens_seconds
         ram = own and own + self._childrens_ram
-        return Usage(seconds, ram, own_peak, _peak("CHILDREN"), self._childrens_ram, of_ended)
+        living = frozenset(self._children.split())
+        return Usage(seconds, ram, own_peak, _peak("CHILDREN"), self._childrens_ram, of_ended, living)
 
     def count_childrens_time(self) -> None:
         """Reads the children's processor time afresh.

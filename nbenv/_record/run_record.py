@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from nbenv._base.errors import explain
 from nbenv._base.log import failing_alone, log_failure
@@ -100,12 +100,17 @@ class RunRecord:
                 return self._tell(project)
         return None
 
-    def note_failed_block(self, error: BaseException | None) -> None:
-        """Records the error that has ended an unattended block, or that none has. The next panel tells it."""
+    def note_failed_block(self, error: BaseException | None, *, is_raised: bool) -> None:
+        """Records the error of an unattended block, or that it has had none. The next panel tells it.
+
+        One that is not raised lets Run all go on, so the cells that follow are no sign that anybody has seen it.
+        """
         self._untold_failure = None
         if self.run and error is not None:
-            self.run.note_error(error, (self.cell_watcher.running or {}).get("number"))
+            self.run.note_error(error, (self.cell_watcher.running or {}).get("number"), lasts=not is_raised)
             self._untold_failure = self.run.tracker.ending._replace(how="ended", last_act=None)
+        elif self.run:
+            self.run.clear_error()
 
     def note_limit(self) -> None:
         """Records that an unattended block has been ended by its time limit, with its work unfinished."""
@@ -117,10 +122,10 @@ class RunRecord:
         if self.run and self.run.crash_file:
             self.run.crash_file.note_signal(name)
 
-    def listen_for_sigterm(self) -> None:
-        """Listens again, after a handler for SIGTERM has been removed. Call it on the main thread."""
-        if self.run and self.run.crash_file and sys.platform == "linux":  # elsewhere others' handlers cannot be seen
-            self.run.crash_file.listen_for_sigterm()
+    def go_on_listening(self) -> None:
+        """Listens for SIGTERM again, after a loop has set or removed its handler. Call it on the main thread."""
+        if self.run and self.run.crash_file:
+            self.run.crash_file.go_on_listening()
 
     @contextmanager
     def flushing(self, *, release: bool = False) -> Iterator[None]:
@@ -222,15 +227,19 @@ class RunRecord:
         error = getattr(result, "error_before_exec", None) or getattr(result, "error_in_exec", None) or printed
         is_interrupt = result is None or isinstance(error, KeyboardInterrupt)
         cell = self.cell_watcher.running
-        if self.run and cell and isinstance(error, Exception) and self.run.is_long_work(cell["started"]):
+        if self.run and cell and is_a_failure(error) and self.run.is_long_work(cell["started"]):
             self.run.note_error(error, cell["number"])
         self.cell_watcher.end_cell("interrupted" if is_interrupt else "ok" if error is None else "error")
         if cell and time.time() - cell["started"] >= FIRST_SAMPLE:  # a trainer's handler may have come and gone
-            self.listen_for_sigterm()
+            self._listen_for_sigterm()
         if isinstance(error, Exception) and self._gives_hints:
             from nbenv._doctor.hints.error_hints import show_hint  # a cell that works needs none of it
 
             show_hint(error, self._read_facts, lambda: read_past_runs(self._folders, self.own_ids))
+
+    def _listen_for_sigterm(self) -> None:
+        if self.run and self.run.crash_file and sys.platform == "linux":  # elsewhere others' handlers cannot be seen
+            self.run.crash_file.listen_for_sigterm()
 
     def _on_exit(self, change: object) -> None:
         """Ends the journal as the kernel is asked to stop.
@@ -238,6 +247,11 @@ class RunRecord:
         A restart is told to the kernel first. It may be killed afterwards, if a cell keeps it busy.
         """
         self.close()
+
+
+def is_a_failure(error: BaseException | None) -> TypeGuard[BaseException]:
+    """Whether an error is one, unlike Stop or `sys.exit(0)`."""
+    return isinstance(error, Exception) or (isinstance(error, SystemExit) and bool(error.code))
 
 
 def _make_ignored(folder: Path) -> None:

@@ -95,8 +95,20 @@ class RunWriter:
             if self._writer.size > journal.MAX_BYTES and kind in ("cell", "reading"):
                 self._writer.replace(b"".join(journal.encode(*line) for line in self._lines_to_keep(kind)))
 
-    def note_error(self, error: BaseException, cell: int | None) -> None:
-        self.write("error", {"error": harmless_error(error), "cell": cell, "time": round(time.time(), 3)})
+    def note_error(self, error: BaseException, cell: int | None, *, lasts: bool = False) -> None:
+        """Records an error as news for the next run. The next cell or save makes it old, unless it `lasts`."""
+        entry = {"error": harmless_error(error), "cell": cell, "time": round(time.time(), 3)}
+        self.write("error", {**entry, "lasts": True} if lasts else entry)
+
+    def clear_error(self) -> None:
+        if self.tracker.ending.error:
+            self.write("error", {"error": None, "time": round(time.time(), 3)})
+
+    def has_seen_a_kill(self) -> bool:
+        """Whether the system has killed a process for lack of memory since the latest cell began."""
+        before = self._latest.get("start", {}).get("kills")
+        now = cgroups.read_oom_kills(System(), self._kill_counter) if self._kill_counter else None
+        return before is not None and now is not None and now > before
 
     def is_long_work(self, since: float) -> bool:
         """Whether the work that began at that time has lasted, or has saved a checkpoint. Its error is then news."""

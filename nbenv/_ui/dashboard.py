@@ -66,8 +66,11 @@ class Dashboard(ipywidgets.Box):  # type: ignore[misc]
         self._sparklines = live_tiles.Sparklines()
         self._lock = threading.RLock()
         self._opened, self._timeline_due, self._picture_due = time.time(), 0.0, math.inf
+        self._stopped_at: float | None = None
+        self._pictured_running = False  # the picture has a cell that had not ended
         session.record.watch_cells()
         self._cell_watcher = cell_watcher = session.record.cell_watcher
+        self._last_cell = cell_watcher.cells[-1] if cell_watcher.cells else None
         self._series = LiveSeries(session.sampler(), self._draw, lambda: (cell_watcher.running or {}).get("number"))
         session.start_live(self._series, interval)
         session.hooks.add("post_run_cell", self._after_cell)
@@ -79,8 +82,8 @@ class Dashboard(ipywidgets.Box):  # type: ignore[misc]
         >>> nbenv.dashboard().stop()
         """
         if self._state != "Stopped" and self._session is current_session():  # a fork must leave it alone
-            self._session.hooks.remove("post_run_cell", self._after_cell)
             self._session.stop_live(self._series)
+            self._stopped_at = time.time()
             for label in ("Pause", "Refresh", "Stop"):
                 self._buttons[label].disabled = True
             self._enter("Stopped")
@@ -140,14 +143,22 @@ class Dashboard(ipywidgets.Box):  # type: ignore[misc]
                 self._draw(self._snapshot)
 
     def _after_cell(self, result: object) -> None:
-        cells = self._cell_watcher.cells
-        if not self._is_watched:  # a batch run takes updates only from a running cell, and this may be its last
-            with self._lock:
-                self._picture_is_due()
+        """Draws a cell that matters at once, since the next reading may be far off, or never come."""
+        cell = self._cell_watcher.cells[-1] if self._cell_watcher.cells else None
+        if cell is None or cell is self._last_cell:  # a cell within a cell, or a front end's own request
+            return
+        self._last_cell, is_news = cell, cell["seconds"] >= 1 or cell["status"] == "error"
+        if self._stopped_at:
+            self._session.hooks.remove("post_run_cell", self._after_cell)
+            is_news = cell["started"] <= self._stopped_at
+        with self._lock:
+            if not self._is_watched and self._state == "Live":
+                self._picture_is_due()  # a batch run takes updates only from a running cell, and this may be its last
                 self._series.sample()
-        elif cells and (cells[-1]["seconds"] >= 1 or cells[-1]["status"] == "error"):
-            self._timeline_due = 0.0
-            self._picture_is_due()
+            elif (is_news or self._pictured_running) and self.comm:
+                self._draw_timeline()
+                if self._picture_due != math.inf:
+                    self._show_picture(update=True)
 
     def _picture_is_due(self) -> None:
         if self._picture_due != math.inf:  # it has been displayed
@@ -163,9 +174,9 @@ class Dashboard(ipywidgets.Box):  # type: ignore[misc]
                 self._show_picture(update=True)
 
     def _draw_timeline(self) -> None:
-        """Redraws the timeline, if it is due.
+        """Redraws the timeline, and decides when it is due again.
 
-        Less often than the tiles: the more there is to send, and the slower the chart moves, the rarer.
+        That is less often than the tiles: the more there is to send, and the slower the chart moves, the rarer.
         """
         with self._lock:
             chart = self._chart(whole=self._shows_whole_run)
@@ -184,6 +195,7 @@ class Dashboard(ipywidgets.Box):  # type: ignore[misc]
         caption = f"nbenv dashboard, as it was at {clock(chart.end, with_date=True)}"
         body = f'<div style="{DIM}">{caption}</div>{timeline_chart.chart_html(chart, as_image=True)}'
         self._pictures += update
+        self._pictured_running = any(cell.status == "running" for cell in chart.cells)
         drawing = f"nbenv-drawing-{self._pictures}"
         framed = frame(body, f"nbenv-head {self._id} {drawing}") + html_page.HIDE_DEAD_WIDGET
         display({"text/html": framed, "text/plain": caption}, raw=True, display_id=self._id, update=update)
@@ -195,7 +207,7 @@ class Dashboard(ipywidgets.Box):  # type: ignore[misc]
         Before the dashboard was opened, the readings are the run record's.
         """
         assert self._snapshot
-        limits, end, cell_watcher = self._snapshot.limits, self._snapshot.time, self._cell_watcher
+        limits, end, cell_watcher = self._snapshot.limits, self._stopped_at or time.time(), self._cell_watcher
         earlier = [p for p in cell_watcher.timeline.points if p["time"] < self._opened]
         points = [*earlier, *self._series.points(recent_only=not whole)]
         start = points[0]["time"] if whole else max(points[0]["time"], end - _LAST_SECONDS)

@@ -3,7 +3,7 @@
 import os
 
 from nbenv._base import escape
-from nbenv._base.output import DIM, MONO, TONES, WRAP, frame, message_html
+from nbenv._base.output import DIM, MONO, TONES, WRAP, frame, message_html, words_html
 from nbenv._machine.report_records import Problem
 from nbenv._ui import sections
 from nbenv._ui.sections import SECTIONS, Page, Row
@@ -11,6 +11,8 @@ from nbenv._ui.sections import SECTIONS, Page, Row
 RULE = "1px solid rgba(128,128,128,0.25)"
 METERS = "nbenv-meters"  # the class of the rows that live readings cover
 _LABEL = f"flex:0 0 84px;{DIM}"
+_BODY = "flex:1 1 190px"  # with less room than this beside its label, it goes below that
+_ROW = "display:flex;flex-wrap:wrap;align-items:baseline"
 _NEARLY_FULL = 0.9
 # With a dead kernel, JupyterLab draws an error box where a widget was. This goes in the output before the widget.
 HIDE_DEAD_WIDGET = (
@@ -52,12 +54,12 @@ def badge(tone: str, words: str) -> str:
 
 def _title(page: Page) -> str:
     first, *rest = sections.summary(page)
-    parts = [f"<b>{escape.html(first)}</b>", *map(escape.html, rest)]
+    parts = [f"<b>{escape.html(first)}</b>", *map(words_html, rest)]
     line = f' <span style="{DIM}">·</span> '.join(f'<span style="display:inline-block">{part}</span>' for part in parts)
     return (
-        '<div style="display:flex;align-items:baseline;padding-bottom:6px;font-size:14px">'
+        f'<div style="{_ROW};padding-bottom:6px;font-size:14px">'
         f'<b style="flex:0 0 84px;color:rgb({TONES["info"][0]})">nbenv</b>'
-        f'<span style="flex:1 1 0;padding-right:12px;{WRAP}">{line}</span>{badge(*sections.status(page))}</div>'
+        f'<span style="{_BODY};padding-right:12px;{WRAP}">{line}</span>{badge(*sections.status(page))}</div>'
     )
 
 
@@ -66,10 +68,7 @@ def section(body: str) -> str:
 
 
 def _line(label: str, body: str) -> str:
-    return (
-        f'<div style="display:flex;align-items:baseline;padding:1px 0"><span style="{_LABEL}">'
-        f"{escape.html(label)}</span>{body}</div>"
-    )
+    return f'<div style="{_ROW};padding:1px 0"><span style="{_LABEL}">{escape.html(label)}</span>{body}</div>'
 
 
 def _row(row: Row, page: Page) -> str:
@@ -78,10 +77,10 @@ def _row(row: Row, page: Page) -> str:
         return _line(row.label, _columns(_path(row.path, page), verdict and verdict + _aside(row.text)))
     if row.amount:
         meter = "" if row.share is None else _meter(row.share)
-        amount = f'{meter}<span style="white-space:nowrap">{escape.html(row.amount)}</span>'
+        amount = f"{meter}<span>{words_html(row.amount)}</span>"
         return _line(row.label, _columns(amount, _aside(row.text)))
-    text = message_html(row.text) if row.has_commands else escape.html(row.text)
-    return _line(row.label, f'<span style="{WRAP}">{text}</span>')
+    text = message_html(row.text) if row.has_commands else words_html(row.text)
+    return _line(row.label, f'<span style="{_BODY};{WRAP}">{text}</span>')
 
 
 def _path(path: str, page: Page) -> str:
@@ -94,14 +93,14 @@ def _columns(left: str, right: str) -> str:
     """Lays two parts out side by side or, where there is no room for that, one above the other."""
     column = "display:flex;align-items:baseline;min-width:0"
     return (
-        '<span style="flex:1 1 0;min-width:0;display:flex;flex-wrap:wrap;align-items:baseline">'
+        f'<span style="{_BODY};min-width:0;{_ROW}">'
         f'<span style="{column};flex:1 1 250px;padding-right:16px">{left}</span>'
-        f'<span style="{column};flex:1 1 210px">{right}</span></span>'
+        f'<span style="{column};flex:1 1 210px;flex-wrap:wrap">{right}</span></span>'
     )
 
 
 def _aside(words: str) -> str:
-    return f'<span style="font-size:12px;{DIM};{WRAP}">{escape.html(words)}</span>'
+    return f'<span style="flex:1 1 100px;font-size:12px;{DIM};{WRAP}">{words_html(words)}</span>'
 
 
 def _problem(problem: Problem) -> str:
@@ -112,8 +111,8 @@ def _problem(problem: Problem) -> str:
     )
     code = f'<span style="{MONO};{DIM};white-space:nowrap">[{escape.html(problem.code)}]</span>'
     return (
-        f'<div style="display:flex;background-color:rgba({colour},0.1);border-left:3px solid rgb({colour});'
-        f'border-radius:4px;padding:5px 8px;margin-bottom:6px">{label}<div style="{WRAP}">'
+        f'<div style="{_ROW};background-color:rgba({colour},0.1);border-left:3px solid rgb({colour});'
+        f'border-radius:4px;padding:5px 8px;margin-bottom:6px">{label}<div style="{_BODY};{WRAP}">'
         f"<div>{message_html(problem.message)} {code}</div><div><b>Fix:</b> "
         f"{message_html(problem.fix)}</div></div></div>"
     )
@@ -123,6 +122,6 @@ def _meter(share: float) -> str:
     colour = TONES["warning" if share >= _NEARLY_FULL else "info"][0]
     bar = "display:block;height:8px;border-radius:4px"
     return (
-        f'<span style="flex:0 1 36%;margin-right:10px;{bar};background-color:rgba(128,128,128,0.22)">'
+        f'<span style="flex:0 999 36%;min-width:32px;margin-right:10px;{bar};background-color:rgba(128,128,128,0.22)">'
         f'<span style="{bar};width:{share * 100:.1f}%;background-color:rgb({colour})"></span></span>'
     )

@@ -41,9 +41,12 @@ white-space:nowrap}}
 .nbd-table>div>span{{display:flex;flex-direction:column;flex:0 0 66px;line-height:16px;padding:1px 0}}
 .nbd-table>div small{{font-size:10px;line-height:12px}}
 .nbd-table svg{{height:auto;align-self:stretch;contain:size;flex:1 1 0;min-width:0;margin:4px 0 3px}}
-@container (max-width:520px){{.nbd .nbd-table{{grid-template-columns:repeat(5,auto);column-gap:4px;font-size:12px;
+@container (max-width:520px){{.nbd .nbd-table{{grid-template-columns:repeat(5,auto);column-gap:10px;font-size:12px;
 grid-auto-rows:minmax(22px,auto);padding:2px 6px}}.nbd-table svg,.nbd-table [data-column] small{{display:none}}
 .nbd .nbd-table>div>span{{flex:none}}}}
+@container (max-width:310px){{.nbd .nbd-table{{grid-template-columns:repeat(4,auto);column-gap:6px;grid-auto-rows:auto}}
+.nbd-table>small:first-child{{display:none}}.nbd-table>div[title]{{grid-column:1/-1}}
+.nbd-table>div[data-column]{{border:0}}.nbd-table [data-column] b{{font-weight:400}}}}
 .nbd-state{{display:grid;font-size:12px}}
 .nbd-state>*{{grid-area:1/1}}
 .nbd-state>b{{visibility:hidden;color:rgb({_AMBER})}}

@@ -71,6 +71,7 @@ class Panel:
         self._lock = threading.RLock()
         self._live: LiveSeries | None = None
         self._message = ""
+        self._shows_markdown = False
         self._earlier = self._facts  # what "Solved" is measured against
 
     def show(self, page: Page) -> None:
@@ -86,7 +87,7 @@ class Panel:
                 "Refresh": self._refresh,
                 "Go live": self._toggle_live,
                 "Doctor": self._doctor,
-                "Markdown": self._markdown,
+                "Markdown": self._toggle_markdown,
             }
             guarded = {label: self._guarded(action) for label, action in actions.items()}
             self._widgets = PanelWidgets(page, guarded, on_unseen=self.stop_live)
@@ -105,11 +106,12 @@ class Panel:
 
     def redraw(self) -> None:
         with self._lock:
-            facts = self._session.facts(self._project)
+            facts = self._current_facts()
             page = build_page(facts, self._hints)
-            if page.report != self._page.report or page.read_at != self._page.read_at:  # these were about the old one
+            if page.report != self._page.report or page.read_at != self._page.read_at:  # it was about the old one
                 self._message = ""
-                self._widgets.show_markdown("")
+            if self._shows_markdown and not self._live:  # a live reading would take the user's selection away
+                self._widgets.show_markdown(page_markdown(page))
             self._facts, self._page = facts, page
             if (main := html_page.main_html(page)) != self._main:
                 self._main, self._drawings = main, self._drawings + 1
@@ -131,6 +133,14 @@ class Panel:
         self._session.panels.remove(self)
         self._widgets.close()
 
+    def _current_project(self) -> Project | None:
+        return self._project and self._session.in_place_of(self._project)
+
+    def _current_facts(self) -> Facts:
+        """The facts of the project as it was last set up. News of the last run stays with the panel that told it."""
+        facts = self._session.facts(self._current_project())
+        return facts._replace(last_run=self._project.last_run) if self._project else facts
+
     def _bundle(self) -> dict[str, str]:
         framed = frame(self._main, " ".join(["nbenv-head", *self._classes()]))
         return {"text/html": framed + html_page.HIDE_DEAD_WIDGET, "text/plain": text_page.page_text(self._page)}
@@ -141,23 +151,29 @@ class Panel:
     def _refresh(self) -> None:
         before = self._facts
         self._session.refresh(frontend=self._frontend)
+        self._draw_markdown()
         self._conclude(f"Read at {clock(self._page.read_at or 0)}.", before)
 
     def _doctor(self) -> None:
         self.stop_live()  # the meters then show what the doctor saw
         before = self._facts
         self._session.refresh(frontend=self._frontend)
-        facts = self._session.facts(self._project)
+        facts = self._current_facts()
         self._session.try_frameworks(facts, lambda names: self._say(trying(names)))
         if not facts.software.frameworks:
             self._conclude("There is no framework to try.", before)
         else:
             self._conclude(f"The doctor finished at {clock(time.time())}.", before)
 
-    def _markdown(self) -> None:
-        self._session.refresh(frontend=self._frontend)
-        self._widgets.show_markdown(page_markdown(self._page))
-        self._say("Click the text to select it, and copy it into your bug report.")
+    def _toggle_markdown(self) -> None:
+        if not self._shows_markdown:
+            self._session.refresh(frontend=self._frontend)
+        self._shows_markdown = not self._shows_markdown
+        self._draw_markdown()
+        self._say("Click the text to select it, and copy it into your bug report." if self._shows_markdown else "")
+
+    def _draw_markdown(self) -> None:
+        self._widgets.show_markdown(page_markdown(self._page) if self._shows_markdown else "")
 
     def _toggle_live(self) -> None:
         from nbenv._record.sampling.live_series import LiveSeries
@@ -184,10 +200,14 @@ class Panel:
 
     def _follow(self, snapshot: Snapshot) -> None:
         """Keeps what the panel says above the tiles in step with them."""
-        if snapshot.time > self._facts.read_at + _REFRESH_SECONDS and _has_gpu_moved(self._facts, snapshot):
-            self._session.refresh(frontend=self._frontend)
+        session, project = self._session, self._current_project()
+        may_refresh = snapshot.time > self._facts.read_at + _REFRESH_SECONDS
+        if may_refresh and (
+            _has_gpu_moved(self._facts, snapshot) or (project and session.have_folders_changed(project))
+        ):
+            session.refresh(frontend=self._frontend)
         with failing_alone("Measuring the disks"):
-            self._session.measure_disks(self._project)
+            session.measure_disks(project)
 
     def _conclude(self, done: str, before: Facts) -> None:
         """Says that a button's work is done, and what became of the problems that the panel had before it."""

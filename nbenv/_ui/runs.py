@@ -87,7 +87,8 @@ def list_cells(session: Session) -> Cells:
 
 def list_runs(session: Session, project: Project) -> Runs:
     run, vanish = session.record.run, session.platform.lost_when is not None
-    return _read_journals(project, partial(read_runs, machines_vanish=vanish, this_id=run.id if run else None))
+    own_ids = [each.id for each in (project.last_run, run) if each]
+    return _read_journals(project, partial(read_runs, machines_vanish=vanish, own_ids=own_ids))
 
 
 def list_changes(session: Session, project: Project, since: object) -> Changes:
@@ -103,8 +104,8 @@ def _read_journals(project: Project, read: Callable[[list[Path]], T]) -> T:
         raise NbenvError(f"The run record cannot be read. {watchdog.failure_of(error)}") from error
 
 
-def read_runs(folders: Sequence[Path], *, machines_vanish: bool, this_id: str | None = None) -> Runs:
-    """Reads the runs in these folders, oldest first but this process's own last. It writes nothing."""
+def read_runs(folders: Sequence[Path], *, machines_vanish: bool, own_ids: Sequence[str] = ()) -> Runs:
+    """Reads the runs in these folders, oldest first, but with `own_ids` at the end. It writes nothing."""
     runs, by_id = [], {}
     for run_id, path in journal.find_runs(folders).items():
         with suppress(KeyError, TypeError, ValueError, OverflowError, OSError):  # a journal that makes no sense
@@ -112,7 +113,7 @@ def read_runs(folders: Sequence[Path], *, machines_vanish: bool, this_id: str | 
                 ending = by_id[run_id] = endings.ending_of(lines, machines_vanish=machines_vanish)
                 fields: dict[str, Any] = run_fields(run_id, lines, ending, time.time())
                 runs.append(Run(**{**fields, "cells": Cells(fields["cells"])}))
-    return Runs(sorted(runs, key=lambda run: run.id == this_id), by_id)
+    return Runs(sorted(runs, key=lambda run: own_ids.index(run.id) if run.id in own_ids else -1), by_id)
 
 
 def _read_changes(folders: Sequence[Path], since: object, facts: Facts, *, last_id: str | None) -> Changes:

@@ -18,6 +18,18 @@ _COSTLIEST = 5
 _NUMBER = "text-align:right;white-space:nowrap;vertical-align:top;padding:2px 0 2px 14px;border:0"
 _WORDS = "text-align:left;overflow-wrap:anywhere;vertical-align:top;padding:2px 0 2px 10px;border:0"
 _ONE_LINE = "width:99%;max-width:0;min-width:64px;overflow:hidden;text-overflow:ellipsis;white-space:nowrap"
+_LETTER, _GAP = 7, 14  # pixels
+_FEWEST_LETTERS = 24  # to which a column of text is squeezed
+_WIDEST = 900  # a table that needs more is scrolled
+# Where the columns have no room, each row becomes a few lines, and each value has its title in front.
+_AS_LINES = """<style>@container (max-width:{width}px){{
+.{name},.{name} tbody{{display:block!important}}
+.{name} tr{{display:flex;flex-wrap:wrap;column-gap:12px;padding:2px 0}}
+.{name} tr:first-child,.{name} td:empty,.{name} .nbenv-unknown,.{name} td div div{{display:none}}
+.{name} td{{padding:0!important;width:auto!important;min-width:0!important;max-width:100%!important;
+text-align:left!important}}
+.{name} td div{{display:inline}}
+.{name} td[data-title]::before{{content:attr(data-title) " ";opacity:.72;white-space:normal}}}}</style>"""
 
 
 class Column(NamedTuple):
@@ -152,10 +164,11 @@ def table_html(items: Sequence[Any], layout: Layout) -> str:
     if not shown:
         return escape.html(layout.if_empty)
     tops = {column: max(column.value(item) or 0 for item in shown) for column in columns if column.has_bar}
-    titles = "".join(f'<th style="{_style(c)};font-weight:400;{DIM}">{escape.html(c.title)}</th>' for c in columns)
+    letters = {column: _letters(column, shown) for column in columns}
+    titles = "".join(_title_html(column, letters[column]) for column in columns)
     body = [f'<tr style="background:none">{titles}</tr>']
     for item in shown:
-        cells = "".join(f'<td style="{_style(c)}">{_cell_html(c, item, tops.get(c))}</td>' for c in columns)
+        cells = "".join(_cell_html(column, item, tops.get(column)) for column in columns)
         body.append(f'<tr style="background:none;border-top:{html_page.RULE}">{cells}</tr>')
         if note := layout.note(item):
             colour, mark = TONES[note[0]]
@@ -167,7 +180,12 @@ def table_html(items: Sequence[Any], layout: Layout) -> str:
             )
     style = "border-collapse:collapse;border:0;margin:0;width:100%;table-layout:auto;font-size:12px;color:inherit"
     style += ";line-height:17px"
-    table = f'<div style="overflow-x:auto"><table style="{style}">{"".join(body)}</table></div>'
+    width = min(_WIDEST, sum(count * _LETTER + _GAP for count in letters.values()))
+    name = f"nbenv-table-{width}"
+    table = (
+        f'<div style="overflow-x:auto;container-type:inline-size">{_AS_LINES.format(name=name, width=width)}'
+        f'<table class="{name}" style="{style}">{"".join(body)}</table></div>'
+    )
     return table + (footer and f'<div style="font-size:12px;{DIM}">{footer}</div>')
 
 
@@ -197,7 +215,26 @@ def _style(column: Column) -> str:
     return _WORDS if column.is_text else _NUMBER
 
 
+def _letters(column: Column, items: Sequence[Any]) -> int:
+    """How many letters wide a column must be to be read."""
+    if column.is_code:
+        return _FEWEST_LETTERS // 2
+    longest = max(len(column.title), 8 * column.has_bar, *(len(_spelt(column, item)) for item in items))
+    return min(longest, _FEWEST_LETTERS) if column.is_text else longest
+
+
+def _title_html(column: Column, letters: int) -> str:
+    least = f";min-width:{letters}ch" if column.is_text else ""
+    return f'<th style="{_style(column)}{least};font-weight:400;{DIM}">{escape.html(column.title)}</th>'
+
+
 def _cell_html(column: Column, item: Any, top: float | None) -> str:
+    title = "" if column.is_code else f' data-title="{escape.html(column.title)}"'
+    mark = ' class="nbenv-unknown"' if column.value(item) is None else title
+    return f'<td{mark} style="{_style(column)}">{_value_html(column, item, top)}</td>'
+
+
+def _value_html(column: Column, item: Any, top: float | None) -> str:
     words = _spelt(column, item)
     if column.is_code:
         return f'<span title="{escape.html(words)}" style="{MONO}">{escape.html(words)}</span>'

@@ -21,7 +21,8 @@ from nbenv._ui import tables
 _TOP, _LANE_TITLE, _PLOT, _AXIS = 32, 17, 38, 20  # pixels
 _ACROSS, _UP = 1000, 100  # the steps of a line's own grid
 _MOST_BANDS = 200
-_NARROW, _WIDE = 250, 520  # the widths, in pixels, that two sets of labels are spaced for
+_NARROW, _WIDE = 190, 520  # the widths, in pixels, that two sets of labels are spaced for
+_ONE_LINE = 270  # the width that a lane's title and its limit take side by side
 _DIGIT = 7  # pixels
 _STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
 _BLUE, _GREEN, _RED = (f"rgb({TONES[tone][0]})" for tone in ("info", "ok", "error"))
@@ -96,6 +97,7 @@ def _svg(chart: Chart, *, as_image: bool) -> tuple[str, int]:
         ".nbt rect{fill:rgba(128,128,128,.07)}.nbt .o{fill:rgba(128,128,128,.17)}"
         ".nbt rect:hover{fill:rgba(66,135,235,.2)}"
         ".nbt path{vector-effect:non-scaling-stroke;stroke-width:1.5;stroke-linejoin:round;stroke-linecap:round}"
+        f"{query} (max-width:{_ONE_LINE}px){{.nbt .e{{transform:translateY(15px)}}}}"
         f".nbt .w{{display:none}}{query} (min-width:{_WIDE}px){{.nbt .w{{display:inline}}}}</style>"
     )
     height = bottom + _AXIS

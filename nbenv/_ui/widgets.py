@@ -159,6 +159,7 @@ class PanelWidgets:
         self._show("status", words and status_html(words))
 
     def show_markdown(self, markdown: str) -> None:
+        self._buttons["Markdown"].description = "Close Markdown" if markdown else "Markdown"
         lines = "\n".join(map(escape.html, markdown.split("\n")))
         style = (
             f"user-select:all;max-height:200px;overflow:auto;margin:6px 0 0;padding:8px;border:{html_page.RULE};"

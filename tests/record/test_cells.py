@@ -216,3 +216,18 @@ def test_a_full_or_read_only_disk_costs_the_record_and_no_cell(machine):
     kernel.run("os.makedirs('other/.nbenv'); os.system('mount -t tmpfs -o ro none other/.nbenv')")
     assert "nbenv/" not in kernel.run("env = nbenv.setup('other', show=False)").stderr
     assert kernel.value("[len(env.runs()), len(env.cells()) > 44]") == [0, True]
+
+
+def test_a_child_does_not_bring_an_earlier_cells_peak_along(either_stack):
+    needs.linux()
+    kernel = started(either_stack)
+    kernel.run("import subprocess, sys\nlen(b'x' * 500_000_000)")
+    kernel.run("subprocess.run(['true'])")
+    assert last_cell(kernel)["ram_peak"] < 200 * MIB
+    assert "≥" in kernel.run("env.cells()[2:3]").text
+    hungry = "subprocess.Popen([sys.executable, '-c', 'len(b\"x\" * {}); print(flush=True)'], stdout=subprocess.PIPE)"
+    kernel.run(f"child = {hungry.format(700 * MIB)}; child.stdout.readline()")
+    kernel.run("child.wait()")
+    assert last_cell(kernel)["ram_peak"] < 200 * MIB
+    kernel.run(f"{hungry.format(800 * MIB)}.communicate()")
+    assert last_cell(kernel)["ram_peak"] > 800 * MIB

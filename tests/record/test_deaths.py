@@ -119,22 +119,20 @@ def test_what_is_no_death(either_stack, counter):
 
 
 def test_each_notebook_is_told_of_its_own_run_even_behind_later_ones(machine, counter):
-    def opened(name):
+    def set_up(name):
         (machine.cwd / name).touch()
         return started(machine.with_variables(JPY_SESSION_NAME=str(machine.cwd / name)))
 
-    doomed = opened("train.ipynb")
-    doomed.start("os.kill(os.getpid(), signal.SIGKILL)")
-    doomed.manager.provisioner.process.wait(60)
+    die(set_up("train.ipynb"))
     machine.run("[nbenv.setup(name, show=False) for name in ('mnist', 'other') * 4]; tell(None)")
-    other = opened("plots.ipynb")
+    other = set_up("plots.ipynb")
     assert deaths(other) == []
     assert "Ready" in other.first.text
     table = other.run("env.runs()[:1]").text
     assert "Notebook" in table
     assert " train.ipynb  killed" in table
     assert "plots.ipynb" in other.run("env.runs()").html
-    assert deaths(opened("train.ipynb"))[0].startswith("The last kernel of train.ipynb stopped in cell 2")
+    assert deaths(set_up("train.ipynb"))[0].startswith("The last kernel of train.ipynb stopped in cell 2")
 
 
 def test_a_restart_of_a_kernel_that_cannot_answer_is_no_death(either_stack, counter):
@@ -207,3 +205,96 @@ def test_no_hook_waits_for_drive(colab):
     for _ in range(3):
         kernel.finish(kernel.start("time.sleep(0.3)"), timeout=20)
     assert kernel.value("len(env.cells())") == 5
+
+
+def test_a_restart_inside_a_loop_is_no_death_either(either_stack, counter):
+    stuck = started(either_stack)
+    stuck.run("for step in env.loop(range(2)): pass")  # whose handler has come and gone
+    stuck.start("for epoch in env.loop(range(3)):\n    os.mkdir('stuck'); sum(range(10**12))")
+    stuck.wait_until((either_stack.cwd / "stuck").exists)
+    stuck.manager.provisioner.process.terminate()  # which the loop's handler never gets to answer
+    stuck.wait_until(lambda: any(file.stat().st_size for file in either_stack.tmp.glob("nbenv*/crashes/*")))
+    kill(stuck)
+    kernel = started(either_stack)
+    assert deaths(kernel) == []
+    assert "may have been a restart" in kernel.first.text
+
+
+def opened(machine, name):
+    """A kernel for a notebook, which has not run its first cell yet."""
+    (machine.cwd / name).touch()
+    return machine.with_variables(JPY_SESSION_NAME=str(machine.cwd / name)).kernel()
+
+
+def die(kernel):
+    kernel.start("os.kill(os.getpid(), signal.SIGKILL)")
+    kernel.manager.provisioner.process.wait(60)
+
+
+@pytest.mark.parametrize("renamed", ["before setup()", "after setup()"])
+@pytest.mark.parametrize("sibling", ["plots.ipynb", "Untitled.ipynb"])
+def test_a_notebook_keeps_its_runs_through_a_rename(machine, counter, renamed, sibling):
+    doomed = opened(machine, "Untitled.ipynb")
+    if renamed == "after setup()":
+        doomed.run(FIRST_CELL, cell_id="train")
+    (machine.cwd / "Untitled.ipynb").rename(machine.cwd / "train.ipynb")
+    doomed.run(FIRST_CELL, cell_id="train")
+    die(doomed)
+    (other := opened(machine, sibling)).run(FIRST_CELL, cell_id="plots")
+    assert deaths(other) == []
+    (machine.cwd / sibling).rename(machine.cwd / "figures.ipynb")  # whose run must not stand for ours now
+    (kernel := opened(machine, "train.ipynb")).run(FIRST_CELL, cell_id="train")
+    assert deaths(kernel)[0].startswith("The last kernel of train.ipynb stopped")
+    assert kernel.value("[run.ending for run in env.runs()]") == ["running", "killed", "running"]
+
+
+def test_a_copy_of_a_renamed_notebook_is_not_told(machine, counter):
+    (doomed := opened(machine, "Untitled.ipynb")).run(FIRST_CELL, cell_id="same")
+    (machine.cwd / "Untitled.ipynb").rename(machine.cwd / "train.ipynb")
+    die(doomed)
+    (copy := opened(machine, "train-Copy1.ipynb")).run(FIRST_CELL, cell_id="same")
+    assert deaths(copy) == []
+    (machine.cwd / "moved").mkdir()
+    (machine.cwd / "train.ipynb").rename(machine.cwd / "moved/train.ipynb")
+    (kernel := opened(machine, "moved/train.ipynb")).run(FIRST_CELL, cell_id="same")
+    assert len(deaths(kernel)) == 1
+
+
+def next_panel(machine, *cells):
+    kernel = started(machine)
+    kernel.run("import sys, nbenv._record.run_writer as writer; writer._LONG_SECONDS = 0")
+    for cell in cells:
+        kernel.attempt(cell)
+    kernel.start("exit()", store_history=False)
+    kernel.manager.provisioner.process.wait(60)
+    return started(machine).first.text
+
+
+def test_a_long_cell_that_ends_in_sys_exit_is_news(machine):
+    assert "SystemExit: no data" in next_panel(machine, "sys.exit('no data')")
+    assert "Last run" not in next_panel(machine, "sys.exit(0)")
+
+
+UNATTENDED = "with env.unattended():\n    "
+
+
+def test_a_program_that_fails_in_an_unattended_block_is_news(either_stack):
+    needs.posix()
+    (either_stack.cwd / "train.sh").write_text("exit $1")
+    block = "def train(status):\n    !sh train.sh {status}\n" + UNATTENDED + "train(3)\n    !true"
+    told = " ".join(next_panel(either_stack, block, "plot = 1").split())
+    assert "It failed in cell 3" in told
+    assert "Exit status 3, from !sh train.sh {status}" in told
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        [UNATTENDED + "!mkdir mnist"],
+        [UNATTENDED + "for attempt in range(2):\n        !sh -c 'test -e ok || ! touch ok'"],
+        [UNATTENDED + "!sh -c false", UNATTENDED + "!sh -c true"],
+    ],
+)
+def test_a_harmless_line_or_one_that_has_worked_since_is_not(machine, cells):
+    needs.posix()
+    assert "Last run" not in next_panel(machine, *cells)

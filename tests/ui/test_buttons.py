@@ -30,6 +30,10 @@ class Panel:
         return self.kernel.widget_html(self.cell.widgets[0])
 
     @property
+    def markdown(self):
+        return self.widget.partition("### nbenv report")[2]
+
+    @property
     def codes(self):
         return self.kernel.value("[problem.code for problem in env.problems]")
 
@@ -37,7 +41,7 @@ class Panel:
 def test_refresh_redraws_everything_from_one_state(either_stack):
     panel = Panel(either_stack.with_gpus("mem_used_mib=14000").bare())
     assert "[1 warning]" in panel.cell.text
-    assert "holds 13.7 GiB" in panel.cell.html
+    assert ">13.7 GiB<" in panel.cell.html
     either_stack.with_gpus("mem_used_mib=12000")
     shown = panel.click("Refresh")
     assert shown.count("gpu-busy") == 1
@@ -109,13 +113,26 @@ def test_the_magics_doctor_and_a_report_reach_the_panel_too(machine):
     assert "2.0 GiB of 15.0 GiB" in panel.cell.text
 
 
-def test_markdown_is_current_and_goes_when_it_no_longer_is(machine):
+def test_markdown_is_current_and_stays_until_it_is_closed(machine):
     panel = Panel(machine.with_gpus())
-    machine.with_gpus("mem_used_mib=2048")
-    assert "2.0 GiB of 15.0 GiB" in panel.click("Markdown")
-    assert "2.0 GiB of 15.0 GiB" in panel.widget.partition("### nbenv report")[2]
+    for button, used in (("Markdown", 2), ("Refresh", 3)):
+        machine.with_gpus(f"mem_used_mib={used * 1024}")
+        assert f"{used}.0 GiB of 15.0 GiB" in panel.click(button)
+        assert f"{used}.0 GiB of 15.0 GiB" in panel.markdown
+    panel.click("Close Markdown")
     panel.click("Refresh")
-    assert "### nbenv report" not in panel.widget
+    assert not panel.markdown
+
+
+def test_live_readings_leave_the_markdown_as_it_is(bare):
+    panel = Panel(bare.with_gpus("mem_used_mib=14000"))
+    panel.click("Go live")
+    panel.click("Markdown")
+    bare.with_gpus()
+    panel.kernel.wait_until(lambda: "[Ready]" in panel.cell.text)
+    assert "13.7 GiB of 15.0 GiB" in panel.markdown
+    panel.click("Stop live")
+    assert "1.0 GiB of 15.0 GiB" in panel.markdown
 
 
 def test_an_interrupted_doctor_says_so(either_stack):

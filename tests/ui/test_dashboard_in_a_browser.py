@@ -73,10 +73,10 @@ COLLISIONS = """root => {
 
 def assert_it_fits(dashboard, name):
     """With NBENV_SCREENSHOTS set to a folder, it also leaves the pictures there."""
-    for width in (300, 360, 1000):
+    for width in (225, 300, 360, 1000):
         dashboard.evaluate("(e, width) => Object.assign(e.style, {width: width + 'px', maxWidth: 'none'})", width)
         assert dashboard.evaluate(COLLISIONS) == [], width
-        assert width_of(dashboard, ".nbenv-timeline>svg") > 250
+        assert width_of(dashboard, ".nbenv-timeline>svg") > min(250, width - 30)
         if folder := os.environ.get("NBENV_SCREENSHOTS"):
             dashboard.screenshot(path=f"{folder}/{name}-{width}.png")
 
@@ -165,3 +165,49 @@ def test_after_a_reload_it_says_that_its_picture_is_behind(machine):
         note.wait_for()
         lab.run(0).get_by_role("button", name="Pause").wait_for()
         assert not note.is_visible()
+
+
+# Each size that is broken between its number and its unit, and each table that is cut at its edge.
+BREAKS = r"""root => {
+    const walker = document.createTreeWalker(root, NodeFilter.SHOW_TEXT), found = [];
+    while (walker.nextNode()) for (const size of walker.currentNode.data.matchAll(/[\d.]+ [KMGT]iB/g)) {
+        const range = document.createRange();
+        range.setStart(walker.currentNode, size.index);
+        range.setEnd(walker.currentNode, size.index + size[0].length);
+        if (new Set([...range.getClientRects()].map(box => box.top)).size > 1) found.push(size[0]);
+    }
+    for (const table of root.querySelectorAll('table'))
+        if (table.parentElement.scrollWidth > table.parentElement.clientWidth + 1) found.push(table.innerText);
+    return found;
+}"""
+EVERY_VIEW = (
+    "import nbenv, time\nenv = nbenv.setup('mnist')",
+    "for epoch in env.loop(range(2), progress=False): pixels = b'x' * 50_000_000; time.sleep(0.5)",
+    "import pickle; open('model.pkl', 'w').close(); pickle.load(open('model.pkl', 'rb'))",
+    *("env.cells()", "env.runs()", "env.experiments()", "%nbenv dashboard"),
+)
+
+
+@pytest.mark.parametrize("theme", ["Light", "Dark"])
+def test_every_view_in_a_narrow_window_and_in_a_wide_one(machine, theme):
+    machine.with_gpus("gpus=8;util=15;mem_total_mib=40960;mem_used_mib=35840;power_mw=399000;temp=100")
+    browser.write_notebook(machine.cwd / "a notebook with a long name.ipynb", *EVERY_VIEW)
+    with browser.jupyterlab(machine, width=1400, height=6000) as lab:
+        lab.open("a notebook with a long name.ipynb")
+        lab.theme(theme)
+        outputs = [lab.run(index) for index in range(len(EVERY_VIEW))]
+        busy(outputs[-1], 15).wait_for()
+        outputs[-1].get_by_role("button", name="Pause").click()
+        outputs[-1].get_by_text("Paused · last reading").wait_for()
+        for width in (1400, 900, 640, 480, 400, 360):
+            lab.page.set_viewport_size({"width": width, "height": 6000})
+            lab.page.wait_for_function(f"document.querySelector('.jp-Notebook').clientWidth > {width - 100}")
+            lab.page.wait_for_function(f"document.querySelector('.jp-Notebook').clientWidth < {width}")
+            if folder := os.environ.get("NBENV_SCREENSHOTS"):
+                lab.page.screenshot(path=f"{folder}/views-{theme}-{width}.png")
+            for output in (outputs[0], *outputs[3:]):
+                assert output.evaluate(COLLISIONS) == [], width
+                assert output.evaluate(BREAKS) == [], width
+            assert outputs[4].locator("table").bounding_box()["height"] < 130, width  # not a letter on each line
+            label, load = (outputs[-1].locator(f".nbd-table>div{each} b").first.bounding_box() for each in ("", "+div"))
+            assert load["x"] >= label["x"] + label["width"] + 8 or load["y"] > label["y"] + 10, width

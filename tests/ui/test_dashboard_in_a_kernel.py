@@ -332,3 +332,45 @@ def test_the_timeline_has_the_fullest_gpu_and_not_the_largest(machine):
     picture = re.search('base64,(.*?)"', kernel.run("env.runs()[-1]").html)[1]
     for drawn in (kernel.widget_html(view), base64.b64decode(picture).decode()):
         assert re.search("GPU memory</tspan> peak 14.6 GiB</text><text [^>]*>limit 15.0 GiB<", drawn)
+
+
+def test_a_cell_and_the_timeline_mean_the_same_by_the_fullest_gpu(machine):
+    machine.with_gpus("gpus=8;mem_total_mib=40960;mem_used_mib=35840;mem_total_mib.7=15360;mem_used_mib.7=15000")
+    kernel = machine.kernel()
+    kernel.run("import nbenv, time\nenv = nbenv.setup(show=False)")
+    kernel.run("while not nbenv._session.current_session().record.cell_watcher.timeline.points: time.sleep(0.1)")
+    assert kernel.value("env.cells()[1].gpu_memory_peak") == 15000 << 20
+    [view] = kernel.run("nbenv.dashboard()").widgets
+    assert "GPU memory</tspan> peak 14.6 GiB" in kernel.widget_html(view)
+
+
+def slow_dashboard(machine):
+    kernel = machine.kernel()
+    shown = kernel.run("import nbenv, time\nd = nbenv.dashboard(interval=30)\ndisplay(d); time.sleep(0.5)")
+    return kernel, shown
+
+
+@pytest.mark.parametrize("cell", ["time.sleep(0.2); d.stop()", "%%capture\ntime.sleep(0.2); d.stop()"])
+def test_the_cell_that_stops_it_gets_its_figures(either_stack, cell):
+    kernel, shown = slow_dashboard(either_stack)
+    kernel.run(cell)
+    for html in (shown.html, kernel.widget_html(shown.widgets[0])):
+        assert "still running" not in html
+        assert re.search(r'd\.stop\(\)</span></td><td data-title="Time".*?\d ms.*?\d MiB', html)
+    before = shown.html
+    kernel.attempt("1 / 0")
+    assert shown.html == before
+
+
+def test_a_failing_cell_is_in_the_picture_before_the_next_reading(either_stack):
+    kernel, shown = slow_dashboard(either_stack)
+    kernel.attempt("1 / 0")
+    assert "1 / 0" in shown.html
+
+
+def test_a_cell_between_pause_and_stop_is_in_the_picture(machine):
+    kernel, shown = slow_dashboard(machine)
+    kernel.click("Pause")
+    kernel.run("time.sleep(0.3)")
+    kernel.click("Stop")
+    assert ">time.sleep(0.3)<" in shown.html

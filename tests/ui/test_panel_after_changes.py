@@ -103,6 +103,22 @@ def test_the_panel_follows_the_live_gpu(bare):
     panel.kernel.wait_until(lambda: "holds 11.7 GiB" in panel.cell.text)
 
 
+@pytest.mark.parametrize(
+    ("harm", "mend"),
+    [
+        ("mv mnist gone", "mv gone mnist"),
+        ("mount --bind mnist mnist; mount -o remount,ro,bind mnist", "mount -o remount,rw,bind mnist"),
+    ],
+)
+def test_the_panel_follows_the_live_folders(bare, harm, mend):
+    panel = Panel(bare.with_files({"/disk": None}), "%cd /disk\n" + FIRST_CELL)
+    panel.click("Go live")
+    panel.kernel.run(f"!{harm}")
+    panel.kernel.wait_until(lambda: "[1 error]" in panel.cell.text and "[folder-unusable]" in panel.cell.text)
+    panel.kernel.run(f"!{mend}")
+    panel.kernel.wait_until(lambda: "[Ready]" in panel.cell.text)
+
+
 def test_the_doctor_tells_when_it_finished(bare):
     panel = Panel(bare.install_torch("2.11.0+cpu", code="import time; time.sleep(3)"))
     began = time.time()
@@ -144,6 +160,17 @@ def test_a_shadow_that_was_never_loaded_is_solved_by_its_new_name(bare):
     for _ in range(2):  # a double click
         assert "[Ready]" in panel.click("Refresh")
         assert "Solved: shadowed-module." in panel.widget
+
+
+@pytest.mark.parametrize("code", ["", "raise OSError('mine')"])
+def test_the_doctors_finding_goes_with_the_shadow_that_caused_it(bare, code):
+    write_files(bare.cwd, {"torch.py": code})
+    panel = Panel(bare.install_torch("2.11.0+cpu"), "import sys; sys.path.insert(0, '')\n" + FIRST_CELL)
+    shown = panel.click("Doctor")
+    assert "torch does not work" in shown
+    panel.kernel.run(shown.split("`")[-2])
+    assert "[Ready]" in panel.click("Refresh")
+    assert "Solved: shadowed-module." in panel.widget
 
 
 def test_uninstalling_a_framework_solves_nothing(bare):
@@ -191,6 +218,46 @@ def test_a_save_in_another_experiment_mends_no_damaged_checkpoint(bare):
 # Views that agree
 
 
+def test_the_first_panel_follows_a_fix_that_is_run_in_another_cell(bare):
+    write_files(bare.cwd, {"mnist": "a file in the way"})
+    kernel = bare.kernel()
+    first = kernel.run(FIRST_CELL, cell_id="first")
+    refresh = next(key for key, state in kernel.models.items() if state.get("description") == "Refresh")
+    second = kernel.run(first.text.split("`")[1], cell_id="second")
+    assert "[Ready]" in first.text
+    kernel.send("comm_msg", {"comm_id": refresh, "data": {"method": "custom", "content": {"event": "click"}}})
+    assert first.text == second.text
+
+
+def test_a_panel_stays_with_a_project_that_a_variable_still_holds(bare):
+    kernel = bare.kernel()
+    first = kernel.run(FIRST_CELL, cell_id="first")
+    kernel.run("other = nbenv.setup('mnist', root='elsewhere')", cell_id="second")
+    kernel.click("Refresh")
+    assert "elsewhere" not in first.text
+
+
+@pytest.mark.parametrize("later", ["mnist", "digits"])
+def test_a_fix_keeps_the_users_variable_after_a_second_setup(bare, later):
+    kernel = bare.kernel()
+    first = kernel.run("import nbenv\nmine = nbenv.setup('mnist')", cell_id="first")
+    kernel.run(f"mine = nbenv.setup({later!r})", cell_id="second")
+    shutil.rmtree(bare.cwd / "mnist")
+    kernel.click("Refresh")
+    assert "`mine = nbenv.setup('mnist')`" in first.text
+
+
+def test_news_of_a_death_stays_on_the_panel_that_told_it(bare):
+    dying = bare.kernel()
+    dying.run(FIRST_CELL)
+    dying.start("os.kill(os.getpid(), 9)")
+    dying.manager.provisioner.process.wait()
+    kernel = bare.kernel()
+    first, second = (kernel.run(FIRST_CELL, cell_id=name) for name in ("first", "second"))
+    assert "[kernel-died]" in first.text
+    assert "[kernel-died]" not in second.text
+
+
 def test_every_view_tells_of_a_deleted_project(bare):
     panel = Panel(bare, "%load_ext nbenv\n" + FIRST_CELL)
     shutil.rmtree(bare.cwd / "mnist")
@@ -224,6 +291,35 @@ def test_a_table_shows_once_wherever_its_line_is(either_stack, cell, tables):
     kernel = Panel(either_stack, "%load_ext nbenv\n" + FIRST_CELL).kernel
     kernel.run("pass")
     assert kernel.run(cell).html.count("<table") == tables
+
+
+def test_setup_brings_the_magic(either_stack):
+    kernel = Panel(either_stack).kernel
+    assert kernel.value("'nbenv._commands.magic' in __import__('sys').modules") is False
+    told = kernel.run("%nbenv help")
+    assert "experiments" in told.stdout
+    assert not told.displays
+    assert "--interval" in kernel.run("%nbenv help dashboard").stdout
+    assert kernel.run("%nbenv dashboard").widgets
+    kernel.run("%unload_ext nbenv")
+    assert "not found" in kernel.attempt("%nbenv cells").stderr
+    assert "<table" in kernel.run(FIRST_CELL + "\n%nbenv cells").html
+
+
+def test_a_variable_in_the_way_is_named_with_its_article(bare):
+    assert "already holds an int" in bare.kernel().attempt("%load_ext nbenv\nenv = 1\n%nbenv setup").stderr
+
+
+@pytest.mark.parametrize("key", ["plain-key-123", "key-123 and a word", "back\\slash-key-123"])
+def test_the_magic_and_a_trimmed_copy_hide_a_fetched_key(bare, key):
+    kernel = Panel(bare.with_variables(KEY=key), FIRST_CELL + "\nkey = env.secret('KEY')").kernel
+    for line in ("{key}", "report $key", "dashboard --interval {key}", "{int(key)}"):
+        told = kernel.attempt(f"%nbenv {line}").stderr
+        assert "UsageError" in told, line
+        assert "key-123" not in told, line
+    copies = "key.strip(), key.rstrip('\\n').replace('\"', ''), key.splitlines()[0], 'Bearer ' + key, key + '\\n'"
+    assert kernel.run(copies).text == "('***', '***', '***', '***', '***')"
+    assert kernel.value(f"[{copies}]") == [key, key, key, f"Bearer {key}", f"{key}\n"]
 
 
 def test_memory_is_freed_without_a_project(bare):

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from nbenv._base.redaction import MASK, is_secret_name, mask_secrets
-from nbenv._base.words import listing
+from nbenv._base.words import listing, with_article
 from nbenv._checkpoints.state.machine_parts import DEVICES
 
 _LONGEST_NAME = 54  # before the hash. Windows allows a whole path only 260 characters
@@ -147,7 +147,8 @@ def _plain(value: Any, where: str, project: Path, depth: int, *, reads_classes: 
         items = [_plain(item, f"an item of {where}", project, depth - 1, reads_classes=reads_classes) for item in value]
         return sorted(items, key=json.dumps) if isinstance(value, Set) else items
     raise TypeError(
-        f"{where} is a {type(value).__name__}, which has no form that stays the same from one run to the next. "
+        f"{where} is {with_article(type(value).__name__)}, which has no form that stays the same from one run to the "
+        "next. "
         "Give a number or a name in its place, or leave it out."
     )
 

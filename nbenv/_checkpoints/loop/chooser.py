@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nbenv._base.errors import NbenvError
-from nbenv._base.words import duration, listing
+from nbenv._base.words import duration, listing, with_article
 from nbenv._checkpoints.folder import run_folders
 from nbenv._checkpoints.folder.checkpoint_folder import CheckpointFolder
 from nbenv._checkpoints.folder.run_folders import SavedRun
@@ -242,7 +242,7 @@ def _other_items(level: Level, saved: Identity) -> str | None:
     """Says in a clause how the items differ from those that a run has done, if they do."""
     feed, total, noun = level.feed, level.feed.total, level.noun
     if saved.feed != feed.kind:
-        return f"the items come from a {feed.kind} and came from a {saved.feed}"
+        return f"the items come from {with_article(feed.kind)} and came from {with_article(saved.feed)}"
     is_same = saved.items is None or saved.items == feed.checksum_at_the_start(saved.done)
     # A list that is shorter, and the same as far as it goes, is one that the loop has added to.
     has_grown = is_same and saved.items is not None and isinstance(feed.iterable, list)

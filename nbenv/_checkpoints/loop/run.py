@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from nbenv._base.errors import NbenvError
 from nbenv._base.log import failing_alone
+from nbenv._base.words import with_article
 from nbenv._checkpoints import start_notice
 from nbenv._checkpoints.loop.feeds import NoPosition
 from nbenv._checkpoints.loop.level import Level, Position, where
@@ -156,7 +157,9 @@ class Run:
         with way_back.explaining():
             is_renamed = position.name != level.options.name and level is not self.levels[0]
             if position.kind and (is_renamed or position.kind != level.feed.kind):
-                raise NoPosition(f"it was saved in a loop over a {position.kind}, with name={position.name!r}")
+                raise NoPosition(
+                    f"it was saved in a loop over {with_article(position.kind)}, with name={position.name!r}"
+                )
             if level is self.levels[0] and position.kind:
                 way_back.require_the_same_items(level)
             level.done = level.done_at_start = position.done

@@ -51,7 +51,8 @@ class Signals:
         for number in _NUMBERS:
             earlier = signal.getsignal(number)
             if earlier not in (None, self._handle) and not (number == signal.SIGINT and earlier == signal.SIG_IGN):
-                self._earlier[number] = signal.signal(number, self._handle)
+                self._earlier[number] = earlier
+                self._set(number, self._handle)
 
     def remove(self) -> None:
         """Puts the earlier handlers back, but for those that the user has replaced meanwhile."""
@@ -60,9 +61,7 @@ class Signals:
             return
         for number, earlier in self._earlier.items():
             if signal.getsignal(number) == self._handle:
-                signal.signal(number, earlier)
-                if number == signal.SIGTERM:  # our handler had displaced the run record's
-                    self._current_registry().record.listen_for_sigterm()
+                self._set(number, earlier)
 
     def stop_waiting(self) -> None:
         """Calls off the time limit on Stop, since the save that it waited for has begun."""
@@ -88,6 +87,11 @@ class Signals:
         if self.held:
             self.deliver()
             self.install()  # the user's handler has let the run go on
+
+    def _set(self, number: int, handler: Any) -> None:
+        signal.signal(number, handler)
+        if number == signal.SIGTERM and self._earlier[number] == signal.SIG_DFL:  # that has displaced the run record
+            self._current_registry().record.go_on_listening()
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if not self._is_running():

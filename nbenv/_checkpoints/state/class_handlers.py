@@ -13,6 +13,7 @@ from typing import Any
 
 from nbenv._base.log import log_failure
 from nbenv._base.modules import namespace_of
+from nbenv._base.words import with_article
 from nbenv._checkpoints.ranks import process_group
 from nbenv._checkpoints.state.key_paths import KeyPath
 from nbenv._checkpoints.state.python_handlers import lacks_its_factory, may_fill
@@ -34,7 +35,9 @@ def _class_for(live: Any, name: list[str], fits: Callable[[type], bool], path: K
     if (module, qualified) not in restorer.classes:
         found = next((kind for kind in classes_named(module, qualified) if fits(kind)), None)
         if found is None:
-            raise Misfit(f"its {path.short} is a {module}.{qualified}, so define or import that class first")
+            raise Misfit(
+                f"its {path.short} is {with_article(module)}.{qualified}, so define or import that class first"
+            )
         restorer.classes[module, qualified] = found
     kind = restorer.classes[module, qualified]
     if not fits(kind):

@@ -3,6 +3,7 @@
 import errno
 import re
 
+from nbenv._base.words import with_article
 from nbenv._checkpoints.state.key_paths import KeyPath
 
 # torch, XLA and the loader of shared libraries have no exception of their own for this.
@@ -22,17 +23,16 @@ class Misfit(Exception):
 
 def a_kind(value: object) -> str:
     """Names the type of a value, as in `a list` or `an ndarray of float32 with the shape (2, 3)`."""
-    name = type(value).__name__
-    words = f"{'an' if name[0] in 'aeiouAEIOU' or name == 'ndarray' else 'a'} {name}"
+    words = with_article(type(value).__name__)
     shape, dtype = getattr(value, "shape", None), getattr(value, "dtype", None)
     is_array = dtype is not None and isinstance(shape, tuple)
     return f"{words} of {dtype} with the shape {tuple(shape)}" if is_array and shape else words
 
 
 def not_data(value: object, path: KeyPath) -> TypeError:
-    kind = type(value)
+    kind = with_article(f"{type(value).__module__}.{type(value).__qualname__}")
     return TypeError(
-        f"{path} is a {kind.__module__}.{kind.__qualname__}, which restore() could not rebuild without running code "
+        f"{path} is {kind}, which restore() could not rebuild without running code "
         "from the file. Use numbers, strings, Python's containers, dataclasses, tensors and arrays, or an object with "
         "state_dict() and load_state_dict() that turns it into those. Or leave it out, and write it yourself inside "
         "`with checkpoints.saving(step) as folder:`."

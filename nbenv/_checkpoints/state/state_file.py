@@ -15,6 +15,7 @@ from typing import Any
 
 from nbenv._base.errors import explain
 from nbenv._base.modules import is_a
+from nbenv._base.words import with_article
 from nbenv._checkpoints.state import global_rng, shards
 from nbenv._checkpoints.state.array_file import Stored
 from nbenv._checkpoints.state.key_paths import Notes, SavedState
@@ -62,7 +63,7 @@ def require_loadable(file: Any, what: str) -> None:
         raise TypeError(f"{what} holds a value that torch saves, but does not load ({explain(error)}).") from None
     if unsafe:
         raise TypeError(
-            f"{what} holds a {unsafe[0]}, which restore() would refuse to load. "
+            f"{what} holds {with_article(unsafe[0])}, which restore() would refuse to load. "
             "If you trust it, pass it to `torch.serialization.add_safe_globals()` first."
         )
 

@@ -10,6 +10,7 @@ from typing import Any, Literal, NoReturn
 
 from nbenv._base.errors import NbenvError
 from nbenv._base.modules import is_a
+from nbenv._base.words import with_article
 from nbenv._checkpoints.state import class_handlers, machine_parts, rows, state, torch_handlers
 from nbenv._checkpoints.state.pandas_handlers import is_table
 from nbenv._checkpoints.state.walk import PLAIN, Pending, is_stateful
@@ -74,7 +75,7 @@ class Rebuilder:
         if number not in self._nodes:
             tag, *rest = self._entries[number]
             if tag == "scope" and rest[0] not in self._scopes:
-                raise Missing(f"it has the variables of a {rest[0]}, which is not there")
+                raise Missing(f"it has the variables of {with_article(rest[0])}, which is not there")
             reach = self._variables.reach
             self._nodes[number] = (
                 self._scopes[rest[0]] if tag == "scope" else reach.child(self.node(rest[0]), (rest[1], rest[2]))
@@ -315,7 +316,8 @@ class Rebuilder:
         is_alike = type(made).__name__ == kind.__name__ and getattr(made, "maxlen", None) == maxlen
         if not (is_alike and self._is_free(made)):
             if not kinds.can_be_made(kind):
-                raise Missing(f"it has a {kind.__name__}, which the code before the inner loop has not made this time")
+                saved = with_article(kind.__name__)
+                raise Missing(f"it has {saved}, which the code before the inner loop has not made this time")
             made = kinds.make_empty(kind, maxlen)
         self._values[number] = made
         if (

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from nbenv._base.errors import NbenvError
+from nbenv._base.words import with_article
 from nbenv._checkpoints.state import global_rng, machine_parts, state, torch_handlers
 from nbenv._checkpoints.state.pandas_handlers import is_table
 from nbenv._checkpoints.state.state_errors import Misfit, a_kind
@@ -140,7 +141,7 @@ class Restorer:
         while node.kind is Kind.WRAPPER:
             node = self._variables.reach.child(node, ("link", WRAPPED))
         if patch.get("was", node.type.__name__) != node.type.__name__:
-            raise Misfit(f"its {node.name} is a {patch['was']}, not {a_kind(node.value)}")
+            raise Misfit(f"its {node.name} is {with_article(patch['was'])}, not {a_kind(node.value)}")
         watch = self._variables.changes.watches.get(id(node.value))
         if watch and patch.get("form", watch.form) != watch.form:
             raise Misfit(f"its {node.name} has {patch['form']}, not {watch.form.removeprefix('the shape ')}")

@@ -73,7 +73,7 @@ def machine_hint(error: BaseException, read_facts: Callable[[], Facts], env: str
 def _out_of_memory(chips: list[Accelerator], env: str | None) -> str | None:
     if not chips:  # JAX has the same words for RAM
         return None
-    chip = max(chips, key=lambda chip: chip.memory_used or 0)
+    chip = max(chips, key=lambda chip: (chip.memory_used or 0) / (chip.memory_total or 1))
     state = f"The {chip.name or chip.type.upper()} is out of memory"
     if chip.memory_used is not None and chip.memory_total:
         state += f": {size(chip.memory_used)} of its {size(chip.memory_total)} are in use"

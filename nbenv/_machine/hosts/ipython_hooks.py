@@ -1,4 +1,4 @@
-"""The only place that registers with IPython's events."""
+"""The only place that registers with IPython: for its events, and to have the magic loaded on demand."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -45,3 +45,21 @@ class Hooks:
         for callback in list(self._callbacks[event]):
             with failing_alone(f"The {event} hook"):
                 callback(argument)
+
+
+def offer_the_magic() -> None:
+    """Registers a `%nbenv` that loads the real one when it is used, so that the first cell does not wait for it.
+
+    IPython's own `register_lazy()` works only once, and so not after `%unload_ext`.
+    """
+    shell = current_shell()
+    if shell is None or shell.find_line_magic("nbenv"):
+        return
+    from IPython.core.magic import needs_local_scope, no_var_expand
+
+    def nbenv(line: str, local_ns: dict[str, Any] | None = None) -> object:
+        """Set up a project, or look at this machine. `%nbenv help` lists the commands."""
+        shell.extension_manager.load_extension("nbenv")
+        return shell.find_line_magic("nbenv")(line, local_ns)
+
+    shell.register_magic_function(no_var_expand(needs_local_scope(nbenv)), "line")
