@@ -117,11 +117,26 @@ def read_past_runs(folders: Sequence[Path], own_ids: Sequence[str]) -> list[list
     runs: list[list[journal.Line]] = []
 
     def read() -> None:
-        paths = [path for run_id, path in journal.find_runs(folders).items() if run_id not in own_ids]
-        for path in reversed(paths[-_MOST_PAST_RUNS:]):
+        for path in _latest(folders, own_ids):
             stop_if_abandoned()
             runs.append(journal.read(path))
 
     with failing_alone("Reading the earlier runs"):
         within(_PAST_RUNS_SECONDS, read)
     return list(runs)
+
+
+def read_last_success(folders: Sequence[Path], own_ids: Sequence[str], code: str) -> list[journal.Line]:
+    """Reads the latest run in which the cell with this checksum worked. It is empty if there is none."""
+    success = f'"status":"ok","code":"{code}"'.encode()  # searching is far quicker than reading each journal's lines
+    for path in _latest(folders, own_ids):
+        stop_if_abandoned()
+        with suppress(OSError), path.open("rb") as file:
+            if success in file.read(2 * journal.MAX_BYTES):
+                return journal.read(path)
+    return []
+
+
+def _latest(folders: Sequence[Path], own_ids: Sequence[str]) -> list[Path]:
+    paths = [path for run_id, path in journal.find_runs(folders).items() if run_id not in own_ids]
+    return paths[::-1][:_MOST_PAST_RUNS]

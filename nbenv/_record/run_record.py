@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeGuard
 
@@ -21,7 +22,14 @@ from nbenv._project.logs.log_schedule import between_copies
 from nbenv._project.store import Store
 from nbenv._record import journal
 from nbenv._record.cell_watcher import FIRST_SAMPLE, CellWatcher
-from nbenv._record.earlier_runs import EarlierRuns, close_journals, drop_old_runs, read_earlier_runs, read_past_runs
+from nbenv._record.earlier_runs import (
+    EarlierRuns,
+    close_journals,
+    drop_old_runs,
+    read_earlier_runs,
+    read_last_success,
+    read_past_runs,
+)
 from nbenv._record.owners import current_owner
 from nbenv._record.run_writer import RunWriter
 
@@ -233,9 +241,18 @@ class RunRecord:
         if cell and time.time() - cell["started"] >= FIRST_SAMPLE:  # a trainer's handler may have come and gone
             self._listen_for_sigterm()
         if isinstance(error, Exception) and self._gives_hints:
-            from nbenv._doctor.hints.error_hints import show_hint  # a cell that works needs none of it
+            self._show_hint(error)
 
-            show_hint(error, self._read_facts, lambda: read_past_runs(self._folders, self.own_ids))
+    def _show_hint(self, error: Exception) -> None:
+        from nbenv._doctor.hints.error_hints import Recorded, show_hint  # a cell that works needs none of it
+
+        recorded = Recorded(
+            cells=list(self.cell_watcher.cells),
+            past_runs=partial(read_past_runs, self._folders, self.own_ids),
+            last_success=partial(read_last_success, self._folders, self.own_ids),
+            has_seen_a_kill=lambda: bool(self.run and self.run.has_seen_a_kill()),
+        )
+        show_hint(error, self._read_facts, recorded)
 
     def _listen_for_sigterm(self) -> None:
         if self.run and self.run.crash_file and sys.platform == "linux":  # elsewhere others' handlers cannot be seen

@@ -20,13 +20,14 @@ from typing import BinaryIO, NamedTuple
 import requests
 from urllib3.exceptions import MaxRetryError
 
+from nbenv._base.file_kinds import POINTER, WEB_PAGE, kind_of
 from nbenv._base.log import logger
 from nbenv._base.system import whole_number
 from nbenv._base.threads import sleep_unless_abandoned, stop_if_abandoned
 from nbenv._base.words import duration, size
 from nbenv._project.backups import rename_as_backup
 from nbenv._staging import web
-from nbenv._staging.archives.formats import format_of, is_web_page
+from nbenv._staging.archives.formats import format_of
 from nbenv._staging.destinations import locked
 from nbenv._staging.limits import FreeSpace, NoSpace, Unusable
 from nbenv._staging.retrying_reads import CHUNK
@@ -149,12 +150,12 @@ class Download:
         first = next(pieces, b"")
         is_html = "text/html" in headers.get("Content-Type", "") and first.lstrip().startswith(b"<")
         wants_html = self._url.name.lower().endswith((".html", ".htm")) and not format_of(name)
-        if (is_html or is_web_page(first)) and not wants_html:
+        if (is_html or kind_of(first) == WEB_PAGE) and not wants_html:
             raise Unusable(
                 "the server sent a web page, not the file. It may be a login page or a preview. "
                 "Get a direct link, or download the file and give its path"
             )
-        if is_lfs_pointer(first) and hashlib.sha256(first).hexdigest() != self._sha256:
+        if kind_of(first) == POINTER and hashlib.sha256(first).hexdigest() != self._sha256:
             raise LfsPointer("Give the link of the file's page, such as https://github.com/<owner>/<name>/blob/main/…")
         has_an_end = "Content-Length" in headers or response.raw.chunked or is_decoded
         if not (has_an_end or self._sha256 or format_of(name)):

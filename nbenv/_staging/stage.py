@@ -17,8 +17,10 @@ from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from nbenv._base.errors import NbenvError, explain
+from nbenv._base.log import failing_alone
 from nbenv._base.redaction import MASK, without_exported_secrets
 from nbenv._base.system import System
+from nbenv._base.threads import within
 from nbenv._base.words import listing
 from nbenv._machine.facts import Platform
 from nbenv._machine.mounts import mount_of, read_mounts
@@ -26,7 +28,7 @@ from nbenv._machine.report_records import Paths
 from nbenv._project.drive import watchdog
 from nbenv._project.drive.google_drive import Drive, why_not_shown
 from nbenv._project.request import absolute_path
-from nbenv._staging import destinations, tree_copy, verify
+from nbenv._staging import destinations, spot_check, tree_copy, verify
 from nbenv._staging.archives import formats
 from nbenv._staging.archives.unpacker import Archive
 from nbenv._staging.destinations import Plan
@@ -36,6 +38,7 @@ from nbenv._staging.stage_progress import Progress
 from nbenv._staging.urls import Url
 
 _SLOW_FILE_SYSTEMS = ("9p", "drvfs", "virtiofs", "vboxsf")  # a virtual machine's view of its host's disk
+_LOOK_SECONDS = 1.0
 _IN_DATASETS = ("*", "datasets/*", "datasets/*/*", "competitions/*")  # below a platform's input folder
 
 
@@ -78,6 +81,8 @@ def stage(
             else:
                 work = partial(_find_and_stage, source, paths.data, platform, mount_point, request, progress)
             staged = watchdog.run(work, mount_point, progress.tick)
+    with failing_alone("Looking through the staged folder"):  # which `to=` may have put on a slow mount
+        progress.notes += within(_LOOK_SECONDS, lambda: list(spot_check.notes_on(staged)))
     for note in progress.notes:
         warnings.warn(f"nbenv: {progress.name}: {note}.", stacklevel=3)
     return staged

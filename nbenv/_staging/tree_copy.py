@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from nbenv._base.file_kinds import JUPYTERS_FOLDER
 from nbenv._base.threads import in_parallel
 from nbenv._staging.limits import FreeSpace, Unusable, require_within_limit
 from nbenv._staging.retrying_reads import CHUNK, RetryingFile, with_retries
@@ -23,7 +24,7 @@ class Entry(NamedTuple):
 
 
 def list_tree(top: Path) -> list[Entry]:
-    """Lists all that a folder holds.
+    """Lists all that a folder holds, but for the hidden folders that Jupyter leaves.
 
     Links are followed, since a link into a slow mount would defeat the purpose. Broken ones are left out.
     """
@@ -47,7 +48,8 @@ def list_tree(top: Path) -> list[Entry]:
             return ()
         entries.append(Entry(name, 0, 0, status.st_mode))
         require_within_limit(len(entries))
-        return [(os.path.join(name, child), links_above) for child in with_retries(lambda: os.listdir(path))]
+        children = with_retries(lambda: os.listdir(path))
+        return [(os.path.join(name, child), links_above) for child in children if child != JUPYTERS_FOLDER]
 
     first: _Visit = "", (os.path.realpath(top),)
     in_parallel(visit, [first], _THREADS)

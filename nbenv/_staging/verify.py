@@ -7,13 +7,11 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from nbenv._base.file_kinds import FIRST_BYTES, POINTER, kind_of
 from nbenv._base.system import System
 from nbenv._staging.limits import Unusable
 from nbenv._staging.retrying_reads import CHUNK, RetryingFile
 from nbenv._staging.stage_progress import Progress
-
-_LARGEST_POINTER = 1024
-_POINTER = rb"version https://(git-lfs|hawser)\.github\.com/spec/v1\s+(ext-.*\s+)*oid sha256:[0-9a-f]{64}\s+size \d+\s*"
 
 
 class LfsPointer(Unusable):
@@ -38,11 +36,9 @@ def read_sha256(given: object) -> str | None:
     return found[1]
 
 
-def is_lfs_pointer(file: Path | bytes) -> bool:
-    """Whether a file, or the first piece of one, is the few lines that Git keeps in place of a large file."""
-    if isinstance(file, Path):
-        file = file.read_bytes() if file.stat().st_size < _LARGEST_POINTER else b""
-    return len(file) < _LARGEST_POINTER and re.fullmatch(_POINTER, file) is not None
+def is_lfs_pointer(file: Path) -> bool:
+    """Whether a file is the few lines that Git keeps in place of a large one."""
+    return file.stat().st_size < FIRST_BYTES and kind_of(file.read_bytes()) == POINTER
 
 
 def fingerprint(facts: Iterable[object]) -> str:

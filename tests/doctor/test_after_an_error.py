@@ -108,7 +108,7 @@ def test_the_hint_comes_under_the_traceback_with_this_moments_figures(either_sta
     for prefix in ("", "%%time\n"):
         cell = kernel.attempt(f"{prefix}raise RuntimeError({OUT_OF_MEMORY!r})")
         assert OUT_OF_MEMORY in cell.error
-        assert cell.html.count("14.6 GiB of its 15.0 GiB") == 1
+        assert cell.text.count("14.6 GiB of its 15.0 GiB") == cell.html.count(">14.6 GiB<") == 1
     for naming, line in (("lab = env; env = 'mine'", "`lab.free_memory()`"), ("del lab", "`%nbenv free`")):
         assert line in kernel.attempt(f"{naming}; raise RuntimeError({OUT_OF_MEMORY!r})").text
     assert kernel.run("pass").displays == kernel.attempt("raise RuntimeError('mine')").displays == []

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from nbenv._doctor.hints import tracebacks
-from nbenv._doctor.hints.error_hints import hint_for
+from nbenv._doctor.hints.error_hints import Recorded, hint_for
 from nbenv._machine.software import distributions
 from nbenv._record import earlier_runs, journal
 from nbenv._record.earlier_runs import read_past_runs
@@ -86,7 +86,9 @@ class Notebook:
         with pytest.raises(Exception) as caught:
             self.run(code)
         before = set(sys.modules)
-        hint = hint_for(caught.value, lambda: COLAB.facts, past_runs=lambda: read_past_runs([self.journals], ()))
+        hint = hint_for(
+            caught.value, lambda: COLAB.facts, recorded=Recorded(past_runs=lambda: read_past_runs([self.journals], ()))
+        )
         assert not any(str(self.disk.site) in repr(sys.modules[name]) for name in sys.modules.keys() - before)
         return hint
 

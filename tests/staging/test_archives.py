@@ -65,6 +65,8 @@ GOOD = {
     "linked forks.tar": lambda: tarred({**FILES, "._a": b"\x00\x05\x16\x07", "._b": (tarfile.LNKTYPE, "._a")}),
     "explorer.zip": lambda: zipped({"set\\": b"", **{name.replace("/", "\\"): data for name, data in FILES.items()}}),
     "finder.zip": lambda: zipped({**FILES, "__MACOSX/set/._big.bin": b"x", "set/.DS_Store": b"x"}),
+    "colab.zip": lambda: zipped({**FILES, ".ipynb_checkpoints/": b"", "set/.ipynb_checkpoints/a-checkpoint.png": b"x"}),
+    "colab.tar": lambda: tarred({**FILES, "set/.ipynb_checkpoints/a-checkpoint.png": b"x"}),
     "dropbox.zip": lambda: zipped({"/": b"", **FILES}),
     "a.tar": lambda: tarred({f"./{name}": data for name, data in FILES.items()}),
     "mac.TGZ": lambda: tarred({**FILES, "set/._big.bin": b"\x00\x05\x16\x07 fork"}, "gz"),

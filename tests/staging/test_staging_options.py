@@ -135,3 +135,25 @@ def test_a_machine_that_allows_few_threads(env, monkeypatch, allowed):
     monkeypatch.setattr(threading.Thread, "start", start_if_allowed)
     assert contents(env.stage("set", to="copy")) == contents(env.paths.data / "set")
     assert len(os.listdir("copy")) == 5
+
+
+def test_jupyters_folder_is_left_out_of_a_copy_and_told_of_where_there_is_none(env, recwarn):
+    write_files(env.paths.data, {"pets/cat/a.png": "", "pets/cat/.ipynb_checkpoints/a-checkpoint.png": ""})
+    write_files(env.paths.data, {"code/a.ipynb": "", "code/.ipynb_checkpoints/a-checkpoint.ipynb": ""})
+    assert os.listdir(env.stage("pets", to="copy") / "cat") == ["a.png"]
+    env.stage("code")
+    assert not recwarn
+    with pytest.warns(UserWarning, match="hidden folder .*cat.*ipynb_checkpoints"):
+        assert (env.stage("pets") / "cat/.ipynb_checkpoints").is_dir()
+
+
+def test_pointers_in_a_folder_or_an_archive_are_named_each_time(env, recwarn):
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0f' * 32}\nsize 12345\n".encode()
+    clone = {"config.json": b"{}", "unet/model.safetensors": pointer}
+    write_files(env.paths.data, {"main.zip": zipped(clone), "about/lfs.md": pointer + b"is what a pointer looks like"})
+    write_files(env.paths.data / "clone", clone)
+    env.stage("about")
+    assert not recwarn
+    for source, to in [("clone", None), ("clone", "copy"), ("main.zip", None)] * 2:
+        with pytest.warns(UserWarning, match="unet/model.safetensors is only a Git LFS pointer"):
+            env.stage(source, to=to)

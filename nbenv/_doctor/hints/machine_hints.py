@@ -56,8 +56,6 @@ def machine_hint(error: BaseException, read_facts: Callable[[], Facts], env: str
         return _out_of_memory(wanted_chips(read_facts(), "gpu") or wanted_chips(read_facts(), "tpu"), env)
     if any(words in text for words in _WRITE_FAILED):
         return _full_disk(read_facts(), None, is_quota=False)
-    if "DataLoader worker" in text and "Bus error" in text:
-        return _bus_error(read_facts())
     if "device-side assert triggered" in text:
         return (
             f"The GPU cannot be used again until you {advice.restart(read_facts())}. "
@@ -77,7 +75,7 @@ def _out_of_memory(chips: list[Accelerator], env: str | None) -> str | None:
     state = f"The {chip.name or chip.type.upper()} is out of memory"
     if chip.memory_used is not None and chip.memory_total:
         state += f": {size(chip.memory_used)} of its {size(chip.memory_total)} are in use"
-    line = f"`{env}.free_memory()`" if env else "`%load_ext nbenv` and `%nbenv free`"
+    line = f"`{env}.free_memory()`" if env else "`%nbenv free`"
     return f"{state}. Run {line} to release what this error still holds, then try a smaller batch."
 
 
@@ -116,9 +114,3 @@ def _full_disk(facts: Facts, file: object, *, is_quota: bool) -> str | None:
             room = f"{size(disk.free)} free, of {size(disk.total)}"
             return f"The disk that holds {disk.path} has {room}. Delete what you can spare."
     return None
-
-
-def _bus_error(facts: Facts) -> str:
-    shm = facts.hardware.memory.shm
-    limit = f", which holds {size(shm)} here" if shm else ""
-    return f"DataLoader workers hand over batches in /dev/shm{limit}. Use a smaller batch, or `num_workers=0`."

@@ -7,23 +7,22 @@ requirement, the line that goes back to what worked, or only what the one asks o
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import permutations
-from typing import Any, NamedTuple
 
 from nbenv._base.modules import file_of, find_module
 from nbenv._base.versions import satisfies
 from nbenv._base.words import listing, plural
 from nbenv._doctor import advice
 from nbenv._doctor.hints import package_files
+from nbenv._doctor.hints.past_runs import NEVER_BY_NAME, UNPUBLISHED, Journal, Packages, PastRun
 from nbenv._doctor.hints.tracebacks import Demand, Frame, demand_of, frames_of, message_of
 from nbenv._doctor.known_failures import COMPILED_AGAINST
 from nbenv._doctor.pip_commands import meeting, pinned
 from nbenv._machine.facts import Facts
 from nbenv._machine.software.distributions import Distribution, Installed, may_provide, normalise, read_installed
-from nbenv._machine.software.requirements import TORCH_DOMAINS, requirements_of, unmet_by
+from nbenv._machine.software.requirements import requirements_of, unmet_by
 
 _ASKS_FOR_A_PACKAGE = r"(?i)\binstall"
 _SAYS_IT_IS_MISSING = r"(?i)\binstall|\brequires\b|\bmissing\b|not (be )?(found|available)|no module named"
@@ -34,12 +33,6 @@ _MENTION = r"([A-Za-z][\w.-]*\w) ?(>=? ?\d+(?:\.\d+)*)?"
 
 _MOST_INSTALLED = 20  # with more than this gone, the host's image has changed, and only what was imported matters
 _MOST_NAMED = 3
-# These come with a framework's build for a GPU. And `nbenv` on PyPI is an unrelated package.
-_NEVER_BY_NAME = r"nbenv(-setup)?$|nvidia-|cuda-|.*-cu(da)?\d\d"
-_UNPUBLISHED = r"\.dev|\+(?!cpu|cu\d|rocm|xpu)"  # a version that was built from a checkout
-_PIN = r"[a-z0-9][a-z0-9-]*==[0-9][\w.+!]*"  # a journal is a file like any other, and this goes into a command
-
-Journal = Sequence[tuple[str, Mapping[str, Any]]]  # the kind and the content of each line
 
 
 def package_hint(
@@ -105,7 +98,7 @@ class _Case:
             return self._restart(self._involved(), demand) or self._for_a_failed_import()
         return (
             self._restart([provider, asker], demand)
-            or self._requirement(asker, provider)
+            or unmet_requirement(asker, provider, self._glance)
             or self._way_back(asker, provider, demand.asker.module)
             or _what_is_lacking(demand, asker, provider)
         )
@@ -124,7 +117,7 @@ class _Case:
             return None
         module = self._error.name if isinstance(self._error, ModuleNotFoundError) else None
         if module and (late := package_files.needs_a_new_start(module, self._installed)):
-            return f"{_title(late)} was installed after this kernel had set its search path. {self._restart_line()}"
+            return f"{late.title} was installed after this kernel had set its search path. {self._restart_line()}"
         asked_for = list(mentions) if re.search(_ASKS_FOR_A_PACKAGE, self._message) else []
         return _missing_hint(module, asked_for, asker, self._installed, self._glance, self._runs)
 
@@ -132,13 +125,13 @@ class _Case:
         """Words a hint for an error that speaks of a package that is there. `least` is any version that it asks for."""
         if wanted is asker:
             return None
-        if hint := self._restart([wanted, asker]) or self._requirement(asker, wanted):
+        if hint := self._restart([wanted, asker]) or unmet_requirement(asker, wanted, self._glance):
             return hint
         says_so = isinstance(self._error, NameError) or re.search(_SAYS_IT_IS_MISSING, self._message)
         is_enough = not least or satisfies(wanted.version or "", least) is not False
         if says_so and is_enough and package_files.came_after(wanted, asker, frame.module):
-            came = f"{_title(wanted)} was installed while this kernel was running"
-            return f"{came}, and {_title(asker)} has not noticed. {self._restart_line()}"
+            came = f"{wanted.title} was installed while this kernel was running"
+            return f"{came}, and {asker.title} has not noticed. {self._restart_line()}"
         return None
 
     def _for_a_failed_import(self) -> str | None:
@@ -151,7 +144,7 @@ class _Case:
         if names and (base := self._installed.get(names[0])) and base is not asker:
             return (
                 self._restart([base, asker])
-                or self._requirement(asker, base)
+                or unmet_requirement(asker, base, self._glance)
                 or self._way_back(asker, base, importing[-1].module)
             )
         if isinstance(self._error, ModuleNotFoundError) and "." not in (self._error.name or ""):
@@ -159,7 +152,9 @@ class _Case:
         involved = self._involved()
         # A second try at an import that failed on torch trips over what the first one left.
         other = self._installed.get("torch") if "partially initialized module" in self._message else involved[0]
-        return self._restart(involved) or (self._requirement(asker, other) if other and other is not asker else None)
+        return self._restart(involved) or (
+            unmet_requirement(asker, other, self._glance) if other and other is not asker else None
+        )
 
     def _mentions(self, asker: Frame) -> dict[str, str]:
         """Lists what may be the names of the packages that the error is about, each with any least version."""
@@ -180,22 +175,14 @@ class _Case:
         gained = (demand.module, demand.name) if demand and demand.kind == "name" else None
         for package in packages:
             if old := package_files.old_copy_of(package, self._installed, modules, gained):
-                others = [_title(other) for other in packages[:2] if other is not package]
+                others = [other.title for other in packages[:2] if other is not package]
                 beside = f", beside {listing(others)}" if others else ""
-                changed = f"{_title(package)} is now installed{beside}, but this kernel still has {old} loaded."
+                changed = f"{package.title} is now installed{beside}, but this kernel still has {old} loaded."
                 return f"{changed} {self._restart_line()}"
         return None
 
     def _restart_line(self) -> str:
         return advice.sentence(advice.restart(self._glance()))
-
-    def _requirement(self, one: Distribution, other: Distribution) -> str | None:
-        for package, needed in permutations((one, other)):
-            if specifier := unmet_by(needed, package):
-                facts, name = self._glance(), normalise(needed.name)
-                unmet = f"{_title(package)} needs {needed.name}{specifier}, but {_title(needed)} is installed."
-                return f"{unmet} {advice.install(facts, *meeting(facts, name, specifier))}"
-        return None
 
     def _way_back(self, asker: Distribution, provider: Distribution, module: str) -> str | None:
         now = {normalise(each.name): each for each in (asker, provider)}
@@ -208,35 +195,39 @@ class _Case:
             if not old:
                 continue
             facts, versions = self._glance(), {name: version for name, version in old.items() if version}
-            if "torch" in versions:  # these are compiled for one release of it
-                versions |= {name: then.versions[name] for name in TORCH_DOMAINS if name in then.versions}
             before = listing(f"{now[name].name} {old[name]}" if old[name] else f"no {now[name].name}" for name in old)
             if versions:
-                fix = advice.run_install(facts, *pinned(facts, versions))
+                fix = then.way_back(facts, list(versions))
             else:
                 fix = f"run {advice.pip(facts, 'uninstall', '-y', *old)}, then {advice.restart(facts)}"
-            failed = f"{_title(asker)} fails with {_title(provider)}."
+            failed = f"{asker.title} fails with {provider.title}."
             return f"{failed} An earlier run imported {asker.name} with {before}. To go back, {fix}."
         return None
+
+
+def unmet_requirement(one: Distribution, other: Distribution, glance: Callable[[], Facts]) -> str | None:
+    """Words the hint for two packages of which one requires another version of the other."""
+    for package, needed in permutations((one, other)):
+        if specifier := unmet_by(needed, package):
+            facts, name = glance(), normalise(needed.name)
+            unmet = f"{package.title} needs {needed.name}{specifier}, but {needed.title} is installed."
+            return f"{unmet} {advice.install(facts, *meeting(facts, name, specifier))}"
+    return None
 
 
 def _what_is_lacking(demand: Demand, asker: Distribution, provider: Distribution) -> str | None:
     """Words what one package asks of the other, if the other's files really do not have it."""
     if demand.kind == "keyword":
         call = f"passes `{demand.name}=` to `{demand.holder}()`"
-        return f"{_title(asker)} {call}, which does not take it in {_title(provider)}."
+        return f"{asker.title} {call}, which does not take it in {provider.title}."
     if demand.kind == "arguments":
-        return f"{_title(asker)} calls `{demand.holder}()` with other arguments than it takes in {_title(provider)}."
+        return f"{asker.title} calls `{demand.holder}()` with other arguments than it takes in {provider.title}."
     if provider.provides(f"{demand.module}.{demand.name}") or any(
         package_files.defines(file_of(module), demand.name) for module in (demand.module, *demand.inherits_from)
     ):
         return None
     wanted = demand.name if demand.kind == "module" else f"{demand.holder or demand.module}.{demand.name}"
-    return f"{_title(asker)} asks for `{wanted}`, which {_title(provider)} does not have."
-
-
-def _title(package: Distribution) -> str:
-    return f"{package.name} {package.version}"
+    return f"{asker.title} asks for `{wanted}`, which {provider.title} does not have."
 
 
 def _missing_hint(
@@ -268,14 +259,14 @@ def _missing_hint(
 
 
 def _had_it(wanted: str, gone: Sequence[str], then: Packages, facts: Facts) -> str:
-    others = [name for name in gone if name != wanted and not re.match(_NEVER_BY_NAME, name)]
+    others = [name for name in gone if name != wanted and not re.match(NEVER_BY_NAME, name)]
     if len(others) > _MOST_INSTALLED:
         others = [name for name in others if any(_is_behind(name, module, then) for module in then.imported)]
     had = f"An earlier run had {wanted} {then.versions[wanted]}, which is not installed now."
     if others:
         named = others if len(others) <= _MOST_NAMED else [plural(len(others), "other package")]
         had += f" Nor {'is' if len(others) == 1 else 'are'} {listing(named)}."
-    own_builds = [n for n in (wanted, *others) if n.startswith("nbenv") or re.search(_UNPUBLISHED, then.versions[n])]
+    own_builds = [n for n in (wanted, *others) if n.startswith("nbenv") or re.search(UNPUBLISHED, then.versions[n])]
     if versions := {name: then.versions[name] for name in (wanted, *others) if name not in own_builds}:
         line = advice.pip(facts, "install", *pinned(facts, versions))
         had += f" {advice.sentence(advice.online(facts, f'run {line}'))}"
@@ -288,48 +279,3 @@ def _is_behind(package: str, module: str, then: Packages) -> bool:
     """Whether a package was the source of a module. A looser likeness will do for a module that the run imported."""
     is_variant = module in then.imported and re.fullmatch(rf"{re.escape(normalise(module))}-\w+", package)
     return may_provide(package, module) or bool(is_variant)
-
-
-class Packages(NamedTuple):
-    versions: Mapping[str, str]
-    imported: frozenset[str]
-
-
-class PastRun:
-    """One earlier run's journal, asked about its packages."""
-
-    def __init__(self, lines: Journal) -> None:
-        self._lines = lines
-
-    def last_packages(self) -> Packages | None:
-        return next((_packages(entry) for kind, entry in reversed(self._lines) if kind == "packages"), None)
-
-    def packages_when_it_worked(self, module: str) -> Packages | None:
-        """What was installed when this run imported a module. None if it did not, or may have failed in that.
-
-        A failed import leaves parts of the module behind, and the journal has no errors of quick cells. So the cells
-        around the import must have ended well, and so must the last one that did more than install.
-        """
-        found, has_failed, is_in_a_cell, ended_well = None, False, False, True
-        for kind, entry in self._lines:
-            if kind == "packages" and found is None:
-                packages = _packages(entry)
-                found = packages if packages and module in packages.imported else None
-                has_failed = has_failed and found is not None
-            elif kind == "start" and found is None:
-                is_in_a_cell = True
-            elif kind == "cell":
-                is_error, source = entry.get("status") == "error", str(entry.get("source"))
-                has_failed |= is_error and (found is None or is_in_a_cell or module in source)
-                ended_well = ended_well if source.startswith(("%pip", "!")) else not is_error
-                is_in_a_cell = False
-            elif kind == "error":
-                ended_well = False
-        return found if ended_well and not has_failed else None
-
-
-def _packages(entry: Mapping[str, Any]) -> Packages | None:
-    with suppress(KeyError, TypeError, AttributeError):
-        versions = {name: each for name, each in entry["versions"].items() if re.fullmatch(_PIN, f"{name}=={each}")}
-        return Packages({name: str(each) for name, each in versions.items()}, frozenset(entry["imported"]))
-    return None

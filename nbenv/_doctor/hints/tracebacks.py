@@ -1,10 +1,11 @@
 """Reads an error's frames and causes, and which code asked for what, without running any of that code."""
 
 import dis
+import inspect
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import islice, takewhile
 from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
 from typing import Any, Literal, NamedTuple
 
@@ -18,6 +19,7 @@ _WRONG_CALL = (
     r"|got multiple values for argument|missing \d+ required|takes .* positional arguments? but)"
 )
 _FORMER_HOMES = {"pkg_resources": "setuptools"}  # modules that a package no longer brings
+_ENDS_A_STATEMENT = r"POP_TOP|STORE_[A-Z]+|POP_JUMP\w+|FOR_ITER"
 _MOST_ITEMS = 100  # that are looked at in one container
 
 
@@ -40,7 +42,36 @@ class Frame(NamedTuple):
 
     @property
     def instruction(self) -> str:
-        return dis.opname[self.frame.f_code.co_code[self.offset]]
+        names = (dis.opname[number] for number in self.frame.f_code.co_code[self.offset :: -2])
+        return next(name for name in names if name != "CACHE")  # a call may have got as far as the room behind it
+
+    @property
+    def function(self) -> str:
+        return self.frame.f_code.co_name
+
+    def arguments(self) -> list[object]:
+        """The values that its function's parameters have now, also those in `*args` and `**kwargs`."""
+        info = inspect.getargvalues(self.frame)
+        names = [*info.args, info.varargs or "", info.keywords or ""]
+        return [each for name in names if name in info.locals for each in _contents(info.locals[name], depth=1)]
+
+    def instructions(self) -> list[dis.Instruction]:
+        """Its code, up to the instruction that failed."""
+        return [each for each in dis.get_instructions(self.frame.f_code) if each.offset <= self.offset]
+
+    def failed_call(self) -> list[dis.Instruction]:
+        """The instructions of the statement that failed, as far as it got."""
+        done = reversed(self.instructions())
+        return list(takewhile(lambda each: not re.fullmatch(_ENDS_A_STATEMENT, each.opname), done))[::-1]
+
+    def value_of(self, instruction: dis.Instruction) -> object:
+        """The constant or the variable that an instruction loads, if it does."""
+        if instruction.opname == "LOAD_CONST":
+            return instruction.argval
+        if not re.match(r"(STORE_FAST_)?LOAD_(NAME|GLOBAL|FAST|DEREF)", instruction.opname):
+            return None
+        name = instruction.argval[-1] if isinstance(instruction.argval, tuple) else instruction.argval
+        return self.frame.f_locals.get(name, self.frame.f_globals.get(name))
 
     def spells(self, name: str) -> bool:
         """Whether its own code has this name or one below it. Otherwise it only passed on what it was given."""

@@ -77,6 +77,17 @@ class Distribution:
     def name(self) -> str:
         return self._field("Name") or self.folder.partition("-")[0]
 
+    @property
+    def title(self) -> str:
+        return f"{self.name} {self.version}"
+
+    def newest_python(self) -> int | None:
+        """The minor version of the newest Python 3 that it says it supports, which tells roughly how old it is."""
+        text = System().read(os.path.join(self.path, "METADATA")) or ""
+        return max(
+            map(int, re.findall(r"(?m)^Classifier: Programming Language :: Python :: 3\.(\d\d?)$", text)), default=None
+        )
+
     def requirements(self) -> list[str]:
         return self._reader.requires or []
 

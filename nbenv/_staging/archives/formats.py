@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nbenv._base.errors import explain
+from nbenv._base.file_kinds import WEB_PAGE, kind_of
 from nbenv._base.threads import Cancelled
 from nbenv._staging.archives.programs import REPACK, unpack_7z, unpack_rar
 from nbenv._staging.archives.tars import unpack_tar, unpack_zstd_tar
@@ -20,26 +21,26 @@ from nbenv._staging.retrying_reads import RetryingFile
 
 class Format(NamedTuple):
     suffix: str  # a pattern. The name says whether to unpack: a .pt and an .npz are zips too, and are wanted whole
-    start: bytes | None  # a pattern. The content says how, since a browser may have unzipped a .tar.gz
+    kind: str | None  # as `kind_of()` names it. The content says how, since a browser may have unzipped a .tar.gz
     unpack: Callable[[Archive], None] | None  # None: it is refused
     later_parts: str | None = None  # what replaces the suffix in the names of its other parts, if it is split
     first_later_part: int = 2
 
 
 FORMATS = (
-    Format(r"\.tar", rb"(?s).{257}ustar", unpack_tar),
-    Format(r"\.tar\.gz|\.tgz", rb"\x1f\x8b", partial(unpack_tar, module="gzip")),
-    Format(r"\.tar\.bz2|\.tbz2?", rb"BZh", partial(unpack_tar, module="bz2")),
-    Format(r"\.tar\.xz|\.txz", rb"\xfd7zXZ", partial(unpack_tar, module="lzma")),
-    Format(r"\.tar\.zstd?|\.tzst", rb"\x28\xb5\x2f\xfd", unpack_zstd_tar),
-    Format(r"\.zipx?", rb"PK\x03\x04", unpack_zip, ".z{:02}", 1),
+    Format(r"\.tar", "tar", unpack_tar),
+    Format(r"\.tar\.gz|\.tgz", "gz", partial(unpack_tar, module="gzip")),
+    Format(r"\.tar\.bz2|\.tbz2?", "bz2", partial(unpack_tar, module="bz2")),
+    Format(r"\.tar\.xz|\.txz", "xz", partial(unpack_tar, module="lzma")),
+    Format(r"\.tar\.zstd?|\.tzst", "zst", unpack_zstd_tar),
+    Format(r"\.zipx?", "zip", unpack_zip, ".z{:02}", 1),
     Format(r"\.zip\.001", None, unpack_split_zip, ".zip.{:03}"),
-    Format(r"\.7z", rb"7z\xbc\xaf", unpack_7z),
+    Format(r"\.7z", "7z", unpack_7z),
     Format(r"\.7z\.001", None, unpack_7z, ".7z.{:03}"),
     Format(r"\.part1\.rar", None, unpack_rar, ".part{}.rar"),
     Format(r"\.part01\.rar", None, unpack_rar, ".part{:02}.rar"),
     Format(r"\.part001\.rar", None, unpack_rar, ".part{:03}.rar"),
-    Format(r"\.rar", rb"Rar!", unpack_rar, ".r{:02}", 0),
+    Format(r"\.rar", "rar", unpack_rar, ".r{:02}", 0),
     Format(r"\.tar\.(lz4|lz|z)", None, None),
 )
 
@@ -79,14 +80,15 @@ def unpack(archive: Archive, named: Format) -> None:
     if not start:
         raise Unusable("it is empty. Upload or download it again")
     read = named.unpack
-    if len(archive.parts) == 1 and named.start:  # a part may begin with anything
-        if is_web_page(start):
+    if len(archive.parts) == 1 and named.kind:  # a part may begin with anything
+        kind = kind_of(start)
+        if kind == WEB_PAGE:
             raise Unusable("it is a web page, not an archive. The download probably met a sign-in or quota page")
-        read = next((each.unpack for each in FORMATS if each.start and re.match(each.start, start)), None) or read
+        read = next((each.unpack for each in FORMATS if kind and each.kind == kind), None) or read
     try:
         read(archive)
     except Damaged as error:
-        if named.start:
+        if named.kind:
             raise
         raise Unusable(f"a part after {archive.parts[-1].name} is missing, or {error}") from error
     except (Unusable, Cancelled):
@@ -101,7 +103,3 @@ def unpack(archive: Archive, named: Format) -> None:
         if isinstance(error, OSError) and (error.filename or error.errno not in (None, errno.EINVAL)):
             raise
         raise Damaged(explain(error)) from error
-
-
-def is_web_page(start: bytes) -> bool:
-    return start.removeprefix(b"\xef\xbb\xbf").lstrip().lower().startswith((b"<!doctype html", b"<html"))

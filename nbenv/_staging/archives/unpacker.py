@@ -11,6 +11,7 @@ from itertools import chain
 from pathlib import Path
 from typing import IO, Literal, NamedTuple
 
+from nbenv._base.file_kinds import JUPYTERS_FOLDER
 from nbenv._base.threads import in_parallel, stop_if_abandoned
 from nbenv._staging.limits import Damaged, FreeSpace, Unusable
 from nbenv._staging.retrying_reads import CHUNK, RetryingFile
@@ -40,13 +41,14 @@ class Unpacker:
         self._resource_forks: set[str] = set()
 
     def path_of(self, member: str) -> str | None:
-        """A member's path below the top. None for what macOS adds, and for the top itself."""
+        """A member's path below the top. None for what macOS and Jupyter add, and for the top itself."""
         name = posixpath.normpath("." if member == "/" else member)  # Dropbox gives its top that name
         if name.startswith(("/", "../")) or name == ".." or name[1:3] == ":/" or "\0" in name:
             raise Unusable(f"its member {member!r} leads outside the folder that it is unpacked in")
         if not _FORBIDDEN.isdisjoint(name):
             raise Unusable(f"its member {member!r} has a character that Windows does not allow in a name")
-        is_clutter = name == "." or "/__MACOSX/" in f"/{name}/" or name.rpartition("/")[2] == ".DS_Store"
+        parts = name.split("/")
+        is_clutter = name == "." or "__MACOSX" in parts or JUPYTERS_FOLDER in parts or parts[-1] == ".DS_Store"
         return None if is_clutter else name
 
     def folder(self, name: str) -> None:
