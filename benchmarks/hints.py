@@ -22,6 +22,13 @@ events.insert(0, lambda result: clock.append(time.perf_counter()))
 events.append(lambda result: clock.append(time.perf_counter()))
 clock = []
 """
+WORKED = "import corpora; corpora.load('corpus')"
+DIES = """
+import concurrent.futures, multiprocessing
+def double(x): return 2 * x
+with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    pool.submit(double, 1).result()
+"""
 # The failing cell, and the words that its hint must have.
 CELLS = {
     "a typo": ("pritn(1)", ""),
@@ -29,6 +36,10 @@ CELLS = {
     "a name that the other package lacks": ("import dropped", "does not have"),
     "a keyword that it does not take": ("import calls", "does not take"),
     "an unmet requirement": ("import strict", "%pip install"),
+    "a call that worked with another version": (WORKED, "This cell worked"),
+    "the user's own slip, inside a package": ("import corpora; corpora.load(None)", ""),
+    "a cut file": ("import zipfile; zipfile.ZipFile('cut.zip')", "is cut off"),
+    "a worker that has died": (DIES, "do not have `double`"),
 }
 
 
@@ -43,9 +54,16 @@ def crowd(machine: Machine) -> Machine:
     machine.install("dropped", "1.0", files={"dropped.py": "from hub import cached"})
     machine.install("calls", "1.0", files={"calls.py": "import hub; hub.fetch(token=1)"})
     machine.install("strict", "1.0", requires=["zz-models<2"], files={"strict.py": "from hub import cached"})
+    (machine.cwd / "cut.zip").write_bytes(b"PK\x03\x04" + bytes(100_000))
+    machine.install("corpora", "1.0", files={"corpora.py": "def load(name): pass"})
+    kernel = machine.kernel()
+    for cell in (FIRST_CELL, *["pass"] * 200, WORKED, "current_session().record.close()"):
+        kernel.run(cell)
+    machine.close()
+    shutil.rmtree(machine.site / "corpora-1.0.dist-info")
+    machine.install("corpora", "2.0", requires=["numpy", "pandas"], files={"corpora.py": "def load(name): int(name)"})
     for record in machine.site.glob("*.dist-info"):
         os.utime(record, (1, 1))
-    machine.run("nbenv.setup('mnist', show=False); tell(None)")
     [journal] = machine.cwd.glob("mnist/.nbenv/runs/*")
     for number in range(20):
         shutil.copy(journal, journal.with_stem(f"20260101-000000-{number:07}"))
@@ -60,6 +78,7 @@ def seconds_for(machine: Machine, cell: str, words: str) -> float:
     assert words in hint, hint
     assert bool(hint) == bool(words), hint
     seconds: float = kernel.value("clock[-1] - clock[-2]")
+    os.unlink(kernel.value("current_session().record.run._writer.path"))  # or these runs would hide the earlier ones
     machine.close()
     return seconds
 
@@ -70,7 +89,7 @@ def main(rounds: int) -> None:
         crowd(machine)
         for what, (cell, words) in CELLS.items():
             median = statistics.median(seconds_for(machine, cell, words) for _ in range(rounds))
-            verdict(f"The hint for {what}", median * 1000, " ms", at_most=200)
+            verdict(f"The hint for {what}", median * 1000, " ms", at_most=100)
 
 
 if __name__ == "__main__":

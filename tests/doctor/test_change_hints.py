@@ -26,14 +26,14 @@ def load(folder):
 CELLS = "import tables", "folder = 'corpus'", "tables.load(folder)"
 
 
-def install(machine, name, version, code, *, requires=(), python=None):
+def install(machine, name, version, code, *, requires=(), python=None, metadata="2.1"):
     for old in machine.site.glob(f"{name}-*"):
         shutil.rmtree(old)
     machine.install(name, version, requires=requires, files={f"{name}.py": f"__version__ = {version!r}\n{code}"})
     record = machine.site / f"{name}-{version}.dist-info"
     if python:
-        first, rest = (record / "METADATA").read_text().split("\n", 1)
-        (record / "METADATA").write_text(f"{first}\nClassifier: Programming Language :: Python :: {python}\n{rest}")
+        start = f"Metadata-Version: {metadata}\nClassifier: Programming Language :: Python :: {python}\n"
+        (record / "METADATA").write_text(start + (record / "METADATA").read_text().partition("\n")[2])
     return record
 
 
@@ -146,7 +146,14 @@ def test_nor_is_a_missing_file_an_edited_module_or_a_change_that_the_cell_has_ou
 )
 def test_with_no_earlier_run_a_much_older_caller_is_named(bare, requires, python, folder, words):
     install(bare, "tables", "2.14.4", READER.format("/**train"), requires=[requires], python=python)
-    install(bare, "globber", "2025.3", STRICT, python="3.13")
+    install(bare, "globber", "2025.3", STRICT, python="3.13", metadata="2.4")
     last = last_of(bare, f"import tables; tables.load({folder!r})")
     assert last.error.startswith("ValueError: a double star")
     assert words in last.text if words else not last.text
+
+
+def test_a_new_package_that_names_only_old_pythons_is_not_called_old(bare):
+    install(bare, "tables", "5.0", READER.format("/**train"), requires=["globber>=2021"], python="3.10", metadata="2.4")
+    install(bare, "globber", "2025.3", STRICT, python="3.13", metadata="2.4")
+    last = last_of(bare, "import tables; tables.load('corpus')")
+    assert (bool(last.error), last.text) == (True, "")

@@ -197,6 +197,7 @@ def test_every_view_in_a_narrow_window_and_in_a_wide_one(machine, theme):
         lab.theme(theme)
         outputs = [lab.run(index) for index in range(len(EVERY_VIEW))]
         busy(outputs[-1], 15).wait_for()
+        outputs[2].get_by_text("model.pkl is empty").wait_for()
         outputs[-1].get_by_role("button", name="Pause").click()
         outputs[-1].get_by_text("Paused · last reading").wait_for()
         for width in (1400, 900, 640, 480, 400, 360):

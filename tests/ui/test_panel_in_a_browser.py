@@ -192,3 +192,26 @@ def test_going_live_saving_clearing_waiting_and_restarting(machine):
             assert each.locator(".jupyter-widgets-disconnected *").filter(visible=True).count() == 0
         assert "GiB of 15.0 GiB used" in output.inner_text()
         assert dashboard.locator("img").is_visible()
+
+
+def test_a_rename_and_a_restart_inside_a_loop_are_told_to_that_notebook_alone(machine):
+    first = "import nbenv\nenv = nbenv.setup('mnist')"
+    stuck = "import os\nfor epoch in env.loop(range(3)):\n    os.mkdir('stuck'); sum(range(10**12))"
+    browser.write_notebook(machine.cwd / "Untitled.ipynb", first, stuck)
+    browser.write_notebook(machine.cwd / "plots.ipynb", first)
+    with browser.jupyterlab(machine, height=1500) as lab:
+        lab.open("Untitled.ipynb")
+        lab.run(0).get_by_role("button", name="Refresh").wait_for()
+        lab.page.evaluate("jupyterapp.shell.currentWidget.context.rename('train.ipynb')")
+        lab.run(1, wait=False)
+        wait_for(lab, (machine.cwd / "stuck").exists)
+        lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+        lab.command("docmanager:save")
+
+        lab.open("plots.ipynb")
+        (output := lab.run(0)).get_by_role("button", name="Refresh").wait_for()
+        assert "Last run" not in output.inner_text()
+        lab.command("docmanager:save")
+        lab.open("train.ipynb")
+        visible(output := lab.run(0), "That may have been a restart").wait_for()
+        assert "kernel-died" not in output.inner_text()

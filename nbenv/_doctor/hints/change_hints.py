@@ -27,7 +27,7 @@ _RUN_THE_CELL = ("IPython", "ipykernel", "nbenv")
 _ONLY_SHOW = ("print", "display", "len", "type", "dir", "help", "head", "describe", "info", "get_ipython")
 _LINES_THAT_ONLY_SHOW = r"[%!] ?(pip|uv pip|nbenv|ls|pwd|cat|head|nvidia-smi)\b.*"
 _MOST_NAMED = 3
-_PYTHONS_BEHIND = 2  # a release of Python comes once a year
+_YEARS_APART = 2
 
 Cells = Sequence[Mapping[str, Any]]  # as the journal has them
 
@@ -153,15 +153,20 @@ def _much_older_caller(
         return None
     if hint := unmet_requirement(caller, callee, glance):
         return hint
-    theirs, ours = caller.newest_python(), callee.newest_python()
-    least = _outgrown_requirement(caller, callee) if theirs and ours and ours - theirs >= _PYTHONS_BEHIND else None
+    least = _outgrown_requirement(caller, callee) if _is_much_older(caller, callee) else None
     if least is None:
         return None
     upgrade = advice.run_install(glance(), "--upgrade", normalise(caller.name))
     return (
-        f"This failed inside {callee.title}, which was called by the much older {caller.title}. That asks for "
-        f"{callee.name} {least} or later, and names no Python after 3.{theirs}. If your own code is right, {upgrade}."
+        f"This failed inside {callee.title}, which was called by the much older {caller.title}. That was made "
+        f"for {callee.name} from {least} on. If your own code is right, {upgrade}."
     )
+
+
+def _is_much_older(caller: Distribution, callee: Distribution) -> bool:
+    """Whether both signs say so. Either alone would be wrong for many new packages, whose makers neglect it."""
+    signs = zip(caller.signs_of_age(), callee.signs_of_age(), strict=True)
+    return all(theirs and ours - theirs >= _YEARS_APART for theirs, ours in signs)
 
 
 def _may_be_the_users_input(error: BaseException, frames: Sequence[Frame], entry: Frame) -> bool:

@@ -81,12 +81,15 @@ class Distribution:
     def title(self) -> str:
         return f"{self.name} {self.version}"
 
-    def newest_python(self) -> int | None:
-        """The minor version of the newest Python 3 that it says it supports, which tells roughly how old it is."""
+    def signs_of_age(self) -> tuple[int, int]:
+        """The minor versions of the newest Python 3 that it names, and of its metadata's format. 0 is unknown.
+
+        Each rises about once a year. A package has no date, and `pip` gives its files that of the install.
+        """
         text = System().read(os.path.join(self.path, "METADATA")) or ""
-        return max(
-            map(int, re.findall(r"(?m)^Classifier: Programming Language :: Python :: 3\.(\d\d?)$", text)), default=None
-        )
+        patterns = r"Classifier: Programming Language :: Python :: 3", r"Metadata-Version: 2"
+        pythons, formats = (re.findall(rf"(?m)^{pattern}\.(\d\d?)\s*$", text) for pattern in patterns)
+        return max(map(int, pythons), default=0), max(map(int, formats), default=0)
 
     def requirements(self) -> list[str]:
         return self._reader.requires or []
