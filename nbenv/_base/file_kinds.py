@@ -10,7 +10,7 @@ _STARTS = {
     POINTER: (
         rb"version https://(git-lfs|hawser)\.github\.com/spec/v1\s+(ext-.*\s+)*oid sha256:[0-9a-f]{64}\s+size \d+\s*\Z"
     ),
-    WEB_PAGE: rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype )?html",
+    WEB_PAGE: rb"(?i)(\xef\xbb\xbf)?\s*(<!--[^>]*>\s*)?<(!doctype )?html",
     "tar": rb"(?s).{257}ustar",
     "zip": rb"PK\x03\x04",
     "gz": rb"\x1f\x8b",
@@ -23,6 +23,7 @@ _STARTS = {
     "Parquet": rb"PAR1",
     "NumPy": rb"\x93NUMPY",
     "safetensors": rb'(?s).{4}\0{4}\{"',
+    "image": rb"\xff\xd8\xff|\x89PNG",
     "pickle": rb"\x80[\x02-\x05]",
 }
 

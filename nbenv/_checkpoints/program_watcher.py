@@ -11,7 +11,8 @@ from nbenv._machine.hosts.frontends import current_shell
 from nbenv._record.harmless_text import harmless_code
 
 # A quick `!mkdir` or `!grep` fails for harmless reasons. These, and whatever lasts, are the block's work.
-_WORK = r"(^|&&|;)\s*(\w+=\S*\s+)*(\./|(\S*/)?(python[\d.]*|torchrun|accelerate|deepspeed|uv|bash|sh)\s)"
+_BEFORE_IT = r"(^|&&|;)\s*(\w+=\S*\s+|(time|nohup|env|timeout\s+\S+)\s+)*"
+_WORK = r"(\./|\"?\{sys\.executable\}|(\S*/)?(python[\d.]*|torchrun|accelerate|deepspeed|uv|bash|sh)\s)"
 _LONG_SECONDS = 10.0
 
 
@@ -34,15 +35,15 @@ class ProgramWatcher:
             self._shell.system = self._system
         return next(iter(self._failures.values()), None)
 
-    def _run(self, command: str, *arguments: Any, **options: Any) -> Any:
+    def _run(self, cmd: str, *arguments: Any, **options: Any) -> Any:
         began = time.monotonic()
         # IPython fills in `{name}` from its caller's variables, so that caller must have those of ours.
-        call = partial(self._system, command, *arguments, **options)
+        call = partial(self._system, cmd, *arguments, **options)
         result = eval("_nbenv_call()", {"_nbenv_call": call}, sys._getframe(1).f_locals)
         with failing_alone("Reading a program's exit status"):
             status = self._shell.user_ns.get("_exit_code")
-            if not status:
-                self._failures.pop(command, None)
-            elif re.search(_WORK, command) or time.monotonic() - began >= _LONG_SECONDS:
-                self._failures[command] = ProgramFailed(f"Exit status {status}, from {harmless_code(f'!{command}')}")
+            if not status and not re.search(r"[{$]", cmd):  # with other values filled in, it is no retry
+                self._failures.pop(cmd, None)
+            elif status and (re.search(_BEFORE_IT + _WORK, cmd) or time.monotonic() - began >= _LONG_SECONDS):
+                self._failures[cmd] = ProgramFailed(f"Exit status {status}, from {harmless_code(f'!{cmd}')}")
         return result

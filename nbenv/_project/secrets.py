@@ -36,23 +36,16 @@ def _kept_hidden(method: Any) -> Callable[..., Any]:
 class Secret(str):
     """A string that does not show as a cell's result, or inside a list or a dict. `print()` does show it.
 
-    A copy that has been trimmed, or joined to other text, stays hidden too.
+    A trimmed copy stays hidden too. A path or a header made from it is a plain `str`, which any library takes.
     """
 
     __slots__ = ()
 
     strip, lstrip, rstrip = map(_kept_hidden, (str.strip, str.lstrip, str.rstrip))
     removeprefix, removesuffix, replace = map(_kept_hidden, (str.removeprefix, str.removesuffix, str.replace))
-    lower, upper = map(_kept_hidden, (str.lower, str.upper))
 
     def __repr__(self) -> str:
         return repr(MASK)
-
-    def __add__(self, other: object) -> Any:
-        return Secret("".join((self, other))) if isinstance(other, str) else NotImplemented
-
-    def __radd__(self, other: object) -> Any:
-        return Secret("".join((other, self))) if isinstance(other, str) else NotImplemented
 
     def split(self, *arguments: Any, **options: Any) -> list[str]:
         return [Secret(piece) for piece in super().split(*arguments, **options)]

@@ -194,7 +194,7 @@ _KEYS: dict[Callable[[object], bool], str] = {
     _is_number: "seconds number cell failed_cell step pid attempt kills cpu_seconds cpu_percent energy ram ram_limit "
     "ram_peak ram_change gpu_percent gpu_memory gpu_memory_limit gpu_memory_peak",
     _is_text: "how status source verdict script notebook job task machine birth init kill_counter crash_file signal "
-    "folder saved_in error state last_act inode cell_id code",
+    "folder saved_in error state last_act inode cell_id kernel code",
     _is_texts: "open imported stack",
     _is_versions: "environment versions",
 }

@@ -1,6 +1,7 @@
 """Whose a run is: which notebook or script, in which SLURM job, and which process on which machine."""
 
 import os
+import re
 import socket
 import sys
 import zlib
@@ -15,6 +16,7 @@ from nbenv._base.threads import within
 from nbenv._machine.hosts.frontends import current_cell_id, current_notebook, current_shell
 
 _ANSWER_SECONDS = 1.0
+_LARGEST_NOTEBOOK = 1 << 20  # bytes that are read of one. `setup()` is near the start
 
 
 class Owner(NamedTuple):
@@ -26,9 +28,10 @@ class Owner(NamedTuple):
     task: str | None  # the job's place in an array of jobs
     attempt: int  # how often the job has been requeued
     job_ends: int | None
-    # A path changes with a rename, and the kernel is not told. These two stay as they are.
+    # A path changes with a rename, and the kernel is not told. These stay as they are.
     inode: str | None = None  # of the notebook's file, which Jupyter saves in place
     cell_id: str | None = None  # of the cell that called `setup()`. A copy of the notebook has the same
+    kernel: str | None = None  # Jupyter's id of it, which outlasts a restart
 
     def has_run(self, header: Mapping[str, Any]) -> bool:
         """Whether the journal with this first line is of an earlier run of the same notebook or script."""
@@ -39,24 +42,33 @@ class Owner(NamedTuple):
         return not isinstance(header["notebook"], str) or self._is_this_notebook(header)
 
     def _is_this_notebook(self, header: Mapping[str, Any]) -> bool:
-        theirs, their_cell = header["notebook"], header.get("cell_id")
-        is_same_cell = bool(their_cell == self.cell_id) if their_cell and self.cell_id else None
-        is_in_sight = os.path.isdir(os.path.dirname(theirs))  # VS Code may name a path on another machine
-        if theirs == self.notebook and (is_same_cell is not False or not is_in_sight):
+        theirs, inode, cell = str(header["notebook"]), header.get("inode"), header.get("cell_id")
+        if self.kernel and self.kernel == header.get("kernel"):
             return True
-        if is_same_cell and self.inode and header.get("inode") == self.inode:  # also after a move to another folder
-            return True
-        if is_same_cell is not None and not header.get("inode"):  # it had been renamed even before `setup()`
-            return is_same_cell
-        if present := _present_path(theirs, header.get("inode")):
-            return present == self.notebook
-        if is_same_cell is None:  # nothing says whose it is, so the next kernel is told
-            return self.notebook is None or os.path.exists(self.notebook)
-        return is_same_cell
+        if theirs == self.notebook:
+            return not (cell and self.cell_id and cell != self.cell_id and self._has_taken_the_name(inode, cell))
+        if not (cell and self.cell_id and self.notebook):  # with nothing more to go by, the next kernel is told
+            present = _present_path(theirs, inode)
+            return present == self.notebook if present else self.notebook is None or os.path.exists(self.notebook)
+        if inode and inode == self.inode:  # which a new file may also have from one that was deleted
+            return cell == self.cell_id or _has_cell(self.notebook, cell)
+        return cell == self.cell_id and not _has_cell(_present_path(theirs, inode), cell)  # or this is its copy
+
+    def _has_taken_the_name(self, inode: str | None, cell: str) -> bool:
+        """Whether a run with this notebook's path, but another first cell, was that of one that has been renamed."""
+        if not os.path.isdir(folder := os.path.dirname(self.notebook or "")):  # VS Code may be on another machine
+            return False
+        if _has_cell(self.notebook, cell):
+            return False
+        others = [str(each) for each in Path(folder).glob("*.ipynb") if str(each) != self.notebook]
+        if inode == self.inode and inode:
+            return any(_has_cell(other, cell) for other in others)
+        return inode is None or inode in map(_inode, others)
 
 
 def current_owner() -> Owner:
     system, notebook, inode = System(), current_notebook(), None
+    kernel = re.search(r"kernel-([0-9a-f-]{36})\.json", " ".join(sys.orig_argv))  # its connection file
     if notebook:
         with suppress(TimeoutError):
             inode = within(_ANSWER_SECONDS, partial(_inode, notebook))
@@ -69,6 +81,7 @@ def current_owner() -> Owner:
         job_ends=whole_number(system.env("SLURM_JOB_END_TIME")[:10]) or None,
         inode=inode,
         cell_id=current_cell_id() if notebook else None,
+        kernel=kernel[1] if kernel and notebook else None,
     )
 
 
@@ -76,6 +89,11 @@ def _inode(path: str | Path) -> str | None:
     with suppress(OSError, ValueError):
         return str(os.stat(path).st_ino or "") or None
     return None
+
+
+def _has_cell(notebook: str | None, cell_id: str) -> bool:
+    """Whether a notebook had this cell when it was last saved."""
+    return notebook is not None and f'"{cell_id}"' in (System().read(notebook, _LARGEST_NOTEBOOK) or "")
 
 
 def _present_path(path: str, inode: str | None) -> str | None:

@@ -15,7 +15,7 @@ from nbenv._base.log import failing_alone, log_failure
 from nbenv._base.system import System
 from nbenv._base.threads import stop_if_abandoned, within
 from nbenv._machine.facts import Ending, Facts, LastRun, Platform, ProjectStorage
-from nbenv._machine.hosts.frontends import current_shell, is_called_from
+from nbenv._machine.hosts.frontends import current_cell_id, current_cell_source, current_shell, is_called_from
 from nbenv._machine.hosts.ipython_hooks import Hooks
 from nbenv._project.folders import temporary_folder
 from nbenv._project.logs.log_schedule import between_copies
@@ -63,6 +63,7 @@ class RunRecord:
         self._folders: list[Path] = []
         self._last_runs: dict[Path, LastRun | None] = {}
         self._untold_failure: Ending | None = None  # of an unattended block in this very run
+        self._went_on_in: tuple[str, int | None] | None = None  # the cell and its number, if that was not raised
         self._last_error = 0  # the id of the last error that IPython has printed
         self._gives_hints = False
 
@@ -111,12 +112,16 @@ class RunRecord:
     def note_failed_block(self, error: BaseException | None, *, is_raised: bool) -> None:
         """Records the error of an unattended block, or that it has had none. The next panel tells it.
 
-        One that is not raised lets Run all go on, so the cells that follow are no sign that anybody has seen it.
+        One that is not raised lets Run all go on, so it stands until its own cell has been run again.
         """
-        self._untold_failure = None
+        cell, number = current_cell_id() or current_cell_source(), (self.cell_watcher.running or {}).get("number")
+        if self._went_on_in and error is None and (cell != self._went_on_in[0] or number == self._went_on_in[1]):
+            return
+        self._untold_failure, self._went_on_in = None, None
         if self.run and error is not None:
-            self.run.note_error(error, (self.cell_watcher.running or {}).get("number"), lasts=not is_raised)
+            self.run.note_error(error, number, lasts=not is_raised)
             self._untold_failure = self.run.tracker.ending._replace(how="ended", last_act=None)
+            self._went_on_in = None if is_raised else (cell, number)
         elif self.run:
             self.run.clear_error()
 
@@ -220,6 +225,9 @@ class RunRecord:
         if last:
             self._last_runs[project] = last._replace(death=None, ending=None)
         failure, self._untold_failure = self._untold_failure, None
+        if self._went_on_in and self.run:
+            self.run.clear_error()
+        self._went_on_in = None
         return (last or LastRun("", {}))._replace(ending=failure) if failure else last
 
     def _before_cell(self, info: Any) -> None:

@@ -11,7 +11,7 @@ from nbenv._base.words import listing
 from nbenv._staging.verify import is_lfs_pointer
 
 # A dataset may have millions of files, and is staged again by every Run all.
-_MOST_ENTRIES, _MOST_IN_A_FOLDER = 1000, 50
+_MOST_ENTRIES, _MOST_IN_A_FOLDER = 1000, 500
 _MOST_NAMED = 3
 
 
@@ -29,7 +29,10 @@ def notes_on(top: Path) -> Iterator[str]:
         are = "is only a Git LFS pointer" if len(pointers) == 1 else "are only Git LFS pointers"
         yield f"{names} {are}. For the real files, run `git lfs pull` in a clone of the repository, and stage that"
     if hidden:
-        yield f"it has Jupyter's hidden folder {hidden}, which a loader may take for a class or a sample. Delete that"
+        yield (
+            f"it has Jupyter's hidden folder {hidden}, which a loader may take for a class or a sample. "
+            "It holds only backups of what you have edited there, so delete it if you can spare those"
+        )
 
 
 def _sample(top: Path) -> Iterator[Path]:
@@ -41,6 +44,6 @@ def _sample(top: Path) -> Iterator[Path]:
             if (folder / JUPYTERS_FOLDER).is_dir():
                 yield folder / JUPYTERS_FOLDER
             for entry in islice((each for each in entries if not each.name.startswith(".")), _MOST_IN_A_FOLDER):
-                if entry.is_dir():
+                if entry.is_dir(follow_symlinks=False):
                     folders.append(Path(entry))
                 yield Path(entry)

@@ -1,6 +1,7 @@
 """The hint for a call that fails inside a package, in one real kernel after another."""
 
 import os
+import re
 import shutil
 
 import pytest
@@ -79,7 +80,7 @@ def test_the_users_own_call_of_what_has_gone(worked):
 
 def test_installs_comments_and_a_look_at_things_are_no_edit(worked):
     has(worked, "2.14.4", "/**train", "2023.1", STRICT)
-    looks = "!pip --version\nimport os\nprint(len(folder))", "pritn(1)"
+    looks = "!pip --version\nimport os\nprint(folder.upper())", "pritn(1)"
     assert "tables==3.6.0" in last_of(worked, *CELLS[:2], *looks, f"# load it\n{CELLS[2]}\n").text
 
 
@@ -98,13 +99,34 @@ def test_after_the_line_has_been_run_only_the_restart_is_left(worked):
         (*CELLS[:2], "tables.load('typo')"),
         (CELLS[0], "folder = 'typo'", CELLS[2]),
         (*CELLS, "folder = 'typo'", CELLS[2]),
+        (*CELLS[:2], "folder = 'typo'; pritn(1)", CELLS[2]),
     ],
-    ids=["this cell is edited", "an earlier one is", "it has worked in this kernel"],
+    ids=["this cell is edited", "an earlier one is", "it has worked in this kernel", "an edit has run by half"],
 )
 def test_an_edit_is_not_blamed_on_the_versions(worked, cells):
     has(worked, "4.0", "/**/train", "2025.3", LENIENT)
     last = last_of(worked, *cells)
     assert (last.error, last.text) == ("ValueError: no such table", "")
+
+
+def test_nor_is_a_cell_that_was_left_out_or_an_error_about_data(bare):
+    cells = "import tables\nnames = ['typo']", "names.append('corpus')", "tables.load(names[-1])"
+    has(bare, "3.6.0", "", "2023.1", LENIENT)
+    assert not last_of(bare, *cells).error
+    has(bare, "4.0", "", "2023.1", LENIENT)
+    assert not last_of(bare, cells[0], cells[2]).text
+    for fault, is_told in (("ValueError", True), ("KeyError", False)):
+        has(bare, "4.0", "", "2023.1", f"def expand(pattern): raise {fault}")
+        assert bool(last_of(bare, *cells).text) == is_told
+
+
+def test_there_is_no_line_back_to_the_packages_of_another_python(worked):
+    [journal] = worked.cwd.glob("p/.nbenv/runs/*")
+    journal.write_text(re.sub(r'"Python":"[^"]*"', '"Python":"3.9.2"', journal.read_text()))
+    has(worked, "2.14.4", "/**train", "2023.1", STRICT)
+    hint = last_of(worked, *CELLS).text
+    assert "also had Python 3.9.2" in hint
+    assert "pip" not in hint
 
 
 def test_nor_is_a_missing_file_an_edited_module_or_a_change_that_the_cell_has_outlived(bare):

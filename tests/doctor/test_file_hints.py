@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import os
 import pickle
 import tarfile
 import zipfile
@@ -78,6 +79,8 @@ def test_text_formats_and_archives_of_another_kind(run, here):
         archive.writestr("train.csv", "a,b\n" * 99)
     with tarfile.open(fileobj=(plain := io.BytesIO()), mode="w") as archive:
         archive.addfile(tarfile.TarInfo("a"))
+    noise = "import PIL.Image; PIL.Image.frombytes('L', (99, 99), os.urandom(9801)).save(picture, 'jpeg')"
+    run(noise, fails=False, picture=(picture := io.BytesIO()))
     for name, content, line, words in (
         ("a.csv", zipped.getvalue(), "pandas.read_csv('a.csv')", "really a zip file"),
         ("a.csv", PAGE, "pandas.read_csv('a.csv')", "a web page"),
@@ -86,10 +89,15 @@ def test_text_formats_and_archives_of_another_kind(run, here):
         ("a.json", PAGE, "json.loads(path.read_text())", "a web page"),
         ("a.zip", gzip.compress(b"a"), "zipfile.ZipFile(path)", "really a gz file"),
         ("a.tar.gz", plain.getvalue(), "tarfile.open(path, 'r:gz')", "really a tar file"),
+        ("a.zip", b"404: Not Found", "zipfile.ZipFile(path)", None),
+        ("a.pkl", POINTER, "pickle.load(open(f'{folder}/a.pkl', 'rb'))", "only a Git LFS pointer"),
+        ("a.pkl", POINTER, "pickle.load(open(os.path.join(folder, 'a.pkl'), 'rb'))", "only a Git LFS pointer"),
+        ("a.jpg", picture.getvalue()[:-300], "PIL.Image.open(path).convert('L')", "cut off"),
         ("weights", POINTER, "def load(): return torch.load(path)\nload()", "only a Git LFS pointer"),
     ):
         (here / name).write_bytes(content)
-        assert f"{name} is {words}" in (run(line, path=here / name) or ""), line
+        told = f"is {words}" if words else "holds only a short text"
+        assert f"{name} {told}" in (run(line, path=here / name) or ""), line
 
 
 @pytest.mark.parametrize(
@@ -107,6 +115,11 @@ def test_text_formats_and_archives_of_another_kind(run, here):
         "def train(log): raise ValueError('the loss is nan')\ntrain('empty.pt')",
         "files = ['empty.pt', 'typo.json']\njson.load(open(files[1]))",
         "pandas.read_csv('good.csv', usecols=['c'])",
+        "gzip.open('b.csv', 'wt').write('a'); pandas.read_csv('b.csv', compression='gzip', usecols=['c'])",
+        "torch.save(torch.nn.Linear(1, 1), 'b.h5'); torch.load('b.h5')",
+        "open('b.gz', 'wb').write(gzip.compress(pickle.dumps(1)))\nf = gzip.open('b.gz')\nwhile True: pickle.load(f)",
+        "torch.hub.download_url_to_file('no-scheme', 'empty.pt')",
+        "import logging; logging.FileHandler('empty.pt', mode='z')",
         "pandas.read_csv('good.csv')['empty.pt']",
     ],
 )
@@ -129,16 +142,19 @@ def test_a_model_that_was_cloned_without_lfs(run, here):
     [
         "[open('pets/' + name).close() for name in os.listdir('pets')]",
         "[open(f'pets/{name}/label.txt').close() for name in sorted(os.listdir('pets'))]",
-        "def classes(root): raise FileNotFoundError(f'No valid file for the classes {min(os.listdir(root))}.')\nclasses('pets')",
+        "classes('pets')",
     ],
 )
 def test_jupyters_hidden_folder_and_the_line_that_removes_it(run, here, cell):
     write_files(here, {"pets/a.png": "", "pets/.ipynb_checkpoints/a-checkpoint.png": ""})
-    run(run(cell).split("`")[1], fails=False)
+    library = {"__name__": "vision", "os": os}  # with torchvision's error, which names only the class
+    exec("def classes(root): raise FileNotFoundError(f'No file for the classes {min(os.listdir(root))}.')", library)
+    run(run(cell, classes=library["classes"]).split("`")[1], fails=False)
     assert [path.name for path in (here / "pets").iterdir()] == ["a.png"]
 
 
 def test_the_hidden_folder_with_no_path_to_it_and_where_it_was_asked_for(run, here):
     write_files(here, {"digits/.ipynb_checkpoints/1": ""})
     assert "names that start with a dot" in run("[int(name) for name in os.listdir('digits')]")
+    assert run("raise ValueError(f'no labels among {os.listdir(\"digits\")}')") is None
     assert run("os.rmdir('digits/.ipynb_checkpoints')") is None

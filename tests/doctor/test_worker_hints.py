@@ -54,7 +54,9 @@ def test_so_does_a_pools(kernel):
     kernel.run("def double(x): return 2 * x\ndef leave(x): os._exit(1)")
     pool = "with ProcessPoolExecutor(1, multiprocessing.get_context({!r})) as pool:\n    list(pool.map({}, [1]))"
     assert "do not have `double`" in hint(kernel, pool.format("spawn", "double"))
-    assert not hint(kernel, pool.format("spawn", "os._exit"))
+    each = "[pool.submit(double, n) for n in range(2)][0].result()"
+    assert "`double`" in hint(kernel, pool.format("spawn", "f").replace("list(pool.map(f, [1]))", each))
+    assert not hint(kernel, "list(map(double, [1]))\n" + pool.format("spawn", "os._exit"))
     assert not hint(kernel, pool.format("fork", "leave"))
 
 

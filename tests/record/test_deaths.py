@@ -249,6 +249,7 @@ def test_a_notebook_keeps_its_runs_through_a_rename(machine, counter, renamed, s
 
 
 def test_a_copy_of_a_renamed_notebook_is_not_told(machine, counter):
+    (machine.cwd / "Untitled.ipynb").write_text('{"cells": [{"id": "same"}]}')
     (doomed := opened(machine, "Untitled.ipynb")).run(FIRST_CELL, cell_id="same")
     (machine.cwd / "Untitled.ipynb").rename(machine.cwd / "train.ipynb")
     die(doomed)
@@ -281,10 +282,10 @@ UNATTENDED = "with env.unattended():\n    "
 def test_a_program_that_fails_in_an_unattended_block_is_news(either_stack):
     needs.posix()
     (either_stack.cwd / "train.sh").write_text("exit $1")
-    block = "def train(status):\n    !sh train.sh {status}\n" + UNATTENDED + "train(3)\n    !true"
-    told = " ".join(next_panel(either_stack, block, "plot = 1").split())
+    block = "def train(status):\n    !env sh train.sh {status}\n" + UNATTENDED + "train(3); train(0)\n    !true"
+    told = " ".join(next_panel(either_stack, block, UNATTENDED + "plot = 1").split())
     assert "It failed in cell 3" in told
-    assert "Exit status 3, from !sh train.sh {status}" in told
+    assert "Exit status 3, from !env sh train.sh {status}" in told
 
 
 @pytest.mark.parametrize(
@@ -292,7 +293,8 @@ def test_a_program_that_fails_in_an_unattended_block_is_news(either_stack):
     [
         [UNATTENDED + "!mkdir mnist"],
         [UNATTENDED + "for attempt in range(2):\n        !sh -c 'test -e ok || ! touch ok'"],
-        [UNATTENDED + "!sh -c false", UNATTENDED + "!sh -c true"],
+        [UNATTENDED + "!sh -c 'test -e ok || ! touch ok'"] * 2,
+        [UNATTENDED + "!sh -c false", FIRST_CELL],  # whose panel has told of it
     ],
 )
 def test_a_harmless_line_or_one_that_has_worked_since_is_not(machine, cells):

@@ -140,6 +140,33 @@ def test_whose_a_run_is(here, now, then, is_own):
     assert NOBODY._replace(**now).has_run({**NOBODY._asdict(), **then}) == is_own
 
 
+@pytest.mark.parametrize(
+    ("then", "now", "saved_in", "is_own"),
+    [
+        # Each is a path, the file whose inode was read, and the id of the first cell.
+        ("a a old", "a a retyped", "", True),
+        ("a a old", "a a another", "ab", True),
+        ("a b old", "a a new", "", False),  # renamed, and a new notebook has its name
+        ("a a old", "a a new", "b", False),  # the same, and both before setup()
+        ("a a old", "b b old", "b", True),
+        ("a a old", "b b old", "ab", False),  # a copy
+        ("gone b old", "b b new", "", False),  # a deleted notebook, whose inode is used again
+        ("gone b old", "b b another", "b", True),
+    ],
+)
+def test_whose_a_run_is_after_a_rename(here, then, now, saved_in, is_own):
+    for name in "ab":
+        (here / f"{name}.ipynb").write_text('"old"' if name in saved_in else "")
+
+    def owner(path, file, cell):
+        inode = str((here / f"{file}.ipynb").stat().st_ino)
+        return NOBODY._replace(notebook=str(here / f"{path}.ipynb"), inode=inode, cell_id=cell)
+
+    theirs, mine = owner(*then.split()), owner(*now.split())
+    assert mine.has_run(theirs._asdict()) == is_own
+    assert mine._replace(kernel="restarted").has_run(theirs._replace(kernel="restarted")._asdict())
+
+
 def test_on_colab_a_notebook_with_a_new_name_is_told_without_taking_the_news_away(tmp_path):
     lines = run_lines(machine=ELSEWHERE, notebook="/Untitled0.ipynb")
     journal.path_of(tmp_path, "1").write_bytes(b"".join(journal.encode(*line) for line in lines))

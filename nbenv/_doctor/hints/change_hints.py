@@ -5,8 +5,8 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
-from itertools import dropwhile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import dropwhile, takewhile
 from typing import Any
 
 from nbenv._base.modules import file_of
@@ -16,15 +16,15 @@ from nbenv._doctor import advice
 from nbenv._doctor.hints import package_files
 from nbenv._doctor.hints.cell_code import checksum
 from nbenv._doctor.hints.package_hints import unmet_requirement
-from nbenv._doctor.hints.past_runs import NEVER_BY_NAME, UNPUBLISHED, Journal, Packages, PastRun
-from nbenv._doctor.hints.tracebacks import Frame, demand_of, frames_of, message_of
+from nbenv._doctor.hints.past_runs import NEVER_BY_NAME, UNPUBLISHED, Journal, PastRun
+from nbenv._doctor.hints.tracebacks import Demand, Frame, demand_of, frames_of, message_of
 from nbenv._machine.facts import Facts
-from nbenv._machine.hosts.frontends import current_shell
+from nbenv._machine.hosts.frontends import typed_cells
 from nbenv._machine.software.distributions import Distribution, Installed, normalise, read_installed
 from nbenv._machine.software.requirements import requirements_of
 
 _RUN_THE_CELL = ("IPython", "ipykernel", "nbenv")
-_ONLY_SHOW = ("print", "display", "len", "type", "dir", "help", "head", "describe", "info", "get_ipython")
+_ONLY_SHOW = ("print", "display", "len", "type", "dir", "help", "head", "describe", "info", "sum", "mean")
 _LINES_THAT_ONLY_SHOW = r"[%!] ?(pip|uv pip|nbenv|ls|pwd|cat|head|nvidia-smi)\b.*"
 _MOST_NAMED = 3
 _YEARS_APART = 2
@@ -42,20 +42,23 @@ def change_hint(
     if any(isinstance(each, (OSError, MemoryError)) or "out of memory" in message_of(each) for each in causes):
         return None  # a file, the network or the machine, whatever the versions
     error, frames = causes[-1], _frames_below_the_cell(causes[-1])
-    modules = _modules_at_fault(error, frames)
+    demand = demand_of(error, message_of(error), frames)
+    modules = _modules_at_fault(error, frames, demand)
     code = cells[-1].get("code") if cells else None
     if not modules or (code and any(cell.get("code") == code and cell["status"] == "ok" for cell in cells)):
         return None
-    installed, journal = read_installed(), last_success(code) if code else ()
-    if not journal:
-        return _much_older_caller(error, frames, installed, glance)
-    run = PastRun(journal)
-    then = run.last_packages()
-    if then is None or _has_other_code(run, cells[:-1], frames, installed):
+    if not demand and _is_about_data(error, frames):
+        return None
+    journal = last_success(code) if code else ()
+    if not code or not journal:
+        return _much_older_caller(error, frames, glance)
+    run, installed = PastRun(journal), read_installed()
+    # A name or an argument that a package lacks does not depend on what else has run.
+    in_question = [frame.file for frame in frames] if demand else filter(None, map(file_of, _users_modules()))
+    if _has_an_edited_file(in_question, run, installed) or (not demand and _has_other_cells(run, cells[:-1], code)):
         return None
     involved = [package for file in modules.values() if (package := installed.owner_of(file))]
-    since = f"This cell worked on {time.strftime('%Y-%m-%d', time.localtime(run.started))}"
-    return _what_changed(since, _with_what_they_need(involved, installed), then, installed, list(modules), glance)
+    return _what_changed(run, _with_what_they_need(involved, installed), installed, list(modules), glance)
 
 
 def _frames_below_the_cell(error: BaseException) -> list[Frame]:
@@ -63,11 +66,11 @@ def _frames_below_the_cell(error: BaseException) -> list[Frame]:
     return [frame for frame in frames if _may_be_at_fault(frame.module)]
 
 
-def _modules_at_fault(error: BaseException, frames: Sequence[Frame]) -> dict[str, str | None]:
+def _modules_at_fault(error: BaseException, frames: Sequence[Frame], demand: Demand | None) -> dict[str, str | None]:
     """Lists the modules below the notebook's last line, the innermost first, each with its file."""
     own = max((place for place, frame in enumerate(frames) if frame.module == "__main__"), default=-1)
     files: dict[str, str | None] = {}
-    if demand := demand_of(error, message_of(error), frames):  # a call that is refused leaves no frame
+    if demand:  # a call that is refused leaves no frame
         files[demand.module] = file_of(demand.module)
     elif isinstance(error, AttributeError) and error.name:
         files[type(error.obj).__module__] = file_of(type(error.obj).__module__)
@@ -80,28 +83,57 @@ def _may_be_at_fault(module: str) -> bool:
     return top not in _RUN_THE_CELL and top not in sys.stdlib_module_names
 
 
-def _has_other_code(run: PastRun, earlier: Cells, frames: Sequence[Frame], installed: Installed) -> bool:
-    """Whether this kernel has run code of the user's that the other did not, which may be the cause as well."""
-    own_files = {frame.file for frame in frames if frame.module != "__main__" and not installed.owner_of(frame.file)}
-    if any(os.path.isfile(file) and os.path.getmtime(file) > run.started for file in own_files):
+def _is_about_data(error: BaseException, frames: Sequence[Frame]) -> bool:
+    """Whether a key is missing, or a call with an array has met a bad value. The data may have changed."""
+    if isinstance(error, LookupError):
         return True
-    known = run.cells_that_worked()
-    new = {cell.get("code", "") for cell in earlier if cell["status"] == "ok"} - known
-    history = current_shell().history_manager.input_hist_raw if new and current_shell() else ()
-    texts = {checksum(text): text for text in history}
-    return not all(code in texts and _only_looks(texts[code]) for code in new)
+    called = (frame for frame in frames if frame.module != "__main__")
+    return isinstance(error, (ValueError, RuntimeError)) and any(map(_has_an_array, called))
 
 
-def _only_looks(cell: str) -> bool:
-    """Whether a cell does no more than import, install and show things."""
+def _has_an_array(frame: Frame) -> bool:
+    return any(hasattr(type(value), "__array__") for value in frame.arguments())
+
+
+def _users_modules() -> list[str]:
+    return [name for name in list(sys.modules) if "." not in name and _may_be_at_fault(name)]
+
+
+def _has_an_edited_file(files: Iterable[str], run: PastRun, installed: Installed) -> bool:
+    """Whether one of these files is the user's own, and is newer than that run. A cell's file does not exist."""
+    homes = tuple({os.path.join(each.directory, "") for copies in installed.by_name.values() for each in copies})
+    own = (file for file in files if not file.startswith(homes))
+    return any(os.path.isfile(file) and os.path.getmtime(file) > run.started for file in own)
+
+
+def _has_other_cells(run: PastRun, earlier: Cells, code: str) -> bool:
+    """Whether only one of the two kernels has run some cell before this one, which may be the cause as well."""
+    now = {cell.get("code", ""): cell["status"] for cell in earlier if cell.get("code") != code}
+    before = takewhile(lambda cell: cell.get("code") != code, run.cells_that_worked())
+    # Of a cell that has been left out, the journal has only the first line.
+    if not all(cell.get("code") in now or _only_looks(cell.get("source", "")) for cell in before):
+        return True
+    new = now.keys() - {cell.get("code") for cell in run.cells_that_worked()}
+    texts = {checksum(text): text for text in typed_cells()} if new else {}
+    return not all(each in texts and _only_looks(texts[each], has_failed=now[each] == "error") for each in new)
+
+
+def _only_looks(cell: str, *, has_failed: bool = False) -> bool:
+    """Whether a cell does no more than import, install and show things. A lone statement that failed did nothing."""
     try:
         statements = ast.parse(re.sub(rf"(?m)^{_LINES_THAT_ONLY_SHOW}", "", cell)).body
-    except SyntaxError:  # any other magic or command
-        return False
-    calls = (node.func for each in statements for node in ast.walk(each) if isinstance(node, ast.Call))
-    return all(isinstance(each, (ast.Import, ast.ImportFrom, ast.Expr)) for each in statements) and all(
-        getattr(called, "id", getattr(called, "attr", None)) in _ONLY_SHOW for called in calls
+    except SyntaxError:  # which has not run, unless it is a magic or a command
+        return has_failed and not re.search(r"(?m)^\s*[%!]", cell)
+    return all(map(_only_shows, statements)) or (
+        has_failed and len(statements) == 1 and not hasattr(statements[0], "body")
     )
+
+
+def _only_shows(statement: ast.stmt) -> bool:
+    if not isinstance(statement, ast.Expr):
+        return isinstance(statement, (ast.Import, ast.ImportFrom))
+    outermost = next((node.func for node in ast.walk(statement) if isinstance(node, ast.Call)), None)
+    return outermost is None or getattr(outermost, "id", getattr(outermost, "attr", None)) in _ONLY_SHOW
 
 
 def _with_what_they_need(packages: Sequence[Distribution], installed: Installed) -> list[Distribution]:
@@ -111,13 +143,15 @@ def _with_what_they_need(packages: Sequence[Distribution], installed: Installed)
 
 
 def _what_changed(
-    since: str,
+    run: PastRun,
     suspects: Sequence[Distribution],
-    then: Packages,
     installed: Installed,
     modules: Sequence[str],
     glance: Callable[[], Facts],
 ) -> str | None:
+    then, since = run.last_packages(), f"This cell worked on {time.strftime('%Y-%m-%d', time.localtime(run.started))}"
+    if then is None:
+        return None
     changed: dict[str, Distribution] = {}
     for package in suspects:
         name = normalise(package.name)
@@ -137,14 +171,17 @@ def _what_changed(
     if len(told) > _MOST_NAMED:
         told[_MOST_NAMED - 1 :] = [plural(len(told) - _MOST_NAMED + 1, "other package")]
     hint = f"{since}. What it uses has changed since: {listing(told)}."
+    if run.python and release(run.python)[:2] != sys.version_info[:2]:  # the old releases may not be built for this one
+        return f"{hint} That run also had Python {run.python}, so going back takes that Python too."
     published = [name for name in changed if not re.search(UNPUBLISHED, then.versions[name])]
     return f"{hint} To go back, {then.way_back(glance(), published)}." if published else hint
 
 
-def _much_older_caller(
-    error: BaseException, frames: Sequence[Frame], installed: Installed, glance: Callable[[], Facts]
-) -> str | None:
+def _much_older_caller(error: BaseException, frames: Sequence[Frame], glance: Callable[[], Facts]) -> str | None:
     """Words the hint for an error inside one package that another called, if the two are far apart."""
+    if len({frame.module.partition(".")[0] for frame in frames} - {"__main__"}) < 2:
+        return None  # before any folder is listed
+    installed = read_installed()
     owners = [installed.owner_of(frame.file) for frame in frames]
     callee = owners[-1] if owners else None
     entry = max((place + 1 for place, owner in enumerate(owners) if owner is not callee), default=0)
@@ -171,13 +208,14 @@ def _is_much_older(caller: Distribution, callee: Distribution) -> bool:
 
 def _may_be_the_users_input(error: BaseException, frames: Sequence[Frame], entry: Frame) -> bool:
     """Whether the inner package was handed an array, or its message quotes a string that the notebook passed."""
-    if any(hasattr(type(value), "__array__") for value in entry.arguments()):
+    if _has_an_array(entry):
         return True
     own, message = [frame for frame in frames if frame.module == "__main__"], message_of(error)
     given = (frame.value_of(step) for frame in own for step in frame.failed_call())
+    texts = [text for text in given if type(text) is str and 0 < len(text) < 1000]
+    quoted = re.findall(r"'(\w[^']*)'", message)
     return any(
-        type(text) is str and 0 < len(text) < 1000 and re.search(rf"(?<!\w){re.escape(text)}(?!\w)", message)
-        for text in given
+        re.search(rf"(?<!\w){re.escape(text)}(?!\w)", message) or any(q in text for q in quoted) for text in texts
     )
 
 

@@ -39,9 +39,13 @@ class PastRun:
     def started(self) -> float:
         return float(self._lines[0][1].get("started", 0))
 
-    def cells_that_worked(self) -> set[str]:
-        """Their checksums."""
-        return {entry.get("code", "") for kind, entry in self._lines if kind == "cell" and entry.get("status") == "ok"}
+    @property
+    def python(self) -> str | None:
+        version: str | None = self._lines[0][1].get("environment", {}).get("Python")
+        return version
+
+    def cells_that_worked(self) -> list[Mapping[str, Any]]:
+        return [entry for kind, entry in self._lines if kind == "cell" and entry.get("status") == "ok"]
 
     def last_packages(self) -> Packages | None:
         return next((_packages(entry) for kind, entry in reversed(self._lines) if kind == "packages"), None)

@@ -55,13 +55,9 @@ class Frame(NamedTuple):
         names = [*info.args, info.varargs or "", info.keywords or ""]
         return [each for name in names if name in info.locals for each in _contents(info.locals[name], depth=1)]
 
-    def instructions(self) -> list[dis.Instruction]:
-        """Its code, up to the instruction that failed."""
-        return [each for each in dis.get_instructions(self.frame.f_code) if each.offset <= self.offset]
-
     def failed_call(self) -> list[dis.Instruction]:
         """The instructions of the statement that failed, as far as it got."""
-        done = reversed(self.instructions())
+        done = reversed([each for each in dis.get_instructions(self.frame.f_code) if each.offset <= self.offset])
         return list(takewhile(lambda each: not re.fullmatch(_ENDS_A_STATEMENT, each.opname), done))[::-1]
 
     def value_of(self, instruction: dis.Instruction) -> object:

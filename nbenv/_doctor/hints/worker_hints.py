@@ -1,13 +1,14 @@
 """Hints for a worker process that has died or could not start: a DataLoader's, or a pool's."""
 
+import dis
 import re
 import signal
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import islice, pairwise
+from itertools import islice
 from multiprocessing.process import BaseProcess
-from types import FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 
 from nbenv._base.modules import namespace_of
 from nbenv._base.words import listing, size
@@ -64,13 +65,20 @@ def _for_a_pool(frames: Sequence[Frame]) -> str | None:
     """Finds a broken `ProcessPoolExecutor` in the notebook's code, and the functions that this code gave it."""
     for frame in (each for each in frames if each.module == "__main__"):
         variables = {**frame.frame.f_globals, **frame.frame.f_locals}
-        for name in (*frame.frame.f_code.co_names, *frame.frame.f_code.co_varnames):
-            pool = namespace_of(variables.get(name))
-            if pool.get("_broken") and "_mp_context" in pool:
-                steps = [step for step in frame.instructions() if step.opname.startswith("LOAD")]
-                given = [frame.value_of(after) for step, after in pairwise(steps) if step.argval in ("map", "submit")]
+        for name, value in variables.items():
+            pool = namespace_of(value) if type(value).__name__ == "ProcessPoolExecutor" else {}
+            if pool.get("_broken") and (given := list(_given_to(name, frame.frame.f_code, variables))):
                 return _cannot_import(pool["_mp_context"].get_start_method(), given, "")
     return None
+
+
+def _given_to(pool: str, code: CodeType, variables: Mapping[str, object]) -> Iterator[object]:
+    """Yields the function of each `pool.map()` and `pool.submit()` in some code, also in a comprehension."""
+    names = " ".join(str(step.argval) for step in dis.get_instructions(code) if step.opname.startswith("LOAD"))
+    for name in re.findall(rf"\b{pool} (?:map|submit) (?:(?:functools )?partial )?(\w+)", names):
+        yield variables.get(name)
+    for inner in (constant for constant in code.co_consts if isinstance(constant, CodeType)):
+        yield from _given_to(pool, inner, variables)
 
 
 def _cannot_import(method: str | None, given: Sequence[object], alternative: str) -> str | None:

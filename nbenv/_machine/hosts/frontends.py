@@ -59,8 +59,13 @@ def current_cell_id() -> str | None:
 def current_cell_source() -> str:
     """The text of the present cell. It is empty outside IPython."""
     shell = current_shell()
-    history = shell.history_manager.input_hist_raw if getattr(shell, "history_manager", None) else [""]
-    return str(_request(shell).get("content", {}).get("code") or history[-1])
+    return str(_request(shell).get("content", {}).get("code") or "".join(typed_cells()[-1:]))
+
+
+def typed_cells() -> list[str]:
+    """The text of each cell that this kernel has run."""
+    history = getattr(current_shell(), "history_manager", None)
+    return list(history.input_hist_raw) if history else []
 
 
 def current_notebook() -> str | None:

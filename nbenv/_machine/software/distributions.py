@@ -86,7 +86,7 @@ class Distribution:
 
         Each rises about once a year. A package has no date, and `pip` gives its files that of the install.
         """
-        text = System().read(os.path.join(self.path, "METADATA")) or ""
+        text = System().read(os.path.join(self.path, "METADATA"), 1 << 18) or ""  # a licence may come first
         patterns = r"Classifier: Programming Language :: Python :: 3", r"Metadata-Version: 2"
         pythons, formats = (re.findall(rf"(?m)^{pattern}\.(\d\d?)\s*$", text) for pattern in patterns)
         return max(map(int, pythons), default=0), max(map(int, formats), default=0)
