@@ -22,9 +22,11 @@ events.insert(0, lambda result: clock.append(time.perf_counter()))
 events.append(lambda result: clock.append(time.perf_counter()))
 clock = []
 """
+SETTLE = "time.sleep(1.5)"  # the run record does
 WORKED = "import corpora; corpora.load('corpus')"
 DIES = """
-import concurrent.futures, multiprocessing
+import concurrent.futures, multiprocessing, os
+os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 def double(x): return 2 * x
 with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
     pool.submit(double, 1).result()
@@ -57,7 +59,7 @@ def crowd(machine: Machine) -> Machine:
     (machine.cwd / "cut.zip").write_bytes(b"PK\x03\x04" + bytes(100_000))
     machine.install("corpora", "1.0", files={"corpora.py": "def load(name): pass"})
     kernel = machine.kernel()
-    for cell in (FIRST_CELL, *["pass"] * 200, WORKED, "current_session().record.close()"):
+    for cell in (FIRST_CELL, SETTLE, WORKED, *["pass"] * 200, "current_session().record.close()"):
         kernel.run(cell)
     machine.close()
     shutil.rmtree(machine.site / "corpora-1.0.dist-info")
@@ -73,7 +75,7 @@ def crowd(machine: Machine) -> Machine:
 def seconds_for(machine: Machine, cell: str, words: str) -> float:
     kernel = machine.kernel()
     kernel.run(FIRST_CELL)
-    kernel.run("time.sleep(1.5)")  # the run record settles
+    kernel.run(SETTLE)
     hint = kernel.attempt(cell).text
     assert words in hint, hint
     assert bool(hint) == bool(words), hint

@@ -9,7 +9,7 @@ from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from weakref import WeakSet
+from weakref import WeakSet, WeakValueDictionary
 
 from nbenv._base.log import failing_alone
 from nbenv._base.system import System
@@ -107,7 +107,7 @@ class Session:
         self._trials: dict[str, tuple[Trial, Facts]] = {}  # each with the facts that it was run under
         self._projects: WeakSet[Project] = WeakSet()
         self.latest_project: Project | None = None
-        self._latest_by_key: dict[object, Project] = {}
+        self._latest_by_key: WeakValueDictionary[object, Project] = WeakValueDictionary()
         self._notebooks_project: Project | None = None
         self.working_directory: WorkingDirectory = forked_from.working_directory if forked_from else WorkingDirectory()
         self._sampler: Sampler | None = None

@@ -1,12 +1,14 @@
 """A project's earlier runs: how this notebook's or script's last one ended, and which journals can go."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from nbenv._base.log import failing_alone
+from nbenv._base.system import System
 from nbenv._base.threads import Deadline, stop_if_abandoned, within
 from nbenv._machine.facts import DEATHS, Ending, LastRun, Platform
 from nbenv._record import endings, journal
@@ -112,14 +114,21 @@ def drop_old_runs(folders: Sequence[Path]) -> None:
                     journal.path_of(folder, run_id).unlink(missing_ok=True)
 
 
-def read_past_runs(folders: Sequence[Path], own_ids: Sequence[str]) -> list[list[journal.Line]]:
-    """Reads the latest runs, the newest first, as far as that can be done in time."""
+def read_past_runs(
+    folders: Sequence[Path], own_ids: Sequence[str], having: str = "", most: int = _MOST_PAST_RUNS
+) -> list[list[journal.Line]]:
+    """Reads the latest runs, the newest first, as far as that can be done in time.
+
+    It passes over a journal that lacks the pattern in `having`, since a search is far quicker than reading its lines.
+    """
     runs: list[list[journal.Line]] = []
 
     def read() -> None:
-        for path in _latest(folders, own_ids):
+        paths = [path for run_id, path in journal.find_runs(folders).items() if run_id not in own_ids]
+        for path in reversed(paths[-_MOST_PAST_RUNS:]):
             stop_if_abandoned()
-            runs.append(journal.read(path))
+            if len(runs) < most and re.search(having, System().read(str(path), 2 * journal.MAX_BYTES) or ""):
+                runs.append(journal.read(path))
 
     with failing_alone("Reading the earlier runs"):
         within(_PAST_RUNS_SECONDS, read)
@@ -128,15 +137,4 @@ def read_past_runs(folders: Sequence[Path], own_ids: Sequence[str]) -> list[list
 
 def read_last_success(folders: Sequence[Path], own_ids: Sequence[str], code: str) -> list[journal.Line]:
     """Reads the latest run in which the cell with this checksum worked. It is empty if there is none."""
-    success = f'"status":"ok","code":"{code}"'.encode()  # searching is far quicker than reading each journal's lines
-    for path in _latest(folders, own_ids):
-        stop_if_abandoned()
-        with suppress(OSError), path.open("rb") as file:
-            if success in file.read(2 * journal.MAX_BYTES):
-                return journal.read(path)
-    return []
-
-
-def _latest(folders: Sequence[Path], own_ids: Sequence[str]) -> list[Path]:
-    paths = [path for run_id, path in journal.find_runs(folders).items() if run_id not in own_ids]
-    return paths[::-1][:_MOST_PAST_RUNS]
+    return next(iter(read_past_runs(folders, own_ids, f'"status":"ok","code":"{code}"', most=1)), [])

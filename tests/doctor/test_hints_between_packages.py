@@ -7,6 +7,7 @@ import sys
 import sysconfig
 import time
 import types
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -87,7 +88,7 @@ class Notebook:
             self.run(code)
         before = set(sys.modules)
         hint = hint_for(
-            caught.value, lambda: COLAB.facts, recorded=Recorded(past_runs=lambda: read_past_runs([self.journals], ()))
+            caught.value, lambda: COLAB.facts, recorded=Recorded(past_runs=partial(read_past_runs, [self.journals], ()))
         )
         assert not any(str(self.disk.site) in repr(sys.modules[name]) for name in sys.modules.keys() - before)
         return hint

@@ -215,3 +215,40 @@ def test_a_rename_and_a_restart_inside_a_loop_are_told_to_that_notebook_alone(ma
         lab.open("train.ipynb")
         visible(output := lab.run(0), "That may have been a restart").wait_for()
         assert "kernel-died" not in output.inner_text()
+
+
+def test_two_live_panels_and_a_dashboard_that_a_cell_stops(machine):
+    (machine.with_gpus("gpus=0").cwd / "mnist").write_text("a file in the way")
+    cells = (
+        "import nbenv, time\nenv = nbenv.setup('mnist')",
+        "env = nbenv.setup('mnist', root='elsewhere')",
+        "%nbenv dashboard --interval 30",
+        "1 / 0",
+        "time.sleep(0.3); nbenv.dashboard().stop()",
+    )
+    browser.write_notebook(machine.cwd / "a.ipynb", *cells)
+    with browser.jupyterlab(machine, height=2600) as lab:
+        lab.open("a.ipynb")
+        visible(first := lab.run(0), "storage-temporary").wait_for()
+        visible(second := lab.run(1), "Ready").wait_for()
+        visible(first, "Ready").wait_for()
+
+        press(first, "Go live")
+        press(first, "Markdown")
+        visible(first, "### nbenv report").click()
+        shutil.rmtree(machine.cwd / "elsewhere")
+        for panel in (first, second):
+            visible(panel, "1 error").wait_for()
+        assert lab.page.evaluate("getSelection().toString()").startswith("### nbenv report")
+        press(first, "Close Markdown")
+        first.get_by_text("### nbenv report").wait_for(state="detached")
+
+        visible(dashboard := lab.run(2), "Live · last reading").wait_for()
+        lab.run(3)
+        visible(dashboard, "It ended in an error.").wait_for(timeout=10_000)
+        lab.run(4)
+        lab.save_and_end_kernel()
+        lab.open("a.ipynb")
+        row = lab.output(2).locator("tr", has_text="time.sleep(0.3)")
+        assert "MiB" in row.inner_text()
+        assert "still running" not in lab.output(2).inner_text()

@@ -1,6 +1,5 @@
 """Hints for a call that fails inside a package: what has changed since its cell worked, or that its caller is old."""
 
-import ast
 import os
 import re
 import sys
@@ -14,7 +13,7 @@ from nbenv._base.versions import release
 from nbenv._base.words import listing, plural
 from nbenv._doctor import advice
 from nbenv._doctor.hints import package_files
-from nbenv._doctor.hints.cell_code import checksum
+from nbenv._doctor.hints.cell_code import checksum, only_looks
 from nbenv._doctor.hints.package_hints import unmet_requirement
 from nbenv._doctor.hints.past_runs import NEVER_BY_NAME, UNPUBLISHED, Journal, PastRun
 from nbenv._doctor.hints.tracebacks import Demand, Frame, demand_of, frames_of, message_of
@@ -24,8 +23,6 @@ from nbenv._machine.software.distributions import Distribution, Installed, norma
 from nbenv._machine.software.requirements import requirements_of
 
 _RUN_THE_CELL = ("IPython", "ipykernel", "nbenv")
-_ONLY_SHOW = ("print", "display", "len", "type", "dir", "help", "head", "describe", "info", "sum", "mean")
-_LINES_THAT_ONLY_SHOW = r"[%!] ?(pip|uv pip|nbenv|ls|pwd|cat|head|nvidia-smi)\b.*"
 _MOST_NAMED = 3
 _YEARS_APART = 2
 
@@ -54,7 +51,7 @@ def change_hint(
         return _much_older_caller(error, frames, glance)
     run, installed = PastRun(journal), read_installed()
     # A name or an argument that a package lacks does not depend on what else has run.
-    in_question = [frame.file for frame in frames] if demand else filter(None, map(file_of, _users_modules()))
+    in_question = [frame.file for frame in frames] if demand else _loaded_files()
     if _has_an_edited_file(in_question, run, installed) or (not demand and _has_other_cells(run, cells[:-1], code)):
         return None
     involved = [package for file in modules.values() if (package := installed.owner_of(file))]
@@ -95,8 +92,8 @@ def _has_an_array(frame: Frame) -> bool:
     return any(hasattr(type(value), "__array__") for value in frame.arguments())
 
 
-def _users_modules() -> list[str]:
-    return [name for name in list(sys.modules) if "." not in name and _may_be_at_fault(name)]
+def _loaded_files() -> list[str]:
+    return [file for name in list(sys.modules) if _may_be_at_fault(name) and (file := file_of(name))]
 
 
 def _has_an_edited_file(files: Iterable[str], run: PastRun, installed: Installed) -> bool:
@@ -111,29 +108,11 @@ def _has_other_cells(run: PastRun, earlier: Cells, code: str) -> bool:
     now = {cell.get("code", ""): cell["status"] for cell in earlier if cell.get("code") != code}
     before = takewhile(lambda cell: cell.get("code") != code, run.cells_that_worked())
     # Of a cell that has been left out, the journal has only the first line.
-    if not all(cell.get("code") in now or _only_looks(cell.get("source", "")) for cell in before):
+    if not all(cell.get("code") in now or only_looks(cell.get("source", "")) for cell in before):
         return True
     new = now.keys() - {cell.get("code") for cell in run.cells_that_worked()}
     texts = {checksum(text): text for text in typed_cells()} if new else {}
-    return not all(each in texts and _only_looks(texts[each], has_failed=now[each] == "error") for each in new)
-
-
-def _only_looks(cell: str, *, has_failed: bool = False) -> bool:
-    """Whether a cell does no more than import, install and show things. A lone statement that failed did nothing."""
-    try:
-        statements = ast.parse(re.sub(rf"(?m)^{_LINES_THAT_ONLY_SHOW}", "", cell)).body
-    except SyntaxError:  # which has not run, unless it is a magic or a command
-        return has_failed and not re.search(r"(?m)^\s*[%!]", cell)
-    return all(map(_only_shows, statements)) or (
-        has_failed and len(statements) == 1 and not hasattr(statements[0], "body")
-    )
-
-
-def _only_shows(statement: ast.stmt) -> bool:
-    if not isinstance(statement, ast.Expr):
-        return isinstance(statement, (ast.Import, ast.ImportFrom))
-    outermost = next((node.func for node in ast.walk(statement) if isinstance(node, ast.Call)), None)
-    return outermost is None or getattr(outermost, "id", getattr(outermost, "attr", None)) in _ONLY_SHOW
+    return not all(each in texts and only_looks(texts[each], has_failed=now[each] == "error") for each in new)
 
 
 def _with_what_they_need(packages: Sequence[Distribution], installed: Installed) -> list[Distribution]:

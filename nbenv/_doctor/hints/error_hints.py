@@ -31,7 +31,7 @@ class Recorded(NamedTuple):
     """What the run record can tell. It reads a file only when it is asked."""
 
     cells: Cells = ()  # this kernel's, with the failed one last
-    past_runs: Callable[[], Sequence[Journal]] = list  # the newest first
+    past_runs: Callable[[str], Sequence[Journal]] = lambda pattern: ()  # that have this pattern, the newest first
     last_success: Callable[[str], Journal] = lambda code: ()  # the latest run in which a cell worked, by its checksum
     has_seen_a_kill: Callable[[], bool] = lambda: False  # for lack of RAM, during the failed cell
 

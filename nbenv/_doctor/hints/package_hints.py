@@ -36,9 +36,9 @@ _MOST_NAMED = 3
 
 
 def package_hint(
-    causes: Sequence[BaseException], glance: Callable[[], Facts], past_runs: Callable[[], Sequence[Journal]]
+    causes: Sequence[BaseException], glance: Callable[[], Facts], past_runs: Callable[[str], Sequence[Journal]]
 ) -> str | None:
-    installed, runs = cache(read_installed), cache(lambda: list(map(PastRun, past_runs())))
+    installed, runs = cache(read_installed), cache(lambda having: list(map(PastRun, past_runs(having))))
     for error in causes:
         message, frames = message_of(error), frames_of(error)
         demand = demand_of(error, message, frames)
@@ -66,7 +66,7 @@ class _Case:
         frames: Sequence[Frame],
         installed: Installed,
         glance: Callable[[], Facts],
-        runs: Callable[[], Sequence[PastRun]],
+        runs: Callable[[str], Sequence[PastRun]],
     ) -> None:
         self._error, self._message, self._frames = error, message, frames
         self._installed, self._glance, self._runs = installed, glance, runs
@@ -186,8 +186,9 @@ class _Case:
 
     def _way_back(self, asker: Distribution, provider: Distribution, module: str) -> str | None:
         now = {normalise(each.name): each for each in (asker, provider)}
-        for run in self._runs():
-            then = run.packages_when_it_worked(module.partition(".")[0])
+        top = module.partition(".")[0]
+        for run in self._runs(rf'"{re.escape(top)}"[],]'):  # in a list of imports
+            then = run.packages_when_it_worked(top)
             if then is None or normalise(asker.name) not in then.versions:
                 continue
             had = {name: then.versions.get(name) for name in now}
@@ -236,11 +237,11 @@ def _missing_hint(
     asker: Distribution | None,
     installed: Installed,
     glance: Callable[[], Facts],
-    runs: Callable[[], Sequence[PastRun]],
+    runs: Callable[[str], Sequence[PastRun]],
 ) -> str | None:
     """Words a hint for a `module` that was not found, or for the packages that a library has `asked_for`."""
     if module or asked_for:
-        for run in runs():
+        for run in runs(""):
             then = run.last_packages()
             gone = [name for name in then.versions if name not in installed.by_name] if then else []
             if then is None or not gone:
