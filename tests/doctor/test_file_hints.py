@@ -158,3 +158,10 @@ def test_the_hidden_folder_with_no_path_to_it_and_where_it_was_asked_for(run, he
     assert "names that start with a dot" in run("[int(name) for name in os.listdir('digits')]")
     assert run("raise ValueError(f'no labels among {os.listdir(\"digits\")}')") is None
     assert run("os.rmdir('digits/.ipynb_checkpoints')") is None
+
+
+def test_the_hidden_folder_where_an_earlier_cell_has_named_it(bare):
+    kernel = bare.kernel()
+    kernel.run("import nbenv, os; nbenv.setup(show=False); os.makedirs(backups := 'pets/.ipynb_checkpoints')")
+    assert not kernel.attempt("open(backups + '/tpyo.ipynb')").text
+    assert "rmtree" in kernel.attempt("[open('pets/' + name) for name in os.listdir('pets')]").text

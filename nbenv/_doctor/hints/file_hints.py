@@ -197,7 +197,9 @@ def _hidden_folder(error: BaseException, message: str, frames: Sequence[Frame]) 
     """Words the hint for an error that names Jupyter's folder, unless the notebook's own code has asked for that."""
     own = [frame for frame in frames if frame.module == "__main__"]
     constants = (each for frame in own for each in frame.frame.f_code.co_consts if type(each) is str)
-    typed = (line for cell in typed_cells() for line in cell.splitlines() if not re.search(r"\brm", line))
+    # A missing file may be a backup whose name an earlier cell has mistyped.
+    cells = typed_cells() if getattr(error, "errno", None) == errno.ENOENT else ()
+    typed = (line for cell in cells for line in cell.splitlines() if not re.search(r"\brm", line))
     is_its_own_error = frames[-1:] == own[-1:] and any(frame.instruction == "RAISE_VARARGS" for frame in own[-1:])
     if is_its_own_error or any(JUPYTERS_FOLDER in text for text in (*constants, *typed)):
         return None
