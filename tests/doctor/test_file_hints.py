@@ -58,6 +58,7 @@ def run(here, caplog):
 
 
 @pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.full
 def test_each_flaw_of_each_format(run, here, name):
     (write, read), path = FORMATS[name], here / name
     run(write, fails=False, path=path)
@@ -74,6 +75,7 @@ def test_each_flaw_of_each_format(run, here, name):
         assert f"{name} is {words}" in (run(read) or ""), words
 
 
+@pytest.mark.full
 def test_text_formats_and_archives_of_another_kind(run, here):
     with zipfile.ZipFile(zipped := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("train.csv", "a,b\n" * 99)
@@ -123,12 +125,14 @@ def test_text_formats_and_archives_of_another_kind(run, here):
         "pandas.read_csv('good.csv')['empty.pt']",
     ],
 )
+@pytest.mark.full
 def test_an_error_with_another_cause_gets_nothing(run, here, cell):
     write_files(here, {"empty.pt": "", "page.html": PAGE.decode(), "typo.json": "{a: 1}", "good.csv": "a,b\n1,2"})
     (here / "whole.pkl").write_bytes(pickle.dumps(1))
     assert run(cell) is None
 
 
+@pytest.mark.full
 def test_a_model_that_was_cloned_without_lfs(run, here):
     needs.module("transformers")
     config = "transformers.BertConfig(hidden_size=4, num_hidden_layers=1, num_attention_heads=1, vocab_size=9)"
@@ -145,6 +149,7 @@ def test_a_model_that_was_cloned_without_lfs(run, here):
         "classes('pets')",
     ],
 )
+@pytest.mark.full
 def test_jupyters_hidden_folder_and_the_line_that_removes_it(run, here, cell):
     write_files(here, {"pets/a.png": "", "pets/.ipynb_checkpoints/a-checkpoint.png": ""})
     library = {"__name__": "vision", "os": os}  # with torchvision's error, which names only the class
@@ -153,6 +158,7 @@ def test_jupyters_hidden_folder_and_the_line_that_removes_it(run, here, cell):
     assert [path.name for path in (here / "pets").iterdir()] == ["a.png"]
 
 
+@pytest.mark.full
 def test_the_hidden_folder_with_no_path_to_it_and_where_it_was_asked_for(run, here):
     write_files(here, {"digits/.ipynb_checkpoints/1": ""})
     assert "names that start with a dot" in run("[int(name) for name in os.listdir('digits')]")
@@ -165,3 +171,18 @@ def test_the_hidden_folder_where_an_earlier_cell_has_named_it(bare):
     kernel.run("import nbenv, os; nbenv.setup(show=False); os.makedirs(backups := 'pets/.ipynb_checkpoints')")
     assert not kernel.attempt("open(backups + '/tpyo.ipynb')").text
     assert "rmtree" in kernel.attempt("[open('pets/' + name) for name in os.listdir('pets')]").text
+
+
+@pytest.mark.stack
+def test_a_file_that_only_the_cells_own_statement_names(machine):
+    """This reads compiled code, which differs between Pythons."""
+    (machine.cwd / "a.pkl").write_bytes(POINTER)
+    kernel = machine.kernel()
+    kernel.run("import json, nbenv, pathlib, pickle; nbenv.setup(show=False); folder = pathlib.Path.cwd()")
+    for cell in (
+        "x = pickle.load(open(folder / 'a.pkl', 'rb'))",
+        "def f(path):\n    with open(path, 'rb') as file: return pickle.load(file)\nf('a.pkl')",
+        "json.loads((folder / 'a.pkl').read_text())",
+    ):
+        assert "a.pkl is only a Git LFS pointer" in kernel.attempt(cell).text, cell
+    assert not kernel.attempt("file = open('a.pkl'); pickle.loads(b'x')").text
