@@ -52,6 +52,12 @@ def nvml_folder(tmp_path_factory):
 
 
 @pytest.fixture
+def tmp_path(tmp_path_factory):
+    """Not named after the test, as pytest's is: a DataLoader's worker hangs if its socket's path has over 107 bytes."""
+    return tmp_path_factory.mktemp("test")
+
+
+@pytest.fixture
 def machine(tmp_path, nvml_folder):
     made = Machine(tmp_path.resolve(), nvml_folder)
     yield made

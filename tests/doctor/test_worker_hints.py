@@ -1,7 +1,5 @@
 """The hint for a worker that dies, in real kernels. The count of kills for lack of RAM is a made-up file."""
 
-import tempfile
-
 import pytest
 
 from tests.rig import needs
@@ -28,11 +26,9 @@ def kernel(machine):
     needs.linux()
     needs.module("torch")
     write_files(machine.cwd, {"mine.py": DATASET, "events": "oom_kill 0\n"})
-    with tempfile.TemporaryDirectory(dir="/tmp") as short:  # a worker makes a socket there, whose path must be short
-        made = machine.with_variables(CGROUP_MEMORY_EVENTS=str(machine.cwd / "events"), TMPDIR=short).kernel()
-        made.run(FIRST_CELL + DATASET + "import mine")
-        yield made
-        machine.close()
+    made = machine.with_variables(CGROUP_MEMORY_EVENTS=str(machine.cwd / "events")).kernel()
+    made.run(FIRST_CELL + DATASET + "import mine")
+    return made
 
 
 def hint(kernel, code):

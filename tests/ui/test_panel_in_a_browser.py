@@ -165,7 +165,7 @@ def test_going_live_saving_clearing_waiting_and_restarting(machine):
         visible(output, "Live · last reading").wait_for()
         assert "GiB of 15.0 GiB used" not in output.inner_text()
         lab.command("docmanager:save")
-        assert "GiB of 15.0 GiB used" in "".join(
+        assert "15.0 GiB</span> used" in "".join(
             json.loads(notebook.read_text())["cells"][0]["outputs"][0]["data"]["text/html"]
         )
 
