@@ -127,7 +127,9 @@ def read_past_runs(
         paths = [path for run_id, path in journal.find_runs(folders).items() if run_id not in own_ids]
         for path in reversed(paths[-_MOST_PAST_RUNS:]):
             stop_if_abandoned()
-            if len(runs) < most and re.search(having, System().read(str(path), 2 * journal.MAX_BYTES) or ""):
+            if len(runs) == most:
+                break
+            if not having or re.search(having, System().read(str(path), 2 * journal.MAX_BYTES) or ""):
                 runs.append(journal.read(path))
 
     with failing_alone("Reading the earlier runs"):

@@ -243,7 +243,7 @@ class RunRecord:
         error = getattr(result, "error_before_exec", None) or getattr(result, "error_in_exec", None) or printed
         is_interrupt = result is None or isinstance(error, KeyboardInterrupt)
         cell = self.cell_watcher.running
-        if self.run and cell and is_a_failure(error) and self.run.is_long_work(cell["started"]):
+        if self.run and cell and _is_a_failure(error) and self.run.is_long_work(cell["started"]):
             self.run.note_error(error, cell["number"])
         self.cell_watcher.end_cell("interrupted" if is_interrupt else "ok" if error is None else "error")
         if cell and time.time() - cell["started"] >= FIRST_SAMPLE:  # a trainer's handler may have come and gone
@@ -274,7 +274,7 @@ class RunRecord:
         self.close()
 
 
-def is_a_failure(error: BaseException | None) -> TypeGuard[BaseException]:
+def _is_a_failure(error: BaseException | None) -> TypeGuard[BaseException]:
     """Whether an error is one, unlike Stop or `sys.exit(0)`."""
     return isinstance(error, Exception) or (isinstance(error, SystemExit) and bool(error.code))
 

@@ -110,9 +110,9 @@ class Panel:
             page = build_page(facts, self._hints)
             if page.report != self._page.report or page.read_at != self._page.read_at:  # it was about the old one
                 self._message = ""
-            if self._shows_markdown and not self._live:  # a live reading would take the user's selection away
-                self._widgets.show_markdown(page_markdown(page))
             self._facts, self._page = facts, page
+            if self._shows_markdown and not self._live:  # a live reading would take the user's selection away
+                self._draw_markdown()
             if (main := html_page.main_html(page)) != self._main:
                 self._main, self._drawings = main, self._drawings + 1
                 self._output.update(self._bundle(), raw=True)

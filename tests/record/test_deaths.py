@@ -44,6 +44,11 @@ def kill(kernel, number=signal.SIGKILL):
     kernel.manager.provisioner.process.wait()
 
 
+def die(kernel):
+    kernel.start("os.kill(os.getpid(), signal.SIGKILL)")
+    kernel.manager.provisioner.process.wait(60)
+
+
 def test_out_of_ram_is_told_once_and_remembered(either_stack, counter):
     doomed = started(either_stack)
     doomed.start(HUNGRY)
@@ -72,8 +77,7 @@ def test_out_of_ram_is_told_once_and_remembered(either_stack, counter):
 def test_without_evidence_ram_is_not_blamed(machine, counter):
     doomed = started(machine)
     counter.write_text("oom_kill 3\n")  # an earlier victim, which this kernel outlived
-    doomed.start("os.kill(os.getpid(), signal.SIGKILL)")
-    doomed.manager.provisioner.process.wait(60)
+    die(doomed)
     [message] = deaths(started(machine))
     assert message.startswith("The last kernel stopped in cell 2 (which starts with `os.kill(")
     assert "RAM" not in message
@@ -224,11 +228,6 @@ def opened(machine, name):
     """A kernel for a notebook, which has not run its first cell yet."""
     (machine.cwd / name).touch()
     return machine.with_variables(JPY_SESSION_NAME=str(machine.cwd / name)).kernel()
-
-
-def die(kernel):
-    kernel.start("os.kill(os.getpid(), signal.SIGKILL)")
-    kernel.manager.provisioner.process.wait(60)
 
 
 @pytest.mark.parametrize("renamed", ["before setup()", "after setup()"])

@@ -148,8 +148,7 @@ def _plain(value: Any, where: str, project: Path, depth: int, *, reads_classes: 
         return sorted(items, key=json.dumps) if isinstance(value, Set) else items
     raise TypeError(
         f"{where} is {with_article(type(value).__name__)}, which has no form that stays the same from one run to the "
-        "next. "
-        "Give a number or a name in its place, or leave it out."
+        "next. Give a number or a name in its place, or leave it out."
     )
 
 

@@ -16,11 +16,11 @@ from nbenv._doctor.hints import package_files
 from nbenv._doctor.hints.cell_code import checksum, only_looks
 from nbenv._doctor.hints.package_hints import unmet_requirement
 from nbenv._doctor.hints.past_runs import NEVER_BY_NAME, UNPUBLISHED, Journal, PastRun
-from nbenv._doctor.hints.tracebacks import Demand, Frame, demand_of, frames_of, message_of
+from nbenv._doctor.hints.tracebacks import Demand, Frame, called_frames, demand_of, frames_of, message_of, own_frames
 from nbenv._machine.facts import Facts
 from nbenv._machine.hosts.frontends import typed_cells
 from nbenv._machine.software.distributions import Distribution, Installed, normalise, read_installed
-from nbenv._machine.software.requirements import requirements_of
+from nbenv._machine.software.requirements import name_in, requirements_of
 
 _RUN_THE_CELL = ("IPython", "ipykernel", "nbenv")
 _MOST_NAMED = 3
@@ -65,13 +65,12 @@ def _frames_below_the_cell(error: BaseException) -> list[Frame]:
 
 def _modules_at_fault(error: BaseException, frames: Sequence[Frame], demand: Demand | None) -> dict[str, str | None]:
     """Lists the modules below the notebook's last line, the innermost first, each with its file."""
-    own = max((place for place, frame in enumerate(frames) if frame.module == "__main__"), default=-1)
     files: dict[str, str | None] = {}
     if demand:  # a call that is refused leaves no frame
         files[demand.module] = file_of(demand.module)
     elif isinstance(error, AttributeError) and error.name:
         files[type(error.obj).__module__] = file_of(type(error.obj).__module__)
-    files |= {frame.module: frame.file for frame in reversed(frames[own + 1 :])}
+    files |= {frame.module: frame.file for frame in reversed(called_frames(frames))}
     return {module: file for module, file in files.items() if module != "__main__" and _may_be_at_fault(module)}
 
 
@@ -117,7 +116,7 @@ def _has_other_cells(run: PastRun, earlier: Cells, code: str) -> bool:
 
 def _with_what_they_need(packages: Sequence[Distribution], installed: Installed) -> list[Distribution]:
     lines = (line for package in dict.fromkeys(packages) for line in package.requirements() if "extra" not in line)
-    needed = (installed.get(re.split(r"[^\w.-]", line)[0]) for line in lines)
+    needed = (installed.get(name_in(line)) for line in lines)
     return list(dict.fromkeys([*packages, *filter(None, needed)]))
 
 
@@ -189,8 +188,8 @@ def _may_be_the_users_input(error: BaseException, frames: Sequence[Frame], entry
     """Whether the inner package was handed an array, or its message quotes a string that the notebook passed."""
     if _has_an_array(entry):
         return True
-    own, message = [frame for frame in frames if frame.module == "__main__"], message_of(error)
-    given = (frame.value_of(step) for frame in own for step in frame.failed_call())
+    message = message_of(error)
+    given = (frame.value_of(step) for frame in own_frames(frames) for step in frame.failed_call())
     texts = [text for text in given if type(text) is str and 0 < len(text) < 1000]
     quoted = re.findall(r"'(\w[^']*)'", message)
     return any(

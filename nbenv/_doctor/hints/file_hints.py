@@ -16,7 +16,7 @@ from nbenv._base.file_kinds import FIRST_BYTES, JUPYTERS_FOLDER, POINTER, WEB_PA
 from nbenv._base.modules import namespace_of
 from nbenv._base.redaction import mask_secrets
 from nbenv._base.words import size, with_article
-from nbenv._doctor.hints.tracebacks import Frame, frames_of, message_of
+from nbenv._doctor.hints.tracebacks import Frame, called_frames, frames_of, message_of, own_frames
 from nbenv._machine.hosts.frontends import typed_cells
 
 _COMPRESSED = ("gz", "bz2", "xz", "zst")
@@ -77,14 +77,13 @@ def _may_be_about_content(error: BaseException) -> bool:
 
 def _file_being_read(message: str, frames: Sequence[Frame]) -> Path | None:
     """Finds the one file that the innermost call with any was given to read, or else that the message names."""
-    own = [place for place, frame in enumerate(frames) if frame.module == "__main__"]
-    called = frames[own[-1] + 1 :] if own else frames
+    own, called = own_frames(frames), called_frames(frames)
     if any(re.search(_WRITES, frame.function) for frame in called):  # a failed save leaves a cut file too
         return None
     given: list[Iterable[object]] = [each.arguments() for each in reversed(called) if _reads(each)]
     is_reading = bool(given)
     if own:  # compiled code, such as `pickle.load()`, leaves no frame
-        given.append(_given_by_the_notebook(frames[own[-1]]))
+        given.append(_given_by_the_notebook(own[-1]))
     if is_reading or "in DataLoader worker" in message:
         given.append(_paths_in(message))
     files = next(filter(None, map(_files_among, given)), set())
@@ -195,7 +194,7 @@ def _stated_length(file: BinaryIO, kind: str) -> int:
 
 def _hidden_folder(error: BaseException, message: str, frames: Sequence[Frame]) -> str | None:
     """Words the hint for an error that names Jupyter's folder, unless the notebook's own code has asked for that."""
-    own = [frame for frame in frames if frame.module == "__main__"]
+    own = own_frames(frames)
     constants = (each for frame in own for each in frame.frame.f_code.co_consts if type(each) is str)
     # A missing file may be a backup whose name an earlier cell has mistyped.
     cells = typed_cells() if getattr(error, "errno", None) == errno.ENOENT else ()

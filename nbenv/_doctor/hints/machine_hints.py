@@ -11,7 +11,7 @@ from nbenv._base.threads import within
 from nbenv._base.words import listing, size
 from nbenv._doctor import advice
 from nbenv._doctor.finding import wanted_chips
-from nbenv._doctor.hints.tracebacks import frames_of, message_of
+from nbenv._doctor.hints.tracebacks import frames_of, message_of, own_frames
 from nbenv._machine.devices.framework_memory import device_of
 from nbenv._machine.facts import Facts
 from nbenv._machine.mounts import mount_of, read_mounts
@@ -82,7 +82,7 @@ def _out_of_memory(chips: list[Accelerator], env: str | None) -> str | None:
 def _two_devices(error: BaseException, text: str, env: str | None) -> str:
     """Words where the failed code's tensors and models are, and how to bring them together."""
     names: dict[str, list[str]] = {}
-    for own in [each.frame for each in frames_of(error) if each.module == "__main__"][-1:]:
+    for own in (each.frame for each in own_frames(frames_of(error))[-1:]):
         variables = {**own.f_globals, **own.f_locals}
         for name in dict.fromkeys((*own.f_code.co_varnames, *own.f_code.co_names)):
             if device := device_of(variables.get(name)):

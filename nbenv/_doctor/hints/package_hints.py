@@ -254,7 +254,7 @@ def _missing_hint(
     for requirement in requirements_of(asker):
         if may_provide(requirement.name, module) and not installed.get(requirement.name):
             wanted_line = f"{normalise(requirement.name)}{requirement.specifier}"
-            lacking = f"{asker.name} {asker.version} needs {wanted_line}, which is not installed."
+            lacking = f"{asker.title} needs {wanted_line}, which is not installed."
             return f"{lacking} {advice.install(glance(), wanted_line)}"
     return None
 

@@ -88,6 +88,16 @@ def frames_of(error: BaseException) -> list[Frame]:
     return frames
 
 
+def own_frames(frames: Sequence[Frame]) -> list[Frame]:
+    """Lists the frames of the notebook's own code."""
+    return [frame for frame in frames if frame.module == "__main__"]
+
+
+def called_frames(frames: Sequence[Frame]) -> list[Frame]:
+    """Lists the frames below the notebook's last line, the innermost last."""
+    return list(takewhile(lambda frame: frame.module != "__main__", reversed(frames)))[::-1]
+
+
 def message_of(error: BaseException) -> str:
     with failing_alone("Reading an error's message"):
         return str(error)[:_LONGEST_MESSAGE]
@@ -168,8 +178,8 @@ def _attribute(error: AttributeError, frames: Sequence[Frame]) -> Demand | None:
 
 def _was_handed_in(value: object, frames: Sequence[Frame]) -> bool:
     """Whether the notebook has this object, or passed it in. It may then simply be the wrong one."""
-    own = [index for index, each in enumerate(frames) if each.module == "__main__"]
-    held = [item for each in frames[: own[-1] + 2] for item in each.frame.f_locals.values()] if own else []
+    above = len(frames) - len(called_frames(frames))
+    held = [item for each in frames[: above + 1] for item in each.frame.f_locals.values()] if above else []
     return any(item is value for outer in held for item in _contents(outer, depth=2))
 
 

@@ -12,7 +12,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 
 from nbenv._base.modules import namespace_of
 from nbenv._base.words import listing, size
-from nbenv._doctor.hints.tracebacks import Frame, frames_of, message_of
+from nbenv._doctor.hints.tracebacks import Frame, frames_of, message_of, own_frames
 from nbenv._machine.devices.framework_memory import device_of
 from nbenv._machine.facts import Facts
 
@@ -28,20 +28,22 @@ def worker_hint(
 ) -> str | None:
     """Words a hint for an error and those that led to it. `has_seen_a_kill` tells of one for RAM, during this cell."""
     message = "\n".join(map(message_of, causes))
-    if not re.search(f"{_HAS_DIED}|{_CANNOT_BE_SENT}", message) and not re.search(_USED_THE_GPU, message):
+    has_died, has_used_the_gpu = re.search(_HAS_DIED, message), re.search(_USED_THE_GPU, message)
+    if not (has_died or has_used_the_gpu or re.search(_CANNOT_BE_SENT, message)):
         return None
     frames = [frame for error in causes for frame in frames_of(error)]
-    loader = next((namespace_of(each) for each in _variables(frames) if "_collate_fn" in namespace_of(each)), {})
-    if re.search(_USED_THE_GPU, message):
+    held = _variables(frames)
+    loader = next((namespace_of(each) for each in held if "_collate_fn" in namespace_of(each)), {})
+    if has_used_the_gpu:
         return _used_the_gpu(loader.get("_dataset"))
-    workers = [each for each in (*_variables(frames), *loader.get("_workers", ())) if isinstance(each, BaseProcess)]
+    workers = [each for each in (*held, *loader.get("_workers", ())) if isinstance(each, BaseProcess)]
     fewer = "Use a smaller batch, or `num_workers=0`." if "DataLoader" in message else "Use fewer workers."
     ends = {worker.exitcode for worker in workers} - {None, 0}
     if "DataLoader" in message and ("Bus error" in message or -getattr(signal, "SIGBUS", 0) in ends):
         shm = read_facts().hardware.memory.shm
         limit = f", which holds {size(shm)} here" if shm else ""
         return f"DataLoader workers hand over batches in /dev/shm{limit}. {fewer}"
-    if re.search(_HAS_DIED, message) and has_seen_a_kill():
+    if has_died and has_seen_a_kill():
         cause = (
             "The system killed a process for lack of RAM while this cell ran, so that is probably why the worker died."
         )
@@ -52,7 +54,7 @@ def worker_hint(
         method = next((str(getattr(worker, "_start_method", "")) for worker in workers), None)
         given = [loader.get(name) for name in ("_dataset", "_collate_fn", "_worker_init_fn")]
         return _cannot_import(method, given, ", or use `num_workers=0`")
-    return _for_a_pool(frames) if re.search(_HAS_DIED, message) else None
+    return _for_a_pool(frames) if has_died else None
 
 
 def _variables(frames: Sequence[Frame]) -> list[object]:
@@ -63,7 +65,7 @@ def _variables(frames: Sequence[Frame]) -> list[object]:
 
 def _for_a_pool(frames: Sequence[Frame]) -> str | None:
     """Finds a broken `ProcessPoolExecutor` in the notebook's code, and the functions that this code gave it."""
-    for frame in (each for each in frames if each.module == "__main__"):
+    for frame in own_frames(frames):
         variables = {**frame.frame.f_globals, **frame.frame.f_locals}
         for name, value in variables.items():
             pool = namespace_of(value) if type(value).__name__ == "ProcessPoolExecutor" else {}

@@ -32,13 +32,18 @@ def requirements_of(package: Distribution, extra: str = "") -> Iterator[Requirem
     return _applying(package.requirements(), extra)
 
 
+def name_in(requirement: str) -> str:
+    """The normalised name of the package that a requirement asks for. It does not parse the rest."""
+    return normalise(re.split(r"[^\w.-]", requirement)[0])
+
+
 def unmet_by(needed: Distribution, package: Distribution) -> str | None:
     """The specifier that a package has for another, if the installed version does not meet it.
 
     An optional requirement counts too, since a package that fails with another was using it.
     """
     name = normalise(needed.name)
-    lines = [line for line in package.requirements() if normalise(re.split(r"[^\w.-]", line)[0]) == name]
+    lines = [line for line in package.requirements() if name_in(line) == name]
     extras = re.findall(r"""extra == ['"](.*?)['"]""", " ".join(lines))
     for extra in ("", *(each for each in extras if not re.search(rf"(^|[-_])({_FOR_ITS_DEVELOPERS})", each))):
         if specifier := ",".join(
