@@ -30,6 +30,8 @@ def examples(name, language="python"):
 def test_a_pages_examples_run_in_order(machine, name):
     needs.module("torch")
     kernel = machine.kernel()
+    # No example needs bitsandbytes. peft would import it, and on some CPUs it then asks the model hub for code.
+    kernel.run("__import__('sys').modules['bitsandbytes'] = None", store_history=False)
     for example in examples(name):
         assert kernel.run(example).stderr == "", example
 
