@@ -163,9 +163,13 @@ class Contents:
         table = table.to_frame(index=False) if is_a(table, "pandas", "Index") else table
         table = table.to_frame() if table.ndim == 1 else table
         columns = _spread(table.shape[1], 4 * _MOST_FIELDS)
-        if length * len(columns) > room * LITTLE:
-            table = table.iloc[samples.places_in(length, min(length, max(64, room)))] if length >= 64 else table
-        parts = [table.index.to_numpy(), *(table.iloc[:, place].to_numpy() for place in columns)]
+        some, cells = table, length * len(columns)
+        if cells > room * LITTLE and length >= 64:
+            some = table.iloc[samples.places_in(length, min(length, max(64, room)))]
+        parts = [some.index.to_numpy()]
+        for place in columns:  # numbers are quick to read, so far more of them count
+            is_quick = some.iloc[:, place].dtype.kind in "biuf" and cells <= room * room
+            parts.append((table if is_quick else some).iloc[:, place].to_numpy())
         spelt = [self._items(each.tolist(), room) if each.dtype.hasobject else _rounded(each) for each in parts]
         return f"{length}{self._items(list(map(str, table.columns)), room)}{spelt}"
 

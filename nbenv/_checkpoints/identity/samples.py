@@ -1,6 +1,7 @@
 """Takes a sample of an array from any library or device, and says whether two samples are of the same values."""
 
 import math
+import mmap
 import sys
 import zlib
 from functools import cache
@@ -16,6 +17,8 @@ _MOST_SAMPLED, _BLOCKS = 1 << 16, 64
 _SIGNS, _FEWEST_FOR_STATISTICS = 64, 32
 _SIGMAS = 6  # so that chance never looks like an edit
 _LARGEST_COPY = 1 << 24  # bytes, from an accelerator
+_LARGEST_SUMMED = 1 << 30  # bytes, which take about a second
+_LAST_BITS = 12  # of a float's 24, in which two machines may differ
 
 
 class Sample(NamedTuple):
@@ -29,6 +32,8 @@ class Sample(NamedTuple):
     spread: tuple[float, ...] = ()  # the mean and the deviation, of the values and of their sizes
     signs: int = 0  # a bit for each of some values that is above the middle one
     is_uneven: bool = False  # nobody has typed such numbers
+    # Only of data that is too large to be read whole in the ways above:
+    of_all: int | None = None  # a checksum, which shows an edit to a few rows
 
 
 def is_array(value: object) -> bool:
@@ -109,6 +114,28 @@ def sample_of(array: Any, most: int) -> Sample | None:
         return _of_fractions(values, getattr(array.dtype, "itemsize", values.itemsize))
 
 
+def checksum_of_all(array: Any) -> int | None:
+    """Sums up an array in parts, without its last digits. Returns None if it is too large, or lies in a file."""
+    if _is_mapped(array) or (kinds.is_tensor(array) and array.layout != sys.modules["torch"].strided):
+        return None
+    count = math.prod(array.shape)
+    if count <= WHOLE or array.nbytes > _LARGEST_SUMMED:
+        return None
+    numpy, total, rows = sys.modules["numpy"], 0, max(1, WHOLE * len(array) // count)
+    for start in range(0, len(array), rows):
+        if (values := values_of(array[start : start + rows], count)) is None:
+            return None
+        if "float" in values.dtype.name:
+            with numpy.errstate(all="ignore"):
+                values = values.astype("f4", copy=False).view("u4") >> _LAST_BITS
+        total = zlib.crc32(numpy.ascontiguousarray(values).view("u1"), total)
+    return total
+
+
+def _is_mapped(array: Any) -> bool:
+    return isinstance(array, mmap.mmap) or (is_a(array, "numpy", "ndarray") and _is_mapped(array.base))
+
+
 def _of_fractions(given: Any, width: int) -> Sample:
     numpy = sys.modules["numpy"]
     values = given if given.itemsize >= 4 else given.astype("f4")
@@ -147,6 +174,11 @@ def are_the_same(saved: Sample, now: Sample, *, is_same_machine: bool) -> bool:
     error = 4e-3 if saved.width != now.width else 2e-6 if is_same_machine else 2e-4
     allowed = [_SIGMAS * error, *[_SIGMAS * error * math.sqrt(now.size)] * 2]
     return all(abs(a - b) <= most for a, b, most in zip(saved.totals, now.totals, allowed, strict=True))
+
+
+def differ_elsewhere(saved: Sample, now: Sample) -> bool:
+    """Whether two arrays differ outside their samples. Rounding would have shown in the samples too."""
+    return saved.checksum == now.checksum and None not in (saved.of_all, now.of_all) and saved.of_all != now.of_all
 
 
 def may_be_two_draws(saved: Sample, now: Sample) -> bool:

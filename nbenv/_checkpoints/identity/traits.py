@@ -117,6 +117,9 @@ def _are_alike(old: Trait, new: Trait, is_same_machine: bool) -> bool:
         return True
     if set(old.sums).isdisjoint(new.sums):
         return False
+    # An array that the loop fills may begin with whatever was in its memory.
+    if old.sample and new.sample and not old.is_saved and samples.differ_elsewhere(old.sample, new.sample):
+        return False
     if (
         not old.sample
         or not new.sample

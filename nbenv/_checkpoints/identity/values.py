@@ -73,6 +73,8 @@ class Values:
         sample = samples.sample_of(array if values is None else values, most)
         if sample is None and getattr(array.dtype, "hasobject", False):
             return self.data(array)
+        if sample and most == samples.WHOLE:
+            sample = sample._replace(of_all=samples.checksum_of_all(array))
         form = ("frozen " if kinds.is_parameter(array) and not array.requires_grad else "") + samples.form_of(array)
         trait = Trait("weights" if is_weights else "array", [form], form, sample=sample)
         is_a_buffer = is_weights and kinds.is_tensor(array) and not kinds.is_parameter(array)

@@ -23,6 +23,7 @@ from nbenv._checkpoints.loop.written_files import WRITES_WEIGHTS, Stamp, Written
 from nbenv._checkpoints.messages import say
 from nbenv._checkpoints.ranks import own_rank
 from nbenv._checkpoints.resumer import NEW_RUN
+from nbenv._checkpoints.variables.frames import is_users, users_frame
 from nbenv._machine.facts import Platform
 from nbenv._machine.mounts import read_mounts
 from nbenv._machine.report_records import Paths
@@ -48,6 +49,7 @@ class Files:
         self.iteration_began = time.time()  # the outermost loop's, whose code a resume may run again
         self._set_aside: dict[Path, Path] = {}  # copies of the files that this code might write over
         self._copies: dict[Path, tuple[Stamp, Path]] = {}
+        self._databases: dict[Path, Stamp | None] = {}  # as they were when the user's code first opened them
         self._temporary: tempfile.TemporaryDirectory[str] | None = None
         self.written = WrittenFiles(self.names, paths.scratch)
         system, working = System(), self.names.working
@@ -63,6 +65,8 @@ class Files:
         with suppress(OSError):  # which would make the user's own call fail
             if event == "os.rename":
                 self.written.note_renamed(*arguments[:2])
+            elif event == "sqlite3.connect":
+                self._note_a_database(arguments[0])
             elif event == WRITES_WEIGHTS:
                 self.written.note_opened(arguments[0], os.O_WRONLY, is_weights=True)
             elif flags & os.O_APPEND:
@@ -71,6 +75,22 @@ class Files:
                 self.written.note_opened(arguments[0], flags)
                 if not flags & (os.O_WRONLY | os.O_RDWR):
                     self.read.note_opened(arguments[0])
+
+    def _note_a_database(self, file: Any) -> None:
+        """A library's own database, such as a logger's, is an output, and is left alone."""
+        if isinstance(file, (str, bytes, os.PathLike)) and is_users(users_frame().f_globals):
+            path = Path(os.path.abspath(os.fsdecode(file)))
+            self._databases.setdefault(path, stamp_of(path) if path.is_file() else None)
+
+    def require_no_changed_database(self, ignored: Collection[str]) -> None:
+        """Refuses one that no variable holds open. The iterations that a resume repeats would change it twice."""
+        for path, stamp in self._databases.items():
+            if path.name not in ignored and path.is_file() and stamp_of(path) != stamp:
+                raise NbenvError(
+                    f"The loop writes to the database {path.name}, and a resume could not take that back. Collect the "
+                    "results in a list, and write them after the loop. If writing a row twice does no harm, give "
+                    f'loop() `ignore=["{path.name}"]`.'
+                )
 
     def take(self, texts: Collection[str], *, is_last: bool) -> tuple[dict[str, Any], list[Path]]:
         """Describes the files as they are now, and returns copies of those that go with the checkpoint.

@@ -37,7 +37,7 @@ from nbenv._checkpoints.variables.stack import Ahead
 Ending = Literal["finished", "left", "left otherwise", "raised", "refused"]
 
 _STARTS_A_PROGRAM = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.spawn")
-_HEARD = frozenset({"open", "os.rename", WRITES_WEIGHTS, *_STARTS_A_PROGRAM})
+_HEARD = frozenset({"open", "os.rename", "sqlite3.connect", WRITES_WEIGHTS, *_STARTS_A_PROGRAM})
 _LONG_WITHOUT_A_SAVE = 600.0  # seconds
 
 

@@ -180,6 +180,7 @@ class Tracker:
         statement = self._levels[-1].statements[0]
         if (site := (statement.flow.code, statement.head)) not in self._tried:
             self._tried.add(site)
+            self._files.require_no_changed_database(self.variables.ignored)
             if not has_saved and all(outer.marks is not None for outer in self._levels[:-1]):
                 self._record("mark", "an item")
             if not has_saved:
@@ -196,6 +197,7 @@ class Tracker:
     ) -> bool:
         """Returns False if it has to wait for a `backward()`, or if the code after the loop would lack a variable."""
         levels, level = self._levels, self._levels[-1]
+        self._files.require_no_changed_database(self.variables.ignored)
         # A resume runs the code after each inner loop that it passes over, which may look at that loop's last batch.
         has_temporaries = ahead is not None or any(each.number for each in levels)
         record = self._record("save with temporaries" if has_temporaries else "save", ahead or self._ahead())

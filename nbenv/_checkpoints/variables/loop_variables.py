@@ -25,7 +25,7 @@ from nbenv._checkpoints.variables.frames import Scope, is_users_class, visible_v
 from nbenv._checkpoints.variables.kinds import Kind
 from nbenv._checkpoints.variables.reach import Node, Reach
 from nbenv._checkpoints.variables.stack import Stack
-from nbenv._checkpoints.variables.switches import SWITCHES, Switches
+from nbenv._checkpoints.variables.switches import SWITCHES, EnvironmentVariables, Switches
 from nbenv._checkpoints.variables.watches import Changes
 
 GLOBALS, NAMED, ITEMS, STREAM = "globals", "state", "items", "stream"  # how the labels of scopes begin
@@ -78,7 +78,7 @@ class Variables:
                 if isinstance(instruction.argument, type(code)) and not instruction.argument.co_name.startswith("<"):
                     reach.add_code(instruction.argument, frame.f_globals)
         reach.walk()
-        for scope in (*others, Switches()):
+        for scope in (*others, Switches(), EnvironmentVariables(code for code, _ in reach.codes)):
             reach.add_variables(reach.add_scope(scope), scope.read())
         reach.walk()
 

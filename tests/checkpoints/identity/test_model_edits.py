@@ -397,3 +397,44 @@ criterion, """
     require_a_resume(programs, code, (), kill=4, is_exact=False)
     programs.run(code, folder := programs.new_folder())
     assert "model has other weights" in programs.run(edited(code, 'load("1")', 'load("2")'), folder).said
+
+
+LARGE_DATA = """
+import numpy as np, pandas, torch
+raw = np.random.default_rng(0).random((40_000, 50)) * 200
+data, total = {}, 0.0
+for epoch in env.loop(range(4)):
+    print("tick"); total += float(np.asarray(data).sum(dtype="f8"))
+result = total
+"""
+KINDS_OF_DATA = [
+    "raw",
+    "raw.T",
+    "raw.astype('u1')",
+    "torch.tensor(raw).float()",
+    "torch.tensor(raw).long()",
+    "pandas.DataFrame(raw)",
+    "__import__('jax').numpy.asarray(raw)",
+]
+
+
+@pytest.mark.parametrize("made", KINDS_OF_DATA)
+def test_an_edit_to_one_value_of_large_data_is_a_new_run(programs, made):
+    edit = ("data, total", "raw[12_345, 7] += 9\ndata, total")
+    require_a_new_run(programs, LARGE_DATA.format(made), edit, "data has other values")
+
+
+@pytest.mark.parametrize("rounded", ["raw", "raw[12_345:12_350]"], ids=["everywhere", "in a few rows"])
+def test_the_last_digits_of_large_data_are_no_edit(programs, rounded):
+    edit = ("data, total", f"{rounded} *= 1 + 1e-15\ndata, total")
+    require_a_resume(programs, LARGE_DATA.format("raw"), edit, is_exact=False)
+
+
+def test_what_was_in_the_memory_of_a_large_array_that_the_loop_fills_is_no_edit(programs):
+    code = """
+        import numpy as np
+        out = np.zeros((4, 500_000))
+        for row in env.loop(range(4)):
+            print("tick"); out[row] = row
+        result = out.sum()"""
+    require_a_resume(programs, code, ("for row", "out[0, 12_345] = 7\nfor row"))

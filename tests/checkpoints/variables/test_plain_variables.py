@@ -420,6 +420,8 @@ REFUSED = {
     "out = zipfile.ZipFile('o', 'w')\nfor n in env.loop('ab'): out.writestr(n, n)": "`out` is a ZipFile.*after the loop",
     "db = sqlite3.connect(':memory:'); db.execute('create table t(n)')\n"
     "for n in env.loop('ab'): print('tick'); db.execute('insert into t values (1)')": "`db` is a Connection",
+    "def add(sql):\n with sqlite3.connect('r.db') as db: db.execute(sql)\nadd('create table t(n)')\n"
+    "for n in env.loop('ab'): print('tick'); add('insert into t values (1)')": r'database r.db.*ignore=\["r.db"\]',
     "count = multiprocessing.Value('i')\nfor n in env.loop('ab'): count.value += 1": "`count` is a Synchronized",
     "own = threading.local()\nfor n in env.loop('ab'): own.last = n": "`own` is a _local",
     "open('late.py', 'w').write('log = []')\nfor n in env.loop('ab'): import late": "Add `import late` before the loop",
@@ -453,6 +455,40 @@ def test_what_cannot_come_back_is_refused_in_the_first_run(programs, code, every
     with pytest.raises(RuntimeError, match=f"(?s)^NbenvError: .*{REFUSED[code]}"):
         raise RuntimeError(refused.error)
     assert refused.ticks <= 1 or ("array" in code and every)  # what only a checksum shows is seen at the first save
+
+
+@pytest.mark.parametrize(
+    ("sql", "ignore"), [("select count(*) from t", []), ("insert or replace into t values ({n})", ["r.db"])]
+)
+def test_a_database_that_is_only_read_or_is_ignored_is_not_refused(programs, sql, ignore):
+    programs.require_exact(f"""
+        import sqlite3
+        def run(sql):
+            with sqlite3.connect("r.db") as db: return db.execute(sql).fetchall()
+        run("create table if not exists t(n primary key)"); seen = []
+        for n in env.loop(range(3), ignore={ignore}):
+            print("tick"); seen += run(f"{sql}")
+        result = seen, run("select * from t")""")
+
+
+def test_environment_variables_that_the_loop_sets_come_back_and_keys_are_not_saved(programs):
+    code = """
+        import os
+        os.environ["PHASE"], os.environ["WARM"], seen = "first", "1", []
+        def set_keys():
+            os.environ["MY_TOKEN"], os.environ["OTHER"] = "sword" + str(1), "hf_" + "aB3" * 11 + str(1)
+        for epoch in env.loop(range(3)):
+            for batch in env.loop(range(2)):
+                print("tick"); seen.append([os.environ.get(name) for name in ("PHASE", "WARM", "NEW")])
+            if epoch == 0:
+                os.environ["PHASE"], os.environ["NEW"] = "second", "here"; del os.environ["WARM"]; set_keys()
+        result = seen, os.environ["PHASE"]"""
+    programs.require_exact(code)
+    programs.run(code, folder := programs.new_folder())
+    stored = b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
+    assert b"here" in stored
+    assert b"sword1" not in stored
+    assert b"aB3aB3" not in stored
 
 
 def test_an_ignored_variable_is_neither_refused_nor_restored(programs):
