@@ -8,7 +8,7 @@ ACTIVATED := PATH="$$PWD/$(BIN):$$PATH"
 .PHONY: run lab quick test test-pythons lint bench envs clean
 
 run: .venv/.notebook
-	$(ACTIVATED) python notebooks/run.py notebooks/quickstart.ipynb
+	$(ACTIVATED) python notebooks/kill_and_resume.py
 
 lab: .venv/.notebook
 	$(ACTIVATED) jupyter lab notebooks/quickstart.ipynb $(LAB_ARGS)

@@ -10,7 +10,7 @@ from tests.rig import needs, parts
 from tests.rig.envs import REPO
 
 SAYS = {
-    "quickstart": "Saved: hello",
+    "quickstart": r"The loss went from 0\.5\d+ to 0\.[01]",
     "colab_training": "Running on the CPU",
     "fine_tuning": r"Running on the CPU[\s\S]*unseen sentences: (9\d|100)%",
     "embeddings": r"Running on the CPU[\s\S]*Closest: The cat sleeps in the kitchen",
@@ -20,8 +20,6 @@ SAYS = {
     "dashboard": r"Running on the CPU[\s\S]*[1-9]\d* readings",
     "self_check": r"Running on the CPU[\s\S]*### nbenv report[\s\S]*6 passed, 0 failed, 21 skipped",
 }
-
-RESUME = ("tpu_jax", "tpu_torch", "mlx")
 
 
 def load(name):
@@ -40,6 +38,12 @@ def test_each_is_saved_clean_and_has_the_one_install_cell():
         assert [cell for cell in code_cells(name) if "pip" in cell] == code_cells("quickstart")[:1]
 
 
+def test_each_shows_the_loop_and_names_no_state():
+    for name in SAYS:
+        assert "env.loop(" in "".join(code_cells(name))
+        assert name == "self_check" or "env.checkpoints({" not in "".join(code_cells(name))  # it tries save() on Drive
+
+
 def run_on_the_cpu(machine, name):
     """Runs a notebook in a new kernel, and returns what it showed."""
     needs.no_accelerator()
@@ -54,7 +58,7 @@ def run_on_the_cpu(machine, name):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", [name for name in SAYS if name not in (*RESUME, "embeddings", "self_check")])
+@pytest.mark.parametrize("name", [name for name in SAYS if name not in ("embeddings", "self_check")])
 def test_it_runs_on_the_cpu_and_says_so(machine, name):
     run_on_the_cpu(machine, name)
 
@@ -67,27 +71,32 @@ def test_the_embeddings_notebook_with_its_real_model(machine):
     }
     machine.with_variables(**{"HF_HOME": os.path.expanduser("~/.cache/huggingface"), **settings})
     run_on_the_cpu(machine, "embeddings")
-    assert len(list(machine.cwd.glob("embeddings/model/*/checkpoint-100"))) == 1
+    assert len(list(machine.cwd.glob("embeddings/model/checkpoint-100"))) == 1
 
 
-def lose_all_after_the_third_checkpoint(machine):
-    """Returns the last one's weights, which a run that resumes must come to again."""
-    folders = sorted(machine.cwd.glob("*/model/checkpoint-*"))
-    assert [folder.name for folder in folders] == ["checkpoint-3", "checkpoint-4", "checkpoint-5"]
-    files = [folders[2] / name for name in ("nbenv-array-0.npy", "nbenv-state.pt")]
-    weights = next(file for file in files if file.exists()).read_bytes()
-    for folder in folders[1:]:
-        shutil.rmtree(folder)
-    return weights
+def assert_it_resumes(machine, name):
+    """Stops three steps short of the end, which is too few to mend weights that have not come back."""
+    code = "\n".join(code_cells(name)[1:]).replace(":.3f}", ":.12f}")
+    steps = int(re.search(r"env.loop\(range\((\d+)\)", code)[1])
+    variants = (
+        code.replace('setup("', 'setup("unbroken-'),
+        code.replace(f"range({steps})", f"range({steps - 3})"),
+        code,
+    )
+    unbroken, _, resumed = (machine.process(machine.script(each)) for each in variants)
+    assert f"Resumed at iteration {steps - 2} of {steps}" in resumed.stderr, resumed.stderr
+    [loss] = re.findall(r"Loss: 0\.000\d+", unbroken.stdout)
+    assert loss in resumed.stdout
+    return resumed.stdout
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", RESUME)
-def test_it_resumes_to_the_weights_of_an_unbroken_run(machine, name):
-    run_on_the_cpu(machine, name)
-    unbroken = lose_all_after_the_third_checkpoint(machine)
-    assert "Resumed from step 3" in run_on_the_cpu(machine, name)
-    assert lose_all_after_the_third_checkpoint(machine) == unbroken
+@pytest.mark.parametrize("name", ["tpu_jax", "tpu_torch", "mlx"])
+def test_it_resumes_to_the_loss_of_an_unbroken_run(machine, name):
+    needs.no_accelerator()
+    for module in ("torch", "jax", "mlx"):
+        needs.module(module)
+    assert_it_resumes(machine.with_variables(JAX_NUM_CPU_DEVICES="8"), name)
 
 
 def on_a_new_runtime(machine, cells):
@@ -109,7 +118,9 @@ torch.cuda.amp.common.amp_definitely_not_available = lambda: False
 def test_the_training_run_learns_on_colabs_cpu_and_resumes_in_a_new_runtime_with_a_scaler(machine):
     cells = code_cells("colab_training")
     stopped = [
-        cell.replace("    checkpoints.score(loss)", "    logging.warning(epoch)\n    checkpoints.score(loss)")
+        cell.replace("    losses.append", "    logging.warning(epoch)\n    losses.append").replace(
+            "range(EPOCHS)", "range(EPOCHS), every=0"
+        )
         for cell in cells
     ]
     stopping = (
@@ -121,7 +132,7 @@ def test_the_training_run_learns_on_colabs_cpu_and_resumes_in_a_new_runtime_with
     _, *ran = on_a_new_runtime(machine, [AS_ON_A_T4, *cells, "assert scaler.state_dict()['_growth_tracker'] > 0"])
     said = "".join(cell.stdout for cell in ran)
     assert re.findall(r"Epoch (\d)", said) == ["4", "5", "6"]
-    assert "checkpoint-75" in ran[1].text
+    assert "checkpoint-99" in ran[1].text
     assert int(re.search(r"pictures: (\d+)%", said)[1]) > 90
     assert machine.events.count("flushed") == 2
     [history] = machine.my_drive.glob("Colab Notebooks/stripes/logs/*/loss.csv")
@@ -145,10 +156,4 @@ def test_fine_tuning_goes_on_with_its_curve_in_a_new_runtime(machine):
 @pytest.mark.full
 def test_the_tpu_branch_of_the_torch_notebook_under_real_torch_xla(machine):
     machine.with_xla().with_files(parts.tpus(1))
-    script, weights = machine.script("\n".join(code_cells("tpu_torch")[1:])), []
-    for _ in range(2):
-        done = machine.process(script)
-        assert "Running on xla:0. Loss: 0.000" in done.stdout, done.stderr
-        weights.append(lose_all_after_the_third_checkpoint(machine))
-    assert "Resumed from step 3" in done.stderr
-    assert weights[0] == weights[1]
+    assert "Running on xla:0" in assert_it_resumes(machine, "tpu_torch")

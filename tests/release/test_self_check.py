@@ -79,7 +79,7 @@ def test_a_resume_fails_if_a_generator_is_lost_or_the_run_starts_afresh(machine)
             "weights differ",
         ),
         (
-            f"import glob, shutil; [*map(shutil.rmtree, glob.glob('{machine.tmp}/*/resume'))]",
+            f"import glob, shutil; [*map(shutil.rmtree, glob.glob('{machine.tmp}/*/broken'))]",
             "did 12 steps after the break",
         ),
     ):
