@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 from benchmarks.common import new_machine
+from tests.release import test_tutorial as tutorial
 from tests.rig import browser
 from tests.rig.parts import GIB
 from tests.ui.long_run import SIX_HOURS
@@ -72,6 +73,21 @@ def take() -> None:
             dashboard.locator(".nbenv-dashboard").screenshot(path=IMAGES / "dashboard.png")
 
 
+def follow_the_tutorial() -> None:
+    with new_machine() as machine:
+        browser.write_notebook(machine.cwd / "new.ipynb", tutorial.FIRST, tutorial.TRAIN, tutorial.TABLE)
+        with browser.jupyterlab(machine, width=1060, height=3000, scale=1.5) as lab:
+            lab.open("new.ipynb")
+            tutorial.lose_the_kernel(lab, machine.cwd / "tutorial", "killed")
+            lab.command("notebook:run-all-cells", wait=False)
+            lab.output(1).get_by_text("Resumed at").wait_for()
+            time.sleep(2)
+            lab.output(1).screenshot(path=IMAGES / "resume.png")
+            lab.output(1).get_by_text("The loss went").wait_for()
+            tutorial.edit_and_run(lab, tutorial.EDITED)
+            lab.run(2).screenshot(path=IMAGES / "experiments.png")
+
+
 def run_out_of_ram(lab: browser.Lab) -> None:
     """The kernel is really killed, as the pretend count of kills rises."""
     lab.run(2)
@@ -91,6 +107,7 @@ if __name__ == "__main__":
     if sys.argv[1:] == ["--in-sandbox"]:
         take()
     else:  # the sandbox lends it a home folder with an ordinary name
+        follow_the_tutorial()
         with new_machine() as outer:
             done = outer.with_files({str(HOME): None}).process(__file__, "--in-sandbox")
             sys.exit(done.stderr if done.returncode else 0)

@@ -9,7 +9,6 @@ from nbenv import compat
 from nbenv._checkpoints.checkpoints import Checkpoints
 from nbenv._doctor.diagnosis import CODES
 from nbenv._ui.dashboard import Dashboard
-from tests.release.test_notebooks import on_a_new_runtime
 from tests.rig import needs
 from tests.rig.envs import REPO
 
@@ -129,32 +128,5 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
         assert name == "README.md" or f"({path.relative_to(REPO).as_posix()})" in text_of("README.md")
 
 
-@pytest.mark.full
-def test_the_tutorial_on_colab_resumes_to_the_losses_of_an_unbroken_run(machine):
-    needs.module("torch")
-    first, train, flush, cells, runs = (cell.replace("sleep(1)", "sleep(0.1)") for cell in examples("tutorial.md"))
-    kernel = machine.as_colab().kernel()
-    kernel.run(first)
-    training = kernel.start(train, stop_on_error=False)
-    kernel.wait_until((machine.my_drive / "Colab Notebooks/tutorial/model/checkpoint-24").exists, seconds=120)
-    kernel.manager.interrupt_kernel()
-    assert kernel.finish(training).error.startswith("KeyboardInterrupt")
-    kernel.run(flush)
-    again = on_a_new_runtime(machine, [first, train, flush, cells, runs])
-    unbroken = on_a_new_runtime(machine, [first.replace("tutorial", "unbroken"), train])
-    resumed, whole = (re.findall(r"Epoch .*", ran[1].stdout) for ran in (again, unbroken))
-    assert 0 < len(resumed) <= 17
-    assert resumed == whole[-len(resumed) :]
-    assert int(re.search(r"checkpoint-(\d+)", again[0].text)[1]) // 8 == 20 - len(resumed)
-    assert "Resumed at epoch" in again[1].stdout
-    assert "Ready" in again[0].text
-    assert "torch.manual_seed(0)" in again[3].text
-    assert "stopped" in again[4].text
-    on_a_new_runtime(machine, [])
-    kernel, edited = machine.kernel(), train.replace("lr=0.01", "lr=0.001").replace("sleep(0.1)", "sleep(0)")
-    kernel.run(first)
-    anew = kernel.run(edited)
-    assert "A new run, since optimizer's lr is 0.001 and was 0.01." in anew.stdout
-    assert "optimizer.lr" in kernel.run("env.experiments()").text
-    assert anew.stdout.count("Epoch") == 20
-    assert anew.stderr == ""
+def test_the_manual_stays_short():
+    assert sum(len(text_of(name).split()) for name in PAGES if name != "CHANGELOG.md") < 18_000

@@ -55,6 +55,7 @@ class Kernel:
         self.client.wait_for_ready(timeout=120)
         self.models = {}
         self._updatable = {}
+        self.last_update = ""  # of any display, as text
         self.bytes_received = 0
 
     def start(self, code, cell_id=None, **options):
@@ -142,4 +143,5 @@ class Kernel:
             self.models.pop(content["comm_id"], None)
         elif message["msg_type"] == "update_display_data":  # the Cell that showed it then has the new content
             self._updatable.get(content["transient"]["display_id"], {}).update(content["data"])
+            self.last_update = content["data"].get("text/plain", "")
         return message

@@ -1,4 +1,14 @@
-"""Checkpoints on disk: their manifest, and whether one is complete. docs/checkpoint-reference.md describes the format.
+"""Checkpoints on disk: their manifest, and whether one is complete.
+
+    nbenv-manifest.json   the `format`, `step`, time `saved` and fields of `Manifest`. A metric may be "nan" or "inf"
+    nbenv-state.pt        the state, and the files that state/state_file.py lists with it
+    nbenv-random.json     the global random generators, by rank
+    nbenv-run.json        the objects' first settings, the variables that have been finite, and a loop's identity
+    nbenv-files/          the user's files that go with a loop's checkpoint, by number
+    nbenv-rank-<n>/       another rank's variables and position, in the files of a state
+
+Drive uploads files in any order, so the manifest lists their sizes, and the CRC-32 of each of ours. A checkpoint with
+a higher format, or with a field of the wrong type, is passed over and never deleted.
 
 An OSError other than a missing file passes through: a disk that cannot be read says nothing of the checkpoint.
 """

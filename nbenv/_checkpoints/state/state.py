@@ -1,6 +1,6 @@
 """The objects of a run, into files and back. Reading runs no code from a file, so only plain data is written.
 
-Each kind of object has a handler, in the table below. docs/state.md describes the files.
+Each kind of object has a handler, in the table below. state_file.py describes the files.
 """
 
 import base64

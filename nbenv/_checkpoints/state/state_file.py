@@ -1,4 +1,14 @@
-"""The file that holds a state's plain data and its torch tensors, and what a failure to read any of its files means."""
+"""The file that holds a state's plain data and its torch tensors, and what a failure to read any of its files means.
+
+    nbenv-state.pt      the state by name, as `torch.load` reads it, or else `nbenv-state.pkl`, a pickle of plain data
+    nbenv-array-0.npy   the other frameworks' arrays, which array_file.py describes
+    nbenv-shards/       the DTensors, as `torch.distributed.checkpoint` writes them
+
+A value that is not plain data is `{"__nbenv__": kind, "value": data}`. The dict's attribute `_notes` has which places
+held objects, their devices, and what the run had deleted. A `state_dict()` that lacks some weights has their
+fingerprints in `_left_out`, and loads with `strict=False`. A loop adds each torch model that it has changed, under
+its variable's name, and the entry "nbenv loop", with its positions and the record of its variables.
+"""
 
 import errno
 import math

@@ -1,4 +1,8 @@
-"""Writes down what a loop has changed. docs/checkpoint-reference.md describes the record."""
+"""Writes down what a loop has changed.
+
+A record is a JSON text and a list of its arrays. Its `entries` are the values, and its `patches` the changes to those
+that were there before the loop. Plain rows of a long container go in blocks, as pickles that may name no code.
+"""
 
 import json
 from collections.abc import Callable, Iterator
