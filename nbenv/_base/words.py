@@ -56,5 +56,11 @@ def listing(items: Iterable[str], conjunction: str = "and") -> str:
     return f"{', '.join(rest)} {conjunction} {last}" if rest else last
 
 
+def first_few(items: Iterable[str], most: int = 3, rest: str = "more") -> list[str]:
+    """Cuts a long list to `most` items, of which the last counts the others: `a`, `b`, `5 more`."""
+    named = list(items)
+    return named if len(named) <= most else [*named[: most - 1], f"{len(named) - most + 1} {rest}"]
+
+
 def clock(moment: float, *, with_date: bool = False) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S %Z" if with_date else "%H:%M:%S %Z", time.localtime(moment))

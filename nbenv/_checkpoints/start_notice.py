@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from nbenv._base.threads import within
-from nbenv._base.words import listing, plural
+from nbenv._base.words import first_few, listing, plural
 from nbenv._checkpoints.folder import experiments
 from nbenv._checkpoints.folder import manifest as stored
 from nbenv._checkpoints.folder.config import Config, differences
@@ -15,7 +15,7 @@ from nbenv._machine.facts import Saved
 from nbenv._project.backups import is_backup
 
 _SECONDS = 3.0
-_MOST_NAMED, _MOST_VARIABLES = 3, 10
+_MOST_NAMED, _MOST_VARIABLES = 4, 11
 _UNITS = (("day", 86400), ("hour", 3600), ("minute", 60))
 
 
@@ -34,16 +34,16 @@ def resumed(saved: Saved, moment: float, kept: Sequence[str]) -> str:
     `kept` are the key paths in the state that the checkpoint lacks.
     """
     metric = "" if saved.metric is None else f", metric {saved.metric:.4g}"
-    lacks = f". It has nothing for {_few(kept)}, where your values stay." if kept else ""
+    lacks = f". It has nothing for {listing(first_few(kept, _MOST_NAMED))}, where your values stay." if kept else ""
     return f"Resumed from step {saved.step}{metric}, saved {age(moment)}: {saved.path}{lacks}"
 
 
 def loop_resumed(place: str, names: Sequence[str], left_out: Sequence[str], *, has_ended: bool) -> str:
     """Words the line that says where a loop goes on, and which of its variables are back."""
-    restored = f" Restored {_few(names, _MOST_VARIABLES)}." if names else ""
+    restored = f" Restored {listing(first_few(names, _MOST_VARIABLES))}." if names else ""
     if not has_ended:
         return f"Resumed at {place}.{restored}"
-    unset = f" Not kept, and so not set: {_few(left_out)}." if left_out else ""
+    unset = f" Not kept, and so not set: {listing(first_few(left_out, _MOST_NAMED))}." if left_out else ""
     return f"Nothing is left to do: the loop has ended with {place}.{restored}{unset}"
 
 
@@ -63,14 +63,10 @@ def fresh_start_news(folder: Path, config: Config | None, used: Sequence[str]) -
             news.append(change)
         if names := within(_SECONDS, lambda: trainer_files.lookalikes(folder)):
             news.append(
-                f"The folder has {_few(names)}, which restore() cannot load. "
+                f"The folder has {listing(first_few(names, _MOST_NAMED))}, which restore() cannot load. "
                 "If that is where your run was saved, load it with the tool that wrote it."
             )
     return news
-
-
-def _few(names: Sequence[str], most: int = _MOST_NAMED) -> str:
-    return listing([*names[:most], *([f"{len(names) - most} more"] if len(names) > most else [])])
 
 
 def _change_since_the_last(folder: Path, config: Config) -> str | None:

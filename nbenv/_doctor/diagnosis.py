@@ -7,7 +7,7 @@ from nbenv._base.errors import explain
 from nbenv._base.log import log_failure
 from nbenv._base.redaction import without_exported_secrets
 from nbenv._base.system import Failure
-from nbenv._base.words import listing
+from nbenv._base.words import first_few, listing
 from nbenv._doctor import advice
 from nbenv._doctor.checks import (
     accelerate_checks,
@@ -160,8 +160,7 @@ def _unread(facts: Facts) -> Iterator[Finding]:
     for failure in sorted(set(facts.failures), key=lambda failure: (failure.minor, failure.what)):
         by_cause.setdefault((failure.cause, failure.fix), []).append(failure)
     for (cause, fix), failures in by_cause.items():
-        names = [failure.what for failure in failures]
-        subjects = listing(names if len(names) <= 3 else [*names[:2], f"{len(names) - 2} more"])
+        subjects = listing(first_few(failure.what for failure in failures))
         if fix is None and (tool := next((failure.tool for failure in failures if failure.tool), None)):
             fix = f"See whether {advice.shell(facts, *tool)} fails too. If so, restart the machine."
         fix = fix or "Try again. Until it can be read, it is reported as unknown."

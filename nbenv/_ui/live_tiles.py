@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from nbenv._base import escape
 from nbenv._base.output import DIM, FONT, TONES, WIDTH, message_html
-from nbenv._base.words import clock, energy, listing, size
+from nbenv._base.words import clock, energy, first_few, listing, size
 from nbenv._machine.frameworks import framework_label
 from nbenv._machine.hardware.sensor import CHARTED, Chip, Holder, Reading, Snapshot
 from nbenv._ui import html_page
@@ -195,8 +195,8 @@ def _extreme(snapshot: Snapshot, gauge: Gauge) -> str:
 
 
 def _holders(holders: Sequence[Holder]) -> str:
-    told = [f"{h.name} ({h.pid})" + (f" {size(h.memory)}" if h.memory is not None else "") for h in holders[:3]]
-    return ", ".join([*told, f"{len(holders) - 3} more"] if len(holders) > 3 else told)
+    told = [f"{h.name} ({h.pid})" + (f" {size(h.memory)}" if h.memory is not None else "") for h in holders]
+    return ", ".join(first_few(told, 4))
 
 
 def _parts(counted: Sequence[str]) -> str:

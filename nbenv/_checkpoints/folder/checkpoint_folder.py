@@ -10,7 +10,7 @@ from typing import TypeVar
 from nbenv._base.errors import NbenvError, explain
 from nbenv._base.output import warn
 from nbenv._base.threads import Background, stop_if_abandoned
-from nbenv._base.words import size
+from nbenv._base.words import first_few, size
 from nbenv._checkpoints.folder import manifest as stored
 from nbenv._checkpoints.folder.config import Config
 from nbenv._checkpoints.folder.manifest import Checkpoint, Manifest
@@ -123,8 +123,7 @@ class CheckpointFolder:
             return None
 
         found = self.watched(find)
-        flaws = "; ".join(f"{each.path.name}: {each.flaw}" for each in passed_over[:3])
-        flaws += f"; and {len(passed_over) - 3} more" if len(passed_over) > 3 else ""
+        flaws = "; ".join(first_few((f"{each.path.name}: {each.flaw}" for each in passed_over), 4))
         if passed_over and found:
             warn(f"Going back to {found[0].path}, since the first choice is not complete ({flaws}).")
         elif passed_over and must_find:

@@ -14,13 +14,13 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from nbenv._base.redaction import MASK, is_secret_name, mask_secrets
-from nbenv._base.words import listing, with_article
+from nbenv._base.words import first_few, listing, with_article
 from nbenv._checkpoints.state.machine_parts import DEVICES
 
 _LONGEST_NAME = 54  # before the hash. Windows allows a whole path only 260 characters
 _LONGEST_VALUE = 24
 _DEEPEST = 20
-_MOST_DIFFERENCES = 4
+_MOST_DIFFERENCES = 5
 _WORD = r"[A-Za-z][A-Za-z0-9_.+-]{0,23}"
 # A key has long stretches of letters and digits, or is a UUID. A model's name, such as `resnet50`, has neither.
 _RANDOM = r"(?=[A-Za-z+/]{0,64}\d)[A-Za-z0-9+]{16}|[A-Za-z]{32}|[0-9a-f]{8}-[0-9a-f]{4}-"
@@ -80,9 +80,11 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
         for key in sorted(old.keys() | new.keys())
         if old.get(key) != new.get(key)
     ]
-    if len(changes) > _MOST_DIFFERENCES + 1:
-        changes[_MOST_DIFFERENCES:] = [f"{len(changes) - _MOST_DIFFERENCES} more settings differ"]
-    return listing(changes) if changes else "a hidden setting differs"
+    return (
+        listing(first_few(changes, _MOST_DIFFERENCES, "more settings differ"))
+        if changes
+        else "a hidden setting differs"
+    )
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from nbenv._base.words import first_few
 from nbenv._doctor import advice
 from nbenv._doctor.finding import WORST_FIRST, Check, Finding, family, installed, sees_a_tpu, wanted_chips
 from nbenv._doctor.pip_commands import meeting, torch_domains, without_tag
@@ -9,8 +10,6 @@ from nbenv._machine.facts import Facts, Mismatch
 from nbenv._machine.report_records import Severity
 from nbenv._machine.software.distributions import normalise
 from nbenv._machine.software.requirements import TORCH_DOMAINS
-
-_MOST_NAMED = 3
 
 
 def mismatched(facts: Facts) -> Iterator[Finding]:
@@ -73,11 +72,10 @@ def _message(group: list[Mismatch]) -> str:
     first = group[0]
     wants = [
         f"{each.package} {each.version} {'pins' if each.optional else 'needs'} {each.needs}{each.specifier}"
-        for each in group[:_MOST_NAMED]
+        for each in group
     ]
-    if len(group) > _MOST_NAMED:
-        wants.append(f"and {len(group) - _MOST_NAMED} more need another version too")
-    message = f"{first.needs} {first.found} is installed, but {'; '.join(wants)}."
+    told = "; ".join(first_few(wants, 4, "more need another version too"))
+    message = f"{first.needs} {first.found} is installed, but {told}."
     if rival := first.rival:
         message += f" {rival.package} {rival.version} needs {rival.needs}{rival.specifier}, and no version suits both."
     return message

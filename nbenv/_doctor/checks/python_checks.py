@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
-from nbenv._base.words import listing
+from nbenv._base.words import first_few, listing
 from nbenv._doctor import advice
 from nbenv._doctor.finding import Check, Finding, family
 from nbenv._machine.facts import Facts
@@ -15,10 +15,8 @@ from nbenv._machine.report_records import Severity
 def restart_needed(facts: Facts) -> Iterator[Finding]:
     if stale := facts.software.stale:
         changes = [f"{each.package} {each.loaded} is loaded, but {each.installed} is now on disk" for each in stale]
-        more = f", and {len(changes) - 3} more packages have changed" if len(changes) > 3 else ""
-        yield Finding(
-            "restart-needed", "warning", f"{'; '.join(changes[:3])}{more}.", advice.sentence(advice.restart(facts))
-        )
+        told = "; ".join(first_few(changes, 4, "more packages have changed"))
+        yield Finding("restart-needed", "warning", f"{told}.", advice.sentence(advice.restart(facts)))
 
 
 def duplicated(facts: Facts) -> Iterator[Finding]:

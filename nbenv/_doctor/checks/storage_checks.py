@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from nbenv._base.words import GIB, listing, size
+from nbenv._base.words import GIB, first_few, listing, size
 from nbenv._doctor import advice
 from nbenv._doctor.finding import Check, Finding
 from nbenv._machine.facts import Cache, Facts, ProjectStorage, Saved
@@ -118,9 +118,7 @@ def old_runs(facts: Facts) -> Iterator[Finding]:
 
 def _not_complete(damaged: list[Saved]) -> str:
     first, *others = damaged
-    names = [saved.path.name for saved in others]
-    if len(names) > 3:
-        names[2:] = [f"{len(names) - 2} more"]
+    names = first_few(saved.path.name for saved in others)
     also = f" So {'is' if len(others) == 1 else 'are'} {listing(names)}." if others else ""
     return f"{first.path} is incomplete: {first.flaw}.{also}"
 

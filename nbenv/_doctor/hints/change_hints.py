@@ -10,7 +10,7 @@ from typing import Any
 
 from nbenv._base.modules import file_of
 from nbenv._base.versions import release
-from nbenv._base.words import listing, plural
+from nbenv._base.words import first_few, listing
 from nbenv._doctor import advice
 from nbenv._doctor.hints import package_files
 from nbenv._doctor.hints.cell_code import checksum, only_looks
@@ -23,7 +23,6 @@ from nbenv._machine.software.distributions import Distribution, Installed, norma
 from nbenv._machine.software.requirements import name_in, requirements_of
 
 _RUN_THE_CELL = ("IPython", "ipykernel", "nbenv")
-_MOST_NAMED = 3
 _YEARS_APART = 2
 
 Cells = Sequence[Mapping[str, Any]]  # as the journal has them
@@ -146,9 +145,7 @@ def _what_changed(
     if not changed:
         return None
     told = [f"{each.name} from {then.versions[name]} to {each.version}" for name, each in changed.items()]
-    if len(told) > _MOST_NAMED:
-        told[_MOST_NAMED - 1 :] = [plural(len(told) - _MOST_NAMED + 1, "other package")]
-    hint = f"{since}. What it uses has changed since: {listing(told)}."
+    hint = f"{since}. What it uses has changed since: {listing(first_few(told, rest='other packages'))}."
     if run.python and release(run.python)[:2] != sys.version_info[:2]:  # the old releases may not be built for this one
         return f"{hint} That run also had Python {run.python}, so going back takes that Python too."
     published = [name for name in changed if not re.search(UNPUBLISHED, then.versions[name])]
