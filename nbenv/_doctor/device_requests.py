@@ -140,10 +140,6 @@ def why_not_accelerated(facts: Facts, trial: Trial) -> str:
     return f"{label} sees no such device. `nbenv.report(probe=True)` may tell more."
 
 
-def why_mask_is_ignored(facts: Facts) -> str | None:
-    return next((f"{finding.message} {finding.fix}" for finding in set_too_late(facts)), None)
-
-
 def why_broken(facts: Facts, trial: Trial) -> str:
     """The cause and the fix, for a framework that raised when it was started in this process."""
     findings = diagnose(facts._replace(trials=(trial,))).findings
@@ -183,8 +179,8 @@ def start_framework(facts: Facts, notes: Notes, read_again: Callable[[Request], 
     beside_one = facts.hardware.accelerators or facts.hardware.driver_fault
     if wanted == "auto" and started.kind == "cpu" and beside_one and is_first():
         warn(f"{label} is using the CPU. {_why(fresh_facts(), framework, started)}")
-    elif started.kind == "gpu" and _a_mask_is_set(facts) and (late := why_mask_is_ignored(fresh_facts())):
-        warn(late)
+    elif started.kind == "gpu" and _a_mask_is_set(facts) and (late := next(set_too_late(fresh_facts()), None)):
+        warn(f"{late.message} {late.fix}")
     return started
 
 

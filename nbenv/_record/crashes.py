@@ -79,14 +79,6 @@ class CrashFile:
         return True
 
 
-def catch_crashes(path: Path) -> CrashFile | None:
-    """Starts writing crashes to `path`. Returns None if the file cannot be made."""
-    try:
-        return CrashFile(path)
-    except OSError:
-        return None
-
-
 def _is_sigterm_unhandled() -> bool:
     """Whether SIGTERM has its default action. Python knows only of its own handlers, and Linux of all."""
     if signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:

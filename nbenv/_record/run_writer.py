@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from nbenv._base.log import failing_alone
 from nbenv._base.system import System
@@ -19,7 +18,7 @@ from nbenv._machine.hardware import cgroups, ram
 from nbenv._record import endings, journal, owners
 from nbenv._record.cell_watcher import CellWatcher, Entry
 from nbenv._record.changes import packages_in_use
-from nbenv._record.crashes import catch_crashes
+from nbenv._record.crashes import CrashFile
 from nbenv._record.earlier_runs import EarlierRuns
 from nbenv._record.harmless_text import harmless_error
 
@@ -53,7 +52,9 @@ class RunWriter:
         path = journal.path_of(folder, self.id)
         path.touch()
         self._writer: journal.Writer | None = journal.Writer(path)
-        self.crash_file = catch_crashes(crash_folder / self.id)
+        self.crash_file: CrashFile | None = None
+        with suppress(OSError):
+            self.crash_file = CrashFile(crash_folder / self.id)
         self._kill_counter: str | None
         self._kill_counter, kills = cgroups.oom_kills(System()) or (None, None)
         self._latest: dict[str, Entry] = {}  # the last line of each kind
@@ -169,8 +170,7 @@ class RunWriter:
         """The lines that a journal keeps when it has reached its limit."""
         cell_watcher, since, ending = self._cell_watcher, self.header["started"], self.tracker.ending
         yield "run", self.header
-        points: list[Any] = cell_watcher.timeline.points if cell_watcher.timeline else []
-        yield from (("reading", point) for point in points if point["time"] >= since)
+        yield from (("reading", point) for point in cell_watcher.timeline.points if point["time"] >= since)
         yield from (("save", save) for save in list(cell_watcher.saves) if save["time"] >= since)
         yield from (("cell", cell) for cell in list(cell_watcher.cells) if cell["started"] + cell["seconds"] >= since)
         still_true = {

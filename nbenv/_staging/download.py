@@ -165,8 +165,9 @@ class Download:
         self._partial.unlink(missing_ok=True)
         self._require_space(note, 0)
         self._partial_note.write_text(json.dumps(note._asdict()))
+        digest = hashlib.sha256()
         with self._partial.open("wb") as file:
-            digest = self._write(chain([first], pieces), file, note, hashlib.sha256())
+            self._write(chain([first], pieces), file, note, digest)
         return self._finish(note, digest, is_resumed=False)
 
     def _go_on(self, pieces: Iterator[bytes], note: DownloadNote, start: int) -> Path:
@@ -213,9 +214,7 @@ class Download:
             file.write(new)
             yield file
 
-    def _write(
-        self, pieces: Iterator[bytes], file: BinaryIO, note: DownloadNote, digest: hashlib._Hash
-    ) -> hashlib._Hash:
+    def _write(self, pieces: Iterator[bytes], file: BinaryIO, note: DownloadNote, digest: hashlib._Hash) -> None:
         step = self._progress.begin("Downloading", note.size, file.tell())
         for piece in pieces:
             stop_if_abandoned()
@@ -223,7 +222,6 @@ class Download:
             step.advance(len(piece))
             if self._sha256:
                 digest.update(piece)
-        return digest
 
     def _require_space(self, note: DownloadNote, start: int) -> None:
         if note.size is None:

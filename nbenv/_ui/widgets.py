@@ -64,10 +64,6 @@ class WidgetSet:
         self._made += [widget, widget.style]
         return widget
 
-    def status(self) -> Any:
-        """A line of text beside the buttons."""
-        return self.text("", "nbenv-status")
-
     def buttons(self, actions: Mapping[str, Callable[[], None]]) -> dict[str, Any]:
         style = ipywidgets.ButtonStyle()
         made = {label: ipywidgets.Button(description=label, layout=self._layout, style=style) for label in actions}
@@ -100,10 +96,6 @@ def stale_output_note(stale: str) -> str:
     shown = f"{CELL}:has({stale}) .nbenv-stale{{display:block;animation:nbenv-later 1s}}"
     words = "A saved notebook would show this cell as it was before the page was loaded. Run it again before you save."
     return f"<style>.nbenv-stale{{display:none}}{shown}</style>" + frame(f"<small>{words}</small>", "nbenv-stale")
-
-
-def status_html(words: str) -> str:
-    return frame(f'<span style="font-size:12px;opacity:0.72;margin-left:4px">{message_html(words)}</span>')
 
 
 def bundle(widget: Any) -> dict[str, Any]:
@@ -156,7 +148,8 @@ class PanelWidgets:
         self._show("live", body and _HIDE_METERS + frame(html_page.section(body), "nbenv-tiles"))
 
     def show_status(self, words: str) -> None:
-        self._show("status", words and status_html(words))
+        line = f'<span style="font-size:12px;opacity:0.72;margin-left:4px">{message_html(words)}</span>'
+        self._show("status", words and frame(line))
 
     def show_markdown(self, markdown: str) -> None:
         self._buttons["Markdown"].description = "Close Markdown" if markdown else "Markdown"
@@ -173,7 +166,7 @@ class PanelWidgets:
 
     def _show(self, part: str, value: str) -> None:
         if part not in self._later and value:
-            self._later[part] = self._set.status() if part == "status" else self._set.text("", f"nbenv-part-{part}")
+            self._later[part] = self._set.text("", "nbenv-status" if part == "status" else f"nbenv-part-{part}")
             if part == "live":
                 self._later[part]._view_count = 0  # which asks the front end to count its views
                 self._later[part].observe(self._count_views, "_view_count")

@@ -60,7 +60,7 @@ class ArrayWriter:
             writer = SimpleNamespace(write=file.write)
             for stack in self._stacks:
                 if isinstance(stack, list):
-                    stack = _stacked(stack, None) if len(stack) > 1 else _on_host(stack[0])[numpy.newaxis]
+                    stack = _stacked(stack, None) if len(stack) > 1 else numpy.asarray(stack[0])[numpy.newaxis]
                 if is_from_ml_dtypes(stack.dtype):
                     stack = stack.view(f"V{stack.itemsize}")
                 numpy.lib.format.write_array(writer, stack, allow_pickle=False)
@@ -79,19 +79,13 @@ def _is_by_columns(array: Any) -> bool:
     return bool(flags and flags.fnc)
 
 
-def _on_host(array: Any) -> Any:
-    import numpy
-
-    return numpy.asarray(array)
-
-
 def _stacked(arrays: list[Any], buffer: Any) -> Any:
     import numpy
 
     first = arrays[0]
     stack = numpy.ndarray((len(arrays), *first.shape), first.dtype, buffer, order="F" if _is_by_columns(first) else "C")
     for row, array in enumerate(arrays):
-        stack[row, ...] = _on_host(array)
+        stack[row, ...] = numpy.asarray(array)
     return stack
 
 

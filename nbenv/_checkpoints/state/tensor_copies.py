@@ -20,7 +20,7 @@ class TensorCopies:
         self._by_storage: dict[tuple[Any, ...], list[Any]] = {}
         self._unusual: list[Any] = []
         for tensor in tensors:
-            if _is_usual(tensor):
+            if _is_plain(tensor) and tensor.numel() > 0:
                 storage = tensor.untyped_storage()
                 self._by_storage.setdefault((tensor.device, storage.data_ptr(), tensor.dtype), []).append(tensor)
             else:
@@ -134,10 +134,6 @@ def _is_plain(tensor: Any) -> bool:
     is_special = tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg() or vars(tensor)
     is_dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
     return is_dense and not is_special
-
-
-def _is_usual(tensor: Any) -> bool:
-    return _is_plain(tensor) and tensor.numel() > 0
 
 
 def _bytes_of(tensor: Any) -> int:

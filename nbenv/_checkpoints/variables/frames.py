@@ -54,11 +54,11 @@ class Locals(Scope):
             variables.clear()
 
 
-def own_scope(label: str, frame: FrameType, names: Collection[str] | None = None) -> Scope | None:
+def own_scope(label: str, frame: FrameType) -> Scope | None:
     """Returns the variables that a frame has besides its globals. A cell or a script has none."""
     if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        return Locals(label, frame, names)
-    return None if frame.f_locals is frame.f_globals else Scope(label, frame.f_locals, names)
+        return Locals(label, frame)
+    return None if frame.f_locals is frame.f_globals else Scope(label, frame.f_locals)
 
 
 def visible_variables(frame: FrameType) -> dict[str, Any]:

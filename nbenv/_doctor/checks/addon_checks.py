@@ -30,7 +30,7 @@ def unfit_add_ons(facts: Facts) -> Iterator[Finding]:
     gpus, torch = [gpu for gpu in wanted_chips(facts, "gpu") if gpu.vendor == "nvidia"], installed(facts, "torch")
     if gpus and torch:
         for add_on in facts.software.add_ons:
-            if torch and (finding := _too_old_a_gpu(add_on, gpus) or _another_build(facts, add_on, torch)):
+            if finding := _too_old_a_gpu(add_on, gpus) or _another_build(facts, add_on, torch):
                 yield finding._replace(framework="torch", explains=False, packages=(add_on.name,))
 
 

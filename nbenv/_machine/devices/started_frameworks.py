@@ -94,10 +94,10 @@ def views(notes: Notes) -> tuple[Trial, ...]:
     return tuple(seen.values())
 
 
-def allocated_memory(notes: Notes | None = None) -> dict[str, int]:
+def allocated_memory(notes: Notes) -> dict[str, int]:
     """Bytes of accelerator memory that each started framework has handed out."""
     readers: dict[str, Callable[[], int]] = {}
-    modules, backends = sys.modules, {name: trial.backend for name, trial in (notes or Notes()).started.items()}
+    modules, backends = sys.modules, {name: trial.backend for name, trial in notes.started.items()}
     if backend := torch_backend():
         readers["torch"] = lambda: sum(map(backend[1].memory_allocated, range(backend[1].device_count())))
     elif backends.get("torch") == "mps":

@@ -8,11 +8,10 @@ from typing import Any
 from nbenv._base.modules import list_folder
 from nbenv._base.system import System
 from nbenv._base.threads import Deadline, gather
-from nbenv._machine.facts import AddOn, Software
+from nbenv._machine.facts import Software
 from nbenv._machine.frameworks import FRAMEWORKS, TENSORFLOW
 from nbenv._machine.report_records import AccelerateConfig, Framework
 from nbenv._machine.software import availability, builds, conflicts, requirements
-from nbenv._machine.software.builds import add_ons
 from nbenv._machine.software.distributions import Installed, read_installed, search_path
 from nbenv._version import __version__
 
@@ -61,7 +60,7 @@ def probe(system: System, deadline: Deadline, extra_packages: Sequence[str], tho
         "the working directory": partial(conflicts.shadows, installed),
         "the pip command": partial(conflicts.foreign_pip, system),
         "the activated environment": partial(conflicts.activated, system),
-        "the GPU add-ons": lambda: _add_ons(installed) if thorough else (),
+        "the GPU add-ons": lambda: tuple(builds.add_ons(installed)) if thorough else (),
         "TensorFlow's build": partial(builds.tensorflow, installed),
     }
     results, errors = gather(calls, deadline.inner())
@@ -90,10 +89,6 @@ def probe(system: System, deadline: Deadline, extra_packages: Sequence[str], tho
         has_pip="pip" in installed.by_name or bool(unlisted),
         complete=not unlisted and frameworks is not None,
     )
-
-
-def _add_ons(installed: Installed) -> tuple[AddOn, ...]:
-    return tuple(add_ons(installed))
 
 
 def _versions(installed: Installed, extra_packages: Sequence[str]) -> dict[str, str | None]:
