@@ -70,10 +70,7 @@ def export_secret(name: str, value: str) -> None:
 
 def _exported_values() -> list[str]:
     """The values, and the long lines of any that has several. The longest is first, since one may hold another."""
-    names = os.environ.get(_EXPORTED)
-    if not names:
-        return []
-    values = [os.environ.get(name, "").strip() for name in names.split()]
+    values = exported_secrets().values()
     lines = [line.strip() for value in values for line in value.splitlines() if len(line) >= 16]
     return sorted({value for value in (*values, *lines) if len(value) >= _SHORTEST_VALUE}, key=len, reverse=True)
 

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from types import FrameType
+import traceback
 from typing import Any
 
 from nbenv._base.system import System
@@ -122,10 +122,8 @@ def is_called_from(module: str, *functions: str) -> bool:
 
     IPython does not say why it is calling, but its frames are on the stack.
     """
-    frame: FrameType | None = sys._getframe()
-    while frame and not (frame.f_code.co_name in functions and frame.f_globals.get("__name__") == module):
-        frame = frame.f_back
-    return frame is not None
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(frame.f_code.co_name in functions and frame.f_globals.get("__name__") == module for frame in frames)
 
 
 def find_names(project: object = None) -> Names:
