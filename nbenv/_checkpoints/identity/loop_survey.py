@@ -21,7 +21,7 @@ from nbenv._checkpoints.identity.traits import ITEMS, Trait, digest_of
 from nbenv._checkpoints.identity.usage import Usage
 from nbenv._checkpoints.identity.values import Values, can_grow
 from nbenv._checkpoints.loop import object_settings
-from nbenv._checkpoints.loop.data_loaders import base_of
+from nbenv._checkpoints.loop.feeds import base_of
 from nbenv._checkpoints.state.walk import PLAIN
 from nbenv._checkpoints.variables import kinds
 from nbenv._checkpoints.variables.bytecode import For

@@ -5,8 +5,8 @@ back its worker's random generators, from which that worker goes on after a resu
 """
 
 import gc
+import json
 import os
-import random
 import signal
 import sys
 import threading
@@ -20,14 +20,12 @@ from nbenv._base.errors import NbenvError
 from nbenv._base.modules import is_a
 from nbenv._checkpoints.identity.contents import Contents
 from nbenv._checkpoints.identity.seeds import LARGEST_TYPED
-from nbenv._checkpoints.loop.feeds import Feed, NoPosition
+from nbenv._checkpoints.loop.feeds import Feed, NoPosition, base_of
 from nbenv._checkpoints.loop.finished_items import FinishedItems, quick_checksum
 from nbenv._checkpoints.loop.seeded_order import samplers_of, seeded_order
-from nbenv._checkpoints.state import global_rng, state
-from nbenv._checkpoints.state.walk import Pending
-from nbenv._checkpoints.variables.frames import Scope
-from nbenv._checkpoints.variables.kinds import Kind
-from nbenv._checkpoints.variables.reach import Reach
+from nbenv._checkpoints.state import global_rng
+from nbenv._checkpoints.variables import kept_workers
+from nbenv._checkpoints.variables.kept_workers import Lane
 
 _OPTIONS = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "persistent_workers", "prefetch_factor")
 # Persistent workers outlast a loop, so the user's loader holds ours, and their generators, which are saved with it.
@@ -140,6 +138,9 @@ class Batches(Feed):
         self._seeds = position and position["seeds"]
         for sampler, seed in zip(self._seeded_samplers, (position or {}).get("accelerate's seeds", ()), strict=False):
             sampler.initial_seed = seed
+        if _GENERATORS not in vars(self._base) and kept_workers.iterator_of(self._base) is not None:
+            # A look at a batch has started the loader's own workers, and ours go on from those.
+            vars(self._base)[_GENERATORS] = [json.loads(each)[0] for each in kept_workers.capture(self._base)]
         if position and len(position["generators"]) == self._lanes:
             self._generators = dict(enumerate(position["generators"], done))
         elif kept := vars(self._base).get(_GENERATORS):
@@ -178,7 +179,7 @@ class Batches(Feed):
 
     def _noting_generators(self, batches: Iterator[Any], done: int) -> Iterator[Any]:
         """Loads for a wrapper that reads one ahead, so that a resume can load that batch as it was loaded."""
-        lane, first = _Lane(self._base), self._generators.get(done)
+        lane, first = Lane(dataset=self._base.dataset, collate_fn=self._base.collate_fn), self._generators.get(done)
         if first:
             lane.put_back(first)
         for number in count(done):
@@ -278,46 +279,20 @@ class _Generators:
         self.states = states
 
 
-class _Lane:
-    """Gets and sets the generators that loading draws from: the global ones, and any that the dataset has made."""
-
-    def __init__(self, loader: Any) -> None:
-        reach, parts = Reach(follows_code=True), {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
-        reach.add_variables(reach.add_scope(Scope("loader", parts)), parts)
-        reach.walk()
-        self._own = [node.value for node in reach.nodes.values() if node.kind is Kind.GENERATOR]
-        self._own = list(filter(state.can_hold, self._own))
-
-    def capture(self) -> list[Any]:
-        numpy, torchs = sys.modules.get("numpy"), sys.modules["torch"].get_rng_state()
-        own = [state.generator_as_data(each) for each in self._own]
-        numpys = numpy and numpy.random.get_state(legacy=False)
-        return [random.getstate(), numpys, torchs.numpy() if numpy else torchs.tolist(), own]
-
-    def put_back(self, states: list[Any]) -> None:
-        pythons, numpys, torchs, own = states
-        torch = sys.modules["torch"]
-        global_rng.set_python_state(random, pythons)
-        if numpys:
-            sys.modules["numpy"].random.set_state(numpys)
-        torch.set_rng_state(torch.tensor(torchs, dtype=torch.uint8, device="cpu"))
-        for generator, saved in zip(self._own, own, strict=False):
-            state.revive(Pending(*saved), generator)
-
-
 class _BatchLoader:
     """In a worker, loads one of the user's batches, and reports the generators as that has left them."""
 
     def __init__(self, loader: Any) -> None:
         self.dataset, self.collate_fn = loader.dataset, loader.collate_fn
         self._is_batched = loader.batch_sampler is not None
-        self._lane: _Lane | None = None
+        self._lane: Lane | None = None
 
     def __getitem__(self, ticket: tuple[Any, Any] | None) -> tuple[Any, _Generators] | None:
         if ticket is None:
             return None
         indices, states = ticket
-        self._lane = self._lane or _Lane(self)  # not sooner, since the user's `worker_init_fn` may make a generator
+        # Not sooner, since the user's `worker_init_fn` may make a generator.
+        self._lane = self._lane or Lane(dataset=self.dataset, collate_fn=self.collate_fn)
         if states:
             self._lane.put_back(states)
         return self._load(indices), _Generators(self._lane.capture())
@@ -341,10 +316,6 @@ class _Substitute:
 
     def __iter__(self) -> Iterator[Any]:
         return self._load()
-
-
-def base_of(loader: Any) -> Any:
-    return loader.base_dataloader if is_a(loader, "accelerate.data_loader", "DataLoaderAdapter") else loader
 
 
 def _as_it_is(batch: Any) -> Any:

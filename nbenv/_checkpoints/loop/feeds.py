@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, MappingView, Sequence, Sized
+from collections.abc import Collection, Iterator, MappingView, Sequence, Sized
 from contextlib import suppress
 from itertools import islice
 from types import FrameType, GeneratorType
@@ -14,6 +14,7 @@ from nbenv._checkpoints.identity.samples import is_array
 from nbenv._checkpoints.loop.finished_items import FinishedItems, is_label, is_table, quick_checksum
 from nbenv._checkpoints.state import global_rng
 from nbenv._checkpoints.state.walk import is_stateful
+from nbenv._checkpoints.variables import kept_workers
 from nbenv._checkpoints.variables.frames import is_users
 
 
@@ -27,6 +28,7 @@ class Feed:
     kind: str
     draws = True  # starting it may draw random numbers, or run the user's code
     checks_its_items = False  # by their content, in `checksum`
+    drawing_from: Collection[str] = ()  # the global generators that a thread reads on from after `reopen`
 
     def __init__(self, iterable: Any) -> None:
         self.iterable = iterable
@@ -185,9 +187,15 @@ class Stream(Feed):
         return _starting_once(dataset, items) if is_a(dataset, "datasets", "IterableDataset") else items
 
     def _noting_the_last(self, items: Iterator[Any]) -> Iterator[Any]:
-        for item in items:
-            self._last = item if is_label(item) else None
-            yield item
+        flags: dict[str, Any] = {}
+        try:
+            for number, item in enumerate(items):
+                if not number and (kept := kept_workers.iterator_of(base_of(self.iterable))) is not None:
+                    (flags := vars(kept))[kept_workers.IS_READ] = True
+                self._last = item if is_label(item) else None
+                yield item
+        finally:
+            flags.pop(kept_workers.IS_READ, None)
         self._has_ended = True
 
     def _last_checksum(self) -> int | None:
@@ -200,6 +208,10 @@ def _starting_once(dataset: Any, items: Iterator[Any]) -> Iterator[Any]:
     dataset.load_state_dict(None)
     yield from first
     yield from items
+
+
+def base_of(loader: Any) -> Any:
+    return loader.base_dataloader if is_a(loader, "accelerate.data_loader", "DataLoaderAdapter") else loader
 
 
 def _has_state(owner: object) -> bool:

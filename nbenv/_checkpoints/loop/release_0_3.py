@@ -12,8 +12,8 @@ from typing import Any
 from nbenv._base.modules import is_a
 from nbenv._checkpoints.identity.samples import is_array
 from nbenv._checkpoints.loop import object_settings
-from nbenv._checkpoints.loop.data_loaders import Batches, base_of
-from nbenv._checkpoints.loop.feeds import NoPosition, set_state
+from nbenv._checkpoints.loop.data_loaders import Batches
+from nbenv._checkpoints.loop.feeds import NoPosition, base_of, set_state
 from nbenv._checkpoints.loop.finished_items import is_table, quick_checksum
 from nbenv._checkpoints.loop.level import Level, Mark, Position
 from nbenv._checkpoints.loop.seeded_order import samplers_of

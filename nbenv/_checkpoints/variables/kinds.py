@@ -252,7 +252,7 @@ def set_attributes(value: Any, attributes: Mapping[str, Any], deleted: list[str]
     is_native = issubclass(type(value), type) or is_tensor(value) or type(value) is CellType
     for name in (*attributes, *deleted):
         if name == "_iterator" and is_loader(value):
-            vars(value).setdefault(name, None)
+            vars(value)[name] = vars(value).get(name) if attributes.get(name) else None
         elif is_native or name in _layout_of(type(value))[0]:
             owner: Any = type if issubclass(type(value), type) else object
             owner.__setattr__(value, name, attributes[name]) if name in attributes else owner.__delattr__(value, name)

@@ -5,6 +5,7 @@ that were there before the loop. Plain rows of a long container go in blocks, as
 """
 
 import json
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
@@ -13,7 +14,7 @@ from nbenv._base.modules import is_a
 from nbenv._base.words import MIB
 from nbenv._checkpoints.state import machine_parts, read_only_weights, rows
 from nbenv._checkpoints.state.walk import PLAIN, are_plain
-from nbenv._checkpoints.variables import arrays, kinds
+from nbenv._checkpoints.variables import arrays, kept_workers, kinds
 from nbenv._checkpoints.variables.entries import (
     LARGE,
     LEFT,
@@ -78,9 +79,10 @@ class Recorder:
                 self._patch(node)
         self._add_temporaries()
         handled = [self._describe_handled(*each) for each in self._entries.handled]
+        workers = self._describe_workers()
         self._entries.resolve_ids()
         names = [name for name in dict.fromkeys(record.names) if name]
-        content = {"entries": self._entries.table, "patches": self._patches, "handled": handled}
+        content = {"entries": self._entries.table, "patches": self._patches, "handled": handled, "workers": workers}
         record.text, record.names = json.dumps(content, separators=(",", ":")), names
         record.old = list(self._entries.old.values())
         if not self._is_mark:
@@ -313,6 +315,20 @@ class Recorder:
 
     def _attempt(self, value: Any, limit: float, *, on_failure: Callable[[Exception], None]) -> Any:
         return self._entries.all_or_nothing(lambda: self._entries.reference(value, may_be_left=True), limit, on_failure)
+
+    def _describe_workers(self) -> list[Any]:
+        """Writes each loader that has persistent workers, with their states."""
+        nodes, entries, described = self._variables.reach.nodes, self._entries, []
+        old = (node.value for node in nodes.values() if "_iterator" in node.attributes)
+        new = (value for value in entries.values_so_far() if id(value) not in nodes)
+        for loader in (*old, *new) if "torch" in sys.modules else ():
+            iterator, node = kept_workers.iterator_of(loader), nodes.get(id(loader))
+            if iterator is None or (node and self._variables.is_ignored(node)):
+                continue
+            if kept_workers.IS_READ not in vars(iterator) or self._purpose == "mark at an end":
+                states = [entries.add(["leaf", entries.leaf(each)]) for each in kept_workers.capture(loader)]
+                described.append([entries.reference(loader), states])
+        return described
 
     def _describe_handled(self, number: int, name: str, value: Any) -> dict[str, Any]:
         named = self._variables.reach.scopes.get("state")

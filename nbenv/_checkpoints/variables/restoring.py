@@ -7,11 +7,11 @@ from typing import Any
 
 from nbenv._base.errors import NbenvError
 from nbenv._base.words import with_article
-from nbenv._checkpoints.state import global_rng, machine_parts, state, torch_handlers
+from nbenv._checkpoints.state import machine_parts, state, torch_handlers
 from nbenv._checkpoints.state.pandas_handlers import is_table
 from nbenv._checkpoints.state.state_errors import Misfit, a_kind
 from nbenv._checkpoints.state.walk import Pending
-from nbenv._checkpoints.variables import arrays, kinds
+from nbenv._checkpoints.variables import arrays, kept_workers, kinds
 from nbenv._checkpoints.variables.entries import LEFT, SAME, Record
 from nbenv._checkpoints.variables.frames import Scope
 from nbenv._checkpoints.variables.kinds import WRAPPED, Kind
@@ -69,7 +69,9 @@ class Restorer:
             if kinds.is_optimizer(value):
                 self._settle_optimizer(value)
             else:
-                _start_kept_workers(value)
+                kept_workers.start(value)
+        for loader, states in self._record.get("workers", ()) if only is None else ():
+            kept_workers.put_back(self._rebuilder.slot(loader, None), list(map(self._rebuilder.value, states)))
         for node, patch in patches.values():
             if self._is_final and "sample" in patch:
                 self._require_the_same_sample(node.value.read()["items"], patch["sample"])
@@ -244,16 +246,6 @@ def _steps_in(saved: Any, content: Any) -> list[Step]:
     if not (isinstance(saved, dict) and "deleted" in saved):
         return [("content", None)]
     return [("item", key) for key, each in zip(content, saved["values"], strict=False) if each not in (SAME, LEFT)]
-
-
-def _start_kept_workers(loader: Any) -> None:
-    """Starts the workers that a loader had kept. That draws a seed, which the run has drawn already."""
-    if loader._iterator is None:
-        before, own = global_rng.capture(), loader.generator and loader.generator.get_state()
-        iter(loader)
-        global_rng.put_back(before)
-        if loader.generator:
-            loader.generator.set_state(own)
 
 
 def _device_for(name: str, item: Any, weight: Any, group: dict[str, Any], *, is_torchs: bool) -> Any:

@@ -48,6 +48,12 @@ trainer = L.Trainer(max_epochs=40, callbacks=[ours, stopper, saver], accumulate_
 trainer.fit(net, DataLoader(data, 6, shuffle=True, num_workers=1), DataLoader(data, 12))
 assert 4 < trainer.current_epoch < 40
 more = Net.load_from_checkpoint(saver.best_model_path).layers[0].weight.tolist(), saver.best_model_score.item()""",
+    "persistent workers that augment": """
+class Noisy(TensorDataset):
+    def __getitem__(self, index): return [each + torch.randn(()) for each in super().__getitem__(index)]
+loaders = [DataLoader(Noisy(*data.tensors), 6, shuffles, num_workers=1, persistent_workers=True) for shuffles in (True, False)]
+trainer = L.Trainer(max_epochs=6, callbacks=[ours], limit_val_batches=1, **quiet)
+trainer.fit(net, *loaders)""",
     "averaged weights, pruning, and a second phase with the same callbacks": """
 Net.configure_optimizers = lambda self: torch.optim.SGD(self.parameters(), 0.01)
 others = [callbacks.StochasticWeightAveraging(0.01, 2, annealing_epochs=2), callbacks.ModelCheckpoint("kept")]
