@@ -54,7 +54,10 @@ class WayBack:
         """Raises NoPosition if the outermost loop has others, unless the run's identity has seen to that."""
 
     def reopen(self, level: Level, position: Position) -> Iterator[Any]:
-        return level.feed.reopen(position.done, position.feed)
+        items = level.feed.reopen(position.done, position.feed)
+        for name in level.feed.drawing_from:
+            self.loaded.random.pop(name, None)
+        return items
 
     def prepare(self, levels: list[Level], variables: Variables) -> None:
         """Is called as any inner loop of the run begins."""

@@ -1,4 +1,4 @@
-"""The global random generators of Python, NumPy, torch, torch_xla, MLX and Keras, for each rank of a run."""
+"""The global random generators of Python, NumPy, torch, torch_xla, MLX, Keras and TensorFlow, for each rank."""
 
 import json
 import random
@@ -57,6 +57,8 @@ def capture(held: dict[str, Any] | None = None) -> dict[str, Any]:
             states["mlx"] = mx.random.state[0].tolist()
     if seeds := _keras_seeds():
         states["keras"] = sys.modules["keras"].ops.convert_to_numpy(seeds.state).tolist()
+    if operation_seeds := _tensorflows_seeds():
+        states["tensorflow"] = operation_seeds.getstate()
     if held is not None and rank_count() > 1:
         states["held"] = held
     return states
@@ -68,6 +70,8 @@ def put_back(states: dict[str, Any]) -> None:
         sys.modules["keras.src.random.seed_generator"].global_seed_generator().state.assign(states["keras"])
     if "python" in states:
         set_python_state(random, states["python"])
+    if "tensorflow" in states and (operation_seeds := _tensorflows_seeds()):
+        set_python_state(operation_seeds, states["tensorflow"])
     if "numpy" in states and "numpy" in sys.modules:
         sys.modules["numpy"].random.set_state(states["numpy"])
     if "torch" in states and "torch" in sys.modules:
@@ -151,6 +155,12 @@ def _put_back_xla(running: int, of_the_step: int) -> None:
             return
         sys.modules["torch"].rand((), device=xla.device())
     xla.core.xla_model.set_rng_state(running)
+
+
+def _tensorflows_seeds() -> Any:
+    """Returns the `random.Random` that seeds each of TensorFlow's eager operations, if a global seed has been set."""
+    context = sys.modules.get("tensorflow.python.eager.context")
+    return getattr(context.context_safe(), "_rng", None) if context else None
 
 
 def _keras_seeds() -> Any:

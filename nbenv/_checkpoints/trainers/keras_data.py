@@ -1,10 +1,14 @@
 """Brings the data of Keras's `fit()` to where a finished epoch has left it, and describes TensorFlow's datasets."""
 
+import inspect
 import json
+import pickle
+import random
 import re
 import sys
 from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import chain
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -69,7 +73,10 @@ class KerasEpochs(Epochs):
         for number, mark in enumerate(marks):
             self._go_to(mark, has_an_iterator=not number and len(self._since) < done)
             if number < len(self._since):
-                _read_an_epoch(self._iterator)
+                drawn = {*self.drawing_from, *_read_an_epoch(self._iterator)}
+                # TensorFlow's thread is then some batches ahead, and not by as many as when a mark was made.
+                is_ahead = is_on_tensorflow(self._iterator) and self._iterator.steps_per_epoch
+                self.drawing_from = drawn if is_ahead and self._iterator._steps_seen else ()
                 epoch, model = self._arguments["initial_epoch"] + number, self._arguments["self"]
                 if validation and model._should_eval(epoch, self._arguments["validation_freq"]):
                     validation.reset()
@@ -82,7 +89,7 @@ class KerasEpochs(Epochs):
             vars(iterator.data_adapter).update({} if count is None else {"_epoch": count - 1})
             iterator._current_iterator = iter(iterator._get_iterator())
         vars(iterator.data_adapter).update({} if count is None else {"_epoch": count})
-        global_rng.put_back(generators)
+        global_rng.put_back({name: each for name, each in generators.items() if name not in self.drawing_from})
 
     def _validation_iterator(self) -> Any:
         options = {"x": self._arguments["validation_data"], "steps_per_epoch": self._arguments["validation_steps"]}
@@ -91,13 +98,24 @@ class KerasEpochs(Epochs):
         return type(self._iterator)(**options)
 
 
-def _read_an_epoch(iterator: Any) -> None:
+def _read_an_epoch(iterator: Any) -> set[str]:
+    """Returns the names of the global generators that TensorFlow's batches have drawn from."""
+    first = last = None
     with iterator.catch_stop_iteration():
         for *_, batches in iterator:
             if not isinstance(batches, list):  # only on torch has the iterator read them itself
+                first = first or _pythons_generators()
                 next(batches)
                 for _ in range(iterator.steps_per_execution - 1):
                     next(batches, None)
+                last = _pythons_generators()
+                if iterator._steps_seen == 1 and hasattr(iterator.data_adapter, "py_dataset"):
+                    first["python"] = last["python"]  # Keras has drawn the order, and is done with that
+    return {name for name in first if first[name] != last[name]} if first and last else set()
+
+
+def _pythons_generators() -> dict[str, bytes]:
+    return {"python": pickle.dumps(random.getstate()), "numpy": pickle.dumps(sys.modules["numpy"].random.get_state())}
 
 
 def is_on_tensorflow(iterator: Any) -> bool:
@@ -120,6 +138,31 @@ def _draws_in_tensorflow(data: Any) -> bool:
     operations = (each.type for step in data._functions() for each in step.function.graph.get_operations())
     may_draw = any(re.search(_MAY_DRAW, name) for name in (type(data).__name__, *operations))
     return may_draw or any(map(_draws_in_tensorflow, data._inputs()))
+
+
+def require_no_hidden_draws(model: Any, checked: set[int]) -> None:
+    """Refuses a traced step that draws from a seeded generator of TensorFlow's, which no checkpoint can have."""
+    steps = [each for each in (model.train_function, model.test_function) if type(each) is FunctionType]
+    for function in (each for step in steps for each in inspect.getclosurevars(step).nonlocals.values()):
+        for traced in getattr(function, "_list_all_concrete_functions", list)():
+            if id(traced) in checked:
+                continue
+            checked.add(id(traced))
+            graph = traced.graph.as_graph_def()
+            nodes = chain(graph.node, *(each.node_def for each in graph.library.function))
+            if node := next(filter(_is_a_seeded_draw, nodes), None):
+                raise NbenvError(
+                    f"The model draws from tf.random in {node.name}, and a resume could not go on with those numbers. "
+                    "Set `self.seeds = keras.random.SeedGenerator()` in `__init__()`, and draw as in "
+                    "`keras.random.normal(shape, seed=self.seeds)`. If the result does not depend on it, give "
+                    'env.checkpoints() `ignore=["tf.random"]`.'
+                )
+
+
+def _is_a_seeded_draw(node: Any) -> bool:
+    if node.op == "RngReadAndSkip":  # of a tf.random.Generator
+        return _has_a_seed()
+    return "seed2" in node.attr and bool(node.attr["seed"].i or node.attr["seed2"].i)
 
 
 def described(value: Any) -> Any:

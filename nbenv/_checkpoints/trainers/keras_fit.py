@@ -13,7 +13,13 @@ from nbenv._checkpoints.loop import object_settings
 from nbenv._checkpoints.loop.level import Options
 from nbenv._checkpoints.loop.starter import Starter
 from nbenv._checkpoints.trainers.fit_loop import FitLoop, by_class, name_of
-from nbenv._checkpoints.trainers.keras_data import DATA, KerasEpochs, described, is_on_tensorflow
+from nbenv._checkpoints.trainers.keras_data import (
+    DATA,
+    KerasEpochs,
+    described,
+    is_on_tensorflow,
+    require_no_hidden_draws,
+)
 from nbenv._checkpoints.variables import kinds
 from nbenv._checkpoints.variables.calls import Given
 from nbenv._checkpoints.variables.frames import callers, is_users_function, package_of
@@ -60,7 +66,7 @@ class _KerasFit:
             if_read={"params": ("epochs", arguments["epochs"])},
         )
         self._loop = FitLoop(self._starter, self._options, running, given, self._epochs)
-        self._outline = _outline(model)
+        self._outline, self._checked_steps = _outline(model), set[int]()
         if self._loop.done:
             model._initial_epoch = max(arguments["epochs"], 1) if self._loop.has_ended else first + self._loop.done
             self._go_on(first)
@@ -88,6 +94,8 @@ class _KerasFit:
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         with self._loop.closing_on_an_error():
             _require_the_same(self._outline, _outline(self.model))
+            if "tf.random" not in self._options.ignore:
+                require_no_hidden_draws(self.model, self._checked_steps)
         self._past["metrics"] = [each.numpy().copy() for each in self.model.metrics_variables]
         self._past["logs"].append(dict(logs or {}))
         self._past["columns"] = [each.keys for each in self._tables]

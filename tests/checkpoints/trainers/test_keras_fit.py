@@ -106,6 +106,58 @@ history = model.fit(x, epochs=4, verbose=0, callbacks=[tick, ours])"""
     on_tensorflow.require_exact(START + gan + END, [3])
 
 
+NOISY = """
+import tensorflow as tf
+class Noise(layers.Layer):
+    def __init__(self): super().__init__(); self.seeds, self.own = keras.random.SeedGenerator(), tf.random.Generator.from_seed(1)
+    def call(self, x): return x + tf.random.normal([4])
+model = keras.Sequential([keras.Input((4,)), Noise(), layers.Dense(1)]); model.compile("sgd", "mse")
+history = model.fit(x, y, epochs=3, verbose=0, callbacks=[tick, ours])"""
+
+
+@pytest.mark.parametrize("source", ["tf.random", "self.own"])
+def test_a_model_that_draws_from_tensorflows_generators_is_refused(on_tensorflow, source):
+    outcome = on_tensorflow.run(START + NOISY.replace("tf.random.normal", f"{source}.normal") + END)
+    assert "draws from tf.random in sequential_1_1/noise_1/" in outcome.error
+    assert outcome.ticks == 1
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("keras.utils.set_random_seed(0)", ""), ("env.checkpoints()", "env.checkpoints(ignore=['tf.random'])")],
+)
+def test_but_not_without_a_seed_or_if_that_is_ignored(on_tensorflow, old, new):
+    assert on_tensorflow.run(START.replace(old, new) + NOISY + END)[1:3] == ("", 3)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("tf.random.normal([4])", "keras.random.normal([4], seed=self.seeds)"), ('"mse"', '"mse", run_eagerly=True')],
+)
+def test_kerass_draws_and_tensorflows_eager_ones_go_on(on_tensorflow, old, new):
+    on_tensorflow.require_exact(START + NOISY.replace(old, new) + END, [3])
+
+
+@pytest.mark.parametrize(
+    ("data", "in_a_callback"),
+    [
+        ("(some(np.random.randint(20), random.randrange(20)) for _ in range(9999))", "0"),
+        ("(some(np.random.randint(20), 0) for _ in range(9999))", "random.random()"),
+        ("Batches()", "random.random()"),
+    ],
+)
+def test_data_that_tensorflow_reads_ahead_and_that_draws_from_global_generators(on_tensorflow, data, in_a_callback):
+    fit = f"""
+import random
+def some(*rows): return x[list(rows)], y[list(rows)]
+class Batches(keras.utils.PyDataset):
+    def __len__(self): return 99
+    def __getitem__(self, number): return some(number % 40, np.random.randint(40))
+more = []; drawing = callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: more.append({in_a_callback}))
+history = model.fit({data}, epochs=5, steps_per_epoch=3, verbose=0, callbacks=[tick, drawing, ours])"""
+    on_tensorflow.require_exact(START + fit + END, [3, 2])
+
+
 def test_a_fit_for_each_fold_of_a_loop(on_torch):
     folds = """
 more = []
