@@ -14,13 +14,14 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain, count, islice
+from types import FrameType
 from typing import Any
 
 from nbenv._base.errors import NbenvError
 from nbenv._base.modules import is_a
 from nbenv._checkpoints.identity.contents import Contents
 from nbenv._checkpoints.identity.seeds import LARGEST_TYPED
-from nbenv._checkpoints.loop.feeds import Feed, NoPosition, base_of
+from nbenv._checkpoints.loop.feeds import Feed, NoPosition, base_of, drawing_frame
 from nbenv._checkpoints.loop.finished_items import FinishedItems, quick_checksum
 from nbenv._checkpoints.loop.seeded_order import samplers_of, seeded_order
 from nbenv._checkpoints.state import global_rng
@@ -104,6 +105,11 @@ class Batches(Feed):
         self._ahead: deque[tuple[int, Any]] = deque(maxlen=(self._base.prefetch_factor or 0) * self._lanes + 2)
         self._is_drawn_out = False
         self._generators: dict[int, Any] = {}  # as the loading of a batch begins, by its number
+        self._drawing: Iterator[Any] | None = None  # the sampler's iterator
+
+    @property
+    def frame(self) -> FrameType | None:
+        return drawing_frame(self._drawing)
 
     def remember_items(self, contents: Contents) -> None:
         is_in_order = is_a(self._base.sampler, "torch.utils.data", "SequentialSampler") and self.iterable is self._base
@@ -130,6 +136,7 @@ class Batches(Feed):
             "accelerate's seeds": [each.initial_seed for each in self._seeded_samplers],
             "ahead": [indices for number, indices in self._ahead if number >= done],
             "is_drawn_out": self._is_drawn_out,
+            "most ahead": self._ahead.maxlen,
             "generators": [self._generators.get(done + lane) for lane in range(self._lanes)],
         }
 
@@ -191,7 +198,9 @@ class Batches(Feed):
     def _indices(self, indices: Iterator[Any], done: int, position: Any) -> Iterator[Any]:
         """Returns the indices of the batches from `done` on, and leaves out the earlier ones at once."""
         ahead = position["ahead"] if position else []
+        self._drawing = indices
         if position:
+            before = global_rng.capture()
             self._first = quick_checksum(next(indices, None))
             if position["first"] not in (None, self._first) or sum(1 for _ in islice(indices, done - 1)) < done - 1:
                 raise NoPosition(
@@ -200,6 +209,9 @@ class Batches(Feed):
                 )
             is_drawn_out = position["is_drawn_out"] and done + len(ahead) >= (self.total or 0)
             deque(islice(indices, None if is_drawn_out else len(ahead)), maxlen=0)
+            # Its saved variables are not needed if it has drawn nothing, and with other workers are of another batch.
+            if global_rng.capture() == before or position.get("most ahead") != self._ahead.maxlen:
+                self._drawing = None
         return self._noting(chain(ahead, indices), done)
 
     def _noting(self, indices: Iterator[Any], done: int) -> Iterator[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterator, MappingView, Sequence, Sized
 from contextlib import suppress
 from itertools import islice
@@ -16,6 +17,8 @@ from nbenv._checkpoints.state import global_rng
 from nbenv._checkpoints.state.walk import is_stateful
 from nbenv._checkpoints.variables import kept_workers
 from nbenv._checkpoints.variables.frames import is_users
+
+_DRAWS = re.compile("rand|choice|shuffle|sample|multinomial|permutation")
 
 
 class NoPosition(Exception):
@@ -147,9 +150,12 @@ class Stream(Feed):
         self._iterator: Any = None
         self._last: Any = None
         self._has_ended = False
+        self._is_as_it_was = False  # it has been read again, and has drawn from no global generator
 
     @property
     def frame(self) -> FrameType | None:
+        if type(self._iterator).__name__ == "_SingleProcessDataLoaderIter" and not self._is_as_it_was:
+            return drawing_frame(getattr(self._iterator._dataset_fetcher, "dataset_iter", None))
         frame = self._iterator.gi_frame if isinstance(self._iterator, GeneratorType) else None
         return frame if frame and is_users(frame.f_globals) else None
 
@@ -172,7 +178,8 @@ class Stream(Feed):
         if (count := sum(1 for _ in islice(items, done))) < done:
             raise NoPosition(f"it had done {done:,} items, and there are now only {count:,}")
         # Items that are drawn at random differ now, since the loop's own draws do not come between them.
-        if position["last"] not in (None, self._last_checksum()) and global_rng.capture() == before:
+        self._is_as_it_was = bool(done) and global_rng.capture() == before
+        if position["last"] not in (None, self._last_checksum()) and self._is_as_it_was:
             raise NoPosition(f"item {done:,} is not the one that it was. Give loop() items that keep their order")
         return items
 
@@ -208,6 +215,17 @@ def _starting_once(dataset: Any, items: Iterator[Any]) -> Iterator[Any]:
     dataset.load_state_dict(None)
     yield from first
     yield from items
+
+
+def drawing_frame(iterator: Any) -> FrameType | None:
+    """Returns the frame of the user's generator behind a library's, if its code may draw random numbers.
+
+    Reading it again does not bring back what it remembers, since the loop's own draws do not come between its own.
+    """
+    frame = iterator.gi_frame if isinstance(iterator, GeneratorType) else None
+    if frame and not is_users(frame.f_globals):
+        return next(filter(None, map(drawing_frame, (iterator.gi_yieldfrom, *frame.f_locals.values()))), None)
+    return frame if frame and any(map(_DRAWS.search, frame.f_code.co_names)) else None
 
 
 def base_of(loader: Any) -> Any:

@@ -163,6 +163,64 @@ def test_an_unwrapped_loader_whose_workers_stay_draws_no_second_seed(env, torch)
     assert after_kills(run, 2) == run(Fuse(), loop=iter)
 
 
+class Urn:
+    """Draws each index only as it is asked for, and none twice."""
+
+    def __iter__(self):
+        left = list(range(24))
+        while left:
+            yield left.pop(random.randrange(len(left)))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_sampler_that_remembers_what_it_has_drawn(runner, torch, workers):
+    require_exact(runner, lambda: torch.utils.data.DataLoader(range(24), 3, sampler=Urn(), num_workers=workers))
+
+
+def test_a_stream_that_remembers_what_it_has_drawn(runner, torch):
+    class Stream(Urn, torch.utils.data.IterableDataset):
+        pass
+
+    require_exact(runner, lambda: torch.utils.data.DataLoader(Stream(), 3))
+
+
+@pytest.mark.parametrize("role", ["dataset", "sampler"])
+def test_one_that_shares_a_generator_of_its_own_is_only_read_again(runner, torch, role):
+    def numbers(dice):
+        for _ in range(12):
+            yield dice.randrange(50)
+
+    class Sharing(torch.utils.data.IterableDataset):
+        seed = 0
+
+        def __iter__(self):
+            dice = random.Random(self.seed)
+            for number in numbers(dice):
+                yield number + dice.randrange(50)
+
+    require_exact(
+        runner,
+        lambda: torch.utils.data.DataLoader(**{"dataset": range(99), role: Sharing()}, batch_size=3),
+        before_epoch=lambda loader, epoch: setattr(getattr(loader, role), "seed", epoch),
+    )
+
+
+def test_a_sampler_that_counts_keeps_its_order_with_other_workers(runner, torch):
+    class Counting:
+        def __iter__(self):
+            order, place = random.sample(range(24), 24), 0
+            while (place := place + 1) <= 24:
+                yield order[place - 1]
+
+    options = {"num_workers": 0}
+    make = partial(runner, lambda: torch.utils.data.DataLoader(range(24), 3, sampler=Counting(), **options))
+    unbroken, run = make()(Fuse()), make()
+    for options["num_workers"], count in (0, 3), (2, 2), (1, 4):
+        with pytest.raises(Killed):
+            run(Fuse(count))
+    assert run(Fuse()) == unbroken
+
+
 def test_a_resume_with_another_number_of_workers_has_the_same_order(runner, torch):
     options = {"num_workers": 2}
     make = partial(runner, lambda: torch.utils.data.DataLoader(range(24), 3, shuffle=True, **options))
