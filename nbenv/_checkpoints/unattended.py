@@ -17,6 +17,7 @@ from nbenv._base.errors import NbenvError, causes, explain
 from nbenv._base.log import failing_alone
 from nbenv._base.system import System
 from nbenv._base.words import duration
+from nbenv._checkpoints.left_files import keep_left_files
 from nbenv._checkpoints.loop.save_timer import read_seconds
 from nbenv._checkpoints.messages import say
 from nbenv._checkpoints.program_watcher import ProgramWatcher
@@ -28,6 +29,7 @@ from nbenv._machine.hosts.frontends import COLAB, VSCODE, current_shell, detect_
 from nbenv._record.harmless_text import harmless_code, harmless_error
 
 _MOST_CAUSES = 5
+_COARSENESS = 0.01  # seconds, by which a file's time may lag behind the clock
 _STOPPED = "You pressed Stop, so the runtime stays. Call env.flush() before you give it up."
 
 
@@ -56,6 +58,7 @@ class Unattended(AbstractContextManager[None]):
         registry.unattended_blocks += 1
         if registry.unattended_blocks > 1:
             return
+        self._began = time.time() - _COARSENESS
         self._stop, self._programs = _StopWatcher(), ProgramWatcher()
         self._reason_to_stay = self._why_the_runtime_stays()
         if self._platform.is_colab and self._reason_to_stay:
@@ -142,7 +145,8 @@ class Unattended(AbstractContextManager[None]):
         registry.wait_for_saves()
         with suppress(NbenvError):  # the loop has raised it already, and the runtime then stays
             registry.save_what_failed()
-        if reason := self._reason_to_stay or self._why_the_runtime_stays() or self._what_is_not_on_drive():
+        reason = self._reason_to_stay or self._why_the_runtime_stays() or self._what_is_not_on_drive()
+        if reason := reason or keep_left_files(self._began, storage.paths, registry.store):
             if not self._reason_to_stay:
                 say(f"The runtime stays, since {reason}.")
             if storage.drive and not _can_flush(self._platform):

@@ -1,6 +1,7 @@
 """When `unattended()` keeps the runtime, and which errors are news. test_overnight.py has the nights that it ends."""
 
 import math
+import time
 
 import pytest
 
@@ -84,6 +85,27 @@ def save(has_room):
     kernel.run("os.environ['TBE_RUNTIME_ADDR'] = 'unused'; unattended.time = time")
     nested = kernel.run(block("with env.unattended(wait=0): pass\n    print('more work')", wait=0.5)).stdout
     assert nested.index("more work") < nested.index("back in 1 s")
+    assert colab.events.count("unassigned") == 1
+
+
+def test_what_a_block_has_left_on_the_runtimes_disk_is_copied_to_drive_or_keeps_the_runtime(colab):
+    kernel = colab.with_variables(TBE_RUNTIME_ADDR="unused", MY_TOKEN="swordfish").kernel()
+    kernel.run(f"{FIRST_CELL}\nkey = env.secret('MY_TOKEN')")
+    for writing in ("[open(f'many{n}', 'w').close() for n in range(1001)]", "open('large', 'w').truncate(1 << 30)"):
+        assert "The runtime stays, since the block has written" in kernel.run(block(writing)).stdout
+        time.sleep(0.05)  # so that they are older than the next block
+    assert "unassigned" not in colab.events
+
+    lines = [
+        "!mkdir out && echo trained > out/model.txt && echo junk > .hidden && ln -s /nowhere link",
+        "with open('key.txt', 'w') as file: file.write(key)",
+        "for folder in (env.paths.logs, env.paths.scratch, env.paths.model): (folder / 'a').write_text('a')",
+    ]
+    said = kernel.run(block("\n    ".join(lines))).stdout
+    [kept] = colab.my_drive.glob("Colab Notebooks/mnist/unattended-*")
+    assert {path.name: path.read_text() for path in kept.rglob("*") if path.is_file()} == {"model.txt": "trained\n"}
+    assert (kept / "out/model.txt").exists()
+    assert kept.name in said
     assert colab.events.count("unassigned") == 1
 
 

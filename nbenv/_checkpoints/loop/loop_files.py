@@ -117,12 +117,12 @@ class Files:
         if own_rank():
             return described | {"carried": [], "written": []}, []
         small = [path for path in lengths if lengths[path] <= _LARGEST_APPENDED and path in self.appended.paths]
-        copies = {path: self._copy(path) for path in (*written, *small) if _has_no_secret(path)}
+        copies = {path: self._copy(path) for path in (*written, *small) if has_no_secret(path)}
         described["carried"] = list(map(name_of, copies))
         files = self.written.as_they_are(texts)
         for path in self._worth_carrying(files, texts, is_last=is_last):
             with suppress(OSError):  # another thread may have removed it since
-                if path not in copies and _has_no_secret(path):
+                if path not in copies and has_no_secret(path):
                     copies[path] = self._copy(path)
         numbers = {path: number for number, path in enumerate(copies)}
         files |= {path: Written(self.written.parts_of(path), False, True, False) for path in lengths}
@@ -269,7 +269,7 @@ def warn_of_lost(files: list[Path]) -> None:
     )
 
 
-def _has_no_secret(path: Path) -> bool:
+def has_no_secret(path: Path) -> bool:
     secrets = exported_secrets().values()
     if not secrets or path.stat().st_size > _LARGEST_APPENDED:
         return True

@@ -156,7 +156,12 @@ class Restorer:
         if "generator" in patch:
             state.revive(Pending(*patch["generator"]), value)
         elif patch.get("picture", LEFT) != LEFT:
-            value.paste(self._rebuilder.value(patch["picture"]))
+            picture = self._rebuilder.value(patch["picture"])
+            if (value.size, value.mode) == (picture.size, picture.mode):
+                value.paste(picture)  # in the memory that an ImageDraw may be holding
+            else:  # as after thumbnail()
+                value.load()
+                vars(value).update(vars(picture))
         elif patch.get("position", LEFT) != LEFT:
             set_position(value, self._rebuilder.value(patch["position"]))
         elif patch.get("values", LEFT) != LEFT:

@@ -1,6 +1,8 @@
 """Notices that a value has changed in place, where its attributes and its items do not show that."""
 
+import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from nbenv._base.modules import is_a, namespace_of
@@ -30,6 +32,7 @@ class Watch:
         self.is_small = is_quick or (self.is_array and self.size <= SMALL)
         self._compiled = self._compilation()
         self.rate = rate_of(node.value) if node.kind is Kind.HANDLED else None
+        self._file = node.value.filename if _is_unread_picture(node.value) else None
         self.copy: Any = None
         self.total: int | None = None  # None if it cannot be summed up
         self._glance = self.glance()
@@ -67,7 +70,7 @@ class Watch:
             if self.is_array:
                 return arrays.checksum(value)
             if node.kind is Kind.VALUE:
-                return hash(value.tobytes())
+                return None if self._file else hash(value.tobytes())
             if kinds.is_database(value):
                 return int(getattr(value, "connection", value).total_changes)
             if node.kind is Kind.HANDLED:
@@ -80,12 +83,25 @@ class Watch:
         """Returns whether it has changed. Unless it `is_thorough`, a large value gets only a glance."""
         if self.is_array and read_only_weights.is_repacked(self.node.value):
             return False
+        if self.node.kind is Kind.VALUE:
+            self.has_changed = self.has_changed or (is_thorough and self._is_drawn_on())
+            return self.has_changed
         if not self.has_changed:
             self.has_changed = self.glance() != self._glance
         if not self.has_changed and (is_thorough or self.is_small):
             is_unknown = self.total is None and self.node.kind is not Kind.OPAQUE
             self.has_changed = is_unknown or (self.total is not None and self.sum_up() != self.total)
         return self.has_changed
+
+    def _is_drawn_on(self) -> bool:
+        """A picture that was only open is compared with its file, once it has been read. A closed one has no pixels."""
+        if _is_unread_picture(self.node.value):
+            return False
+        if self._file:
+            with suppress(OSError), sys.modules["PIL.Image"].open(self._file) as first:
+                self.total = hash(first.tobytes())
+            self._file = None
+        return self.sum_up() not in (None, self.total)
 
 
 class Changes:
@@ -135,6 +151,10 @@ def _sum_up(watches: list[Watch]) -> None:
             watch.total = watch.sum_up()
 
 
+def _is_unread_picture(value: Any) -> bool:
+    return is_a(value, "PIL.ImageFile", "ImageFile") and bool(value.tile and value.filename)
+
+
 def _can_be_filled(array: Any) -> bool:
     """Reading a tensor of torch_xla's would run its graph."""
     return not str(getattr(array, "device", "")).startswith("xla") and not read_only_weights.is_quantized(array)
@@ -144,8 +164,8 @@ def _needs_watching(node: Node) -> bool:
     if node.is_data:
         content = node.content or ()
         return not are_plain(content.values() if isinstance(content, dict) else content)
-    if node.kind is Kind.VALUE:  # a picture that is a variable by itself may be drawn on, and any other is data
-        return is_a(node.value, "PIL.Image", "Image") and len(node.lineage()) == 2
+    if node.kind is Kind.VALUE:  # a picture may be drawn on
+        return is_a(node.value, "PIL.Image", "Image")
     if node.kind is Kind.ARRAY:
         return arrays.can_change(node.value)
     return node.kind in (Kind.GENERATOR, Kind.HANDLED, Kind.OPAQUE)

@@ -370,6 +370,23 @@ sheet, words = PIL.Image.new("L", (12, 1)), []
 for n, (key, group) in enumerate(env.loop(table.groupby("key"))):
     print("tick"); words.append(group.word.unique()); sheet.paste(n + 1, (n, 0, n + 1, 1))
 result = words, sheet.tobytes()""",
+    "pictures in a list that are drawn on, made smaller, closed or only read": """
+from PIL import Image, ImageDraw
+Image.new("L", (6, 6), 9).save("one.png")
+pages = [Image.open("one.png") if n % 2 else Image.new("L", (6, 6)) for n in range(12)]
+for n in env.loop(range(12)):
+    print("tick"); pages[n].getpixel((0, 0))
+    if n % 3 == 0: ImageDraw.Draw(pages[n]).point((1, 1), n + 1)
+    if n % 3 == 1: pages[n].thumbnail((3, 3))
+    if n in (2, 5): pages[n].close()
+result = [(page.size, page.tobytes()) for n, page in enumerate(pages) if n not in (2, 5)]""",
+    "pictures that are the items, and are drawn on": """
+from PIL import Image, ImageDraw
+Image.new("L", (6, 6), 9).save("one.png")
+pages = [Image.open("one.png") if n % 2 else Image.new("L", (6, 6)) for n in range(12)]
+for n, page in enumerate(env.loop(pages)):
+    print("tick"); ImageDraw.Draw(page).point((1, 1), n + 1)
+result = [page.tobytes() for page in pages]""",
     "k-fold that keeps its forests and its boosters": """
 import lightgbm, scipy.stats, xgboost
 from sklearn import ensemble, linear_model, model_selection, neighbors
