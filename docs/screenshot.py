@@ -48,7 +48,8 @@ def take() -> None:
         machine.install("jax-cuda12-plugin", "0.10.2").install("mlx-cuda-12", "0.32.5")
         use_ram(1.2)
         dying = 'df = pd.read_csv("events.csv")'
-        cells = (FIRST_CELL, "env.runs()[-2]", PRETEND, dying, SIX_HOURS, "nbenv.dashboard(interval=0.1)")
+        long_run = SIX_HOURS.replace("<b>plot</b>", "plot")
+        cells = (FIRST_CELL, "env.runs()[-2]", PRETEND, dying, long_run, "nbenv.dashboard(interval=0.1)")
         browser.write_notebook(HOME / "mnist.ipynb", *cells)
         with browser.jupyterlab(machine, width=1060, height=3000, scale=1.5) as lab:
             lab.open("mnist.ipynb")

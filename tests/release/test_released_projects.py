@@ -13,7 +13,7 @@ from tests.rig import needs
 from tests.rig.envs import REPO
 from tests.rig.web import Page, Web
 
-pytestmark = pytest.mark.parametrize("version", ["0.2", "0.3"])
+pytestmark = pytest.mark.parametrize("version", ["0.2", "0.3", "0.4"])
 
 # For each folder of a run: its config, its best metric, and its steps as they were left and after the run has ended.
 FOLDERS = {
@@ -29,6 +29,7 @@ FOLDERS = {
         "mlx": (None, None, [5], [9]),
         "frozen": (None, None, [5], [9]),
     },
+    "0.4": dict.fromkeys(["", "run-2-epoch-7e1d", "jax", "items"], (None, None, [1, 3, 4, 5], [7, 8, 9])),
 }
 
 
@@ -59,6 +60,7 @@ def test_its_values_come_back_and_its_runs_go_on_as_its_unbroken_ones_did(machin
         tell(read.read(program))
     """)
     assert len(found["values"]) >= 3
+    assert found["after"].keys() == found["before"].keys()  # so nothing was taken for an edit
     assert found["last.pt"] == [0, 1, 2]
     for folder, (given, restored, saved_anew) in found["values"].items():
         assert restored == given, folder

@@ -4,6 +4,7 @@ import os
 import shutil
 import tempfile
 import time
+import weakref
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -50,7 +51,7 @@ class Files:
         self._set_aside: dict[Path, Path] = {}  # copies of the files that this code might write over
         self._copies: dict[Path, tuple[Stamp, Path]] = {}
         self._databases: dict[Path, Stamp | None] = {}  # as they were when the user's code first opened them
-        self._temporary: tempfile.TemporaryDirectory[str] | None = None
+        self._temporary: str | None = None
         self.written = WrittenFiles(self.names, paths.scratch)
         system, working = System(), self.names.working
         mounts = read_mounts(system)
@@ -141,8 +142,10 @@ class Files:
 
     def _copy(self, path: Path) -> Path:
         """Copies a file aside, since the loop may write it again while the checkpoint is being written."""
-        self._temporary = self._temporary or tempfile.TemporaryDirectory(prefix="nbenv-files-")
-        stamp, copy = self._copies.get(path, (None, Path(self._temporary.name, str(len(self._copies)))))
+        if not self._temporary:  # it has to outlast the loop if a failed save is tried again
+            self._temporary = tempfile.mkdtemp(prefix="nbenv-files-")
+            weakref.finalize(self, shutil.rmtree, self._temporary, ignore_errors=True)
+        stamp, copy = self._copies.get(path, (None, Path(self._temporary, str(len(self._copies)))))
         if stamp != stamp_of(path) or path.stat().st_size < MIB:  # file times are coarse
             self._copies[path] = stamp_of(path), shutil.copyfile(path, copy)
         return copy

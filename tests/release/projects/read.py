@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import numpy
 import torch
+from PIL import Image
 
 import nbenv
 
@@ -28,6 +29,8 @@ def spell(value):
         return [kind, repr(details)]
     if isinstance(value, numpy.ndarray):
         return [kind, repr((value.dtype, value.shape, value.tolist()))]
+    if isinstance(value, Image.Image):
+        return [kind, value.mode, spell(numpy.asarray(value))]
     return [kind, repr(value)]
 
 
@@ -54,7 +57,7 @@ def experiments(env):
 def read(program):
     env = nbenv.setup("pets", show=False)
     # The programs stop at a step that they are given, which would otherwise count as an edit.
-    stoppable = SimpleNamespace(checkpoints=partial(env.checkpoints, ignore="until"), paths=env.paths)
+    stoppable = SimpleNamespace(checkpoints=partial(env.checkpoints, ignore="until"), loop=env.loop, paths=env.paths)
     found = {"before": experiments(env), "values": {}, "resumed": {}}
     with warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("always")
