@@ -42,7 +42,7 @@ def choose_a_run(starter: Starter, edits_since: EditsSince, if_edited: str | Non
         )
     reason = first.part if number_in_text(first.now) is None or "'" in first.setting else f"{first.setting}={first.now}"
     starter.use(last.watched(lambda: run_folders.new_subfolder(base, reason.partition("[")[0], digest_of(words), [])))
-    return f"A new run, since {words}. The earlier run is kept, and resumes if you undo that."
+    return f"A new run, since {words}.{first.cause} The earlier run is kept, and resumes if you undo that."
 
 
 def refusal(found: Sequence[Edit], checkpoint: Path, if_edited: str | None) -> str:
@@ -53,5 +53,6 @@ def refusal(found: Sequence[Edit], checkpoint: Path, if_edited: str | None) -> s
     going_on = ', or `if_edited="continue"` to go on with the edit' if can_go_on else ""
     return (
         f"The checkpoint would override an edit: {edits.sentence(found)}. Undo that to resume. Or give "
-        f'env.checkpoints() `if_edited="new"` to begin a new run{going_on}. Nothing is deleted from {checkpoint}.'
+        f'env.checkpoints() `if_edited="new"` to begin a new run{going_on}.{found[0].cause} '
+        f"Nothing is deleted from {checkpoint}."
     )

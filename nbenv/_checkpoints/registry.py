@@ -6,10 +6,10 @@ import atexit
 import sys
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 from nbenv._base.threads import Background
 from nbenv._checkpoints.time_limit import TimeLimit
@@ -40,6 +40,8 @@ class TrainersView:
 
     latest: Checkpoint | None = None  # as it was last given out
     refusal: str = ""  # why that Trainer cannot go on from there
+    # The traits that the objects which it has trained there had before.
+    as_new: WeakKeyDictionary[KnownObject, dict[str, Any]] = field(default_factory=WeakKeyDictionary)
 
 
 class Registry:

@@ -99,7 +99,12 @@ class Bare:
     def checkpoints(self, *arguments, **options):
         return self
 
-    def callback(self):
+    def latest(self):
+        return None
+
+    def callback(self, every=None):
+        if "transformers.trainer" in sys.modules:
+            return sys.modules["transformers"].TrainerCallback()
         return (
             sys.modules["keras"].callbacks.Callback() if "keras" in sys.modules else sys.modules["lightning"].Callback()
         )

@@ -171,7 +171,8 @@ def are_the_same(saved: Sample, now: Sample, *, is_same_machine: bool) -> bool:
         return True
     if not saved.totals or not now.totals or saved.size != now.size:
         return False
-    error = 4e-3 if saved.width != now.width else 2e-6 if is_same_machine else 2e-4
+    is_another_type = saved.width != now.width or (now.width == 2 and not is_same_machine)  # there are two halves
+    error = 4e-3 if is_another_type else 2e-6 if is_same_machine else 2e-4
     allowed = [_SIGMAS * error, *[_SIGMAS * error * math.sqrt(now.size)] * 2]
     return all(abs(a - b) <= most for a, b, most in zip(saved.totals, now.totals, allowed, strict=True))
 

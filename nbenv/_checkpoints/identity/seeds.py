@@ -31,7 +31,8 @@ Found = dict[str, list[float] | None]  # by library: the numbers in its seed, or
 
 
 class Seeds:
-    def __init__(self, above: Above) -> None:
+    def __init__(self, above: Above, *, is_reseeded: bool = False) -> None:
+        """If torch `is_reseeded`, a library has just replaced the user's seed with its own."""
         self._above = above
         self._found = _seeds_in(above.statements)
         torch = sys.modules.get("torch")
@@ -39,6 +40,8 @@ class Seeds:
         self.of_torch = (
             torch.initial_seed() if torch and torch.initial_seed() < LARGEST_TYPED and not is_set_below else None
         )
+        if is_reseeded:
+            self.of_torch = next(map(int, self._found.get("torch") or ()), None)
 
     def traits(self, earlier: Mapping[str, Trait] | None) -> dict[str, Trait]:
         """With `earlier` traits, only the loop's cell is run again, and no seed of a cell below counts."""

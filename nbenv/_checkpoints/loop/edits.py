@@ -34,6 +34,7 @@ class KnownObject:
         self.is_used = False  # it has been saved, restored or trained in a loop
         self.rates: dict[str, float] = {}  # an optimizer's, by part, as nbenv last saw them
         self.are_rates_final = False  # nothing has trained since
+        self.numbers: dict[str, Any] = {}  # a Trainer's callback's, before it was used
 
     def note_rates(self, value: object, *, is_final: bool) -> None:
         self.rates, self.are_rates_final = rates(self.name, value), is_final
@@ -70,6 +71,8 @@ class Edit(NamedTuple):
     now: str
     is_used: bool  # restoring has left it as the cell has it
     places: list[Edited] | None = None  # of an optimizer's or a scheduler's, which a checkpoint would override
+    words: str = ""  # for what traits have shown
+    cause: str = ""  # a sentence on what else than an edit it may be
 
 
 def find_edits(began: Settings, known: Mapping[str, KnownObject], restored: Mapping[str, Any]) -> list[Edit]:
@@ -138,7 +141,8 @@ def sentence(edits: Sequence[Edit]) -> str:
     for edit in edits[:_MOST_TOLD]:
         name = edit.part if edit.setting in (KIND, "value") else f"{edit.part}'s {edit.setting}"
         is_hidden = "#" in (edit.now[:1], edit.before[:1])
-        clauses.append(f"{name} has changed" if is_hidden else f"{name} is {edit.now} and was {edit.before}")
+        words = f"{name} has changed" if is_hidden else f"{name} is {edit.now} and was {edit.before}"
+        clauses.append(edit.words or words)
     return listing(clauses)
 
 

@@ -36,7 +36,7 @@ class Starter:
     def __init__(self, resumer: Resumer, paths: Paths, platform: Platform, *, is_one_run: bool) -> None:
         """If the folder `is_one_run`, its checkpoints are meant, whichever run in it was used last."""
         self._is_one_run = is_one_run
-        self._first, self._paths, self._platform = resumer, paths, platform
+        self._first, self.paths, self._platform = resumer, paths, platform
         self.base = resumer.folder.path
         self._resumers = {self.base: resumer}
         self.used: list[Resumer] = []  # the last is the latest
@@ -124,7 +124,7 @@ class Starter:
         resumer = self.use(turn.folder)
         self._last_execution = current_execution()
         related = [each.folder for each in others if each.folder]
-        files = Files(resumer.folder, self.base, related, self._paths, self._platform)
+        files = Files(resumer.folder, self.base, related, self.paths, self._platform)
         run = Run(resumer, self.base, turn, files, RunIdentity(turn, choice, registry))
 
         def begin() -> Iterator[Any]:
@@ -140,10 +140,10 @@ class Starter:
         self, level: Level, turn: Turn, others: list[Turn], earlier: tuple[str, list[str]] | None
     ) -> tuple[Choice, Path]:
         """Rank 0 chooses, since the others have data of their own."""
-        first, ranks, texts = self._first, current_ranks(), Texts(self._paths)
+        first, ranks, texts = self._first, current_ranks(), Texts(self.paths)
         level.feed.remember_items(Contents(texts, reads_weights=False))
         look = partial(sight, level, first.state.objects, turn, texts, first.registry)
-        chooser = Chooser(first.folder, level, turn, others, look, self._wanted, self._paths)
+        chooser = Chooser(first.folder, level, turn, others, look, self._wanted, self.paths)
         if ranks and ranks.rank:
             name, error = ranks.gather("choosing a run")[0]
             if error:
@@ -170,7 +170,7 @@ class Starter:
         taken += self._first.registry.failed_saves
         tag, name = choice.sighting.identity.tag(turn.key), level.options.name or ""
         if self.base not in taken and (saved := run_folders.read_run(self.base)) is None:
-            choice.reservation = None if own_rank() else run_folders.reserve(self.base, self._paths.project, tag)
+            choice.reservation = None if own_rank() else run_folders.reserve(self.base, self.paths.project, tag)
             if choice.reservation or own_rank():
                 return self.base
         elif self.base not in taken and saved and not saved.loop:

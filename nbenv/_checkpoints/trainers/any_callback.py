@@ -25,10 +25,6 @@ class _AnyCallback(TrainerCallback):
 
     async_safe = True  # or Keras would wait for it after each batch
 
-    def __init__(self, starter: Starter, options: Options) -> None:
-        super().__init__(starter, options.every, options.if_edited)
-        self._options = options
-
     def set_model(self, model: object) -> None:
         """Is Keras's first call."""
         callbacks = sys._getframe(1).f_locals.get("self")

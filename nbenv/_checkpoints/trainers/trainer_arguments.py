@@ -3,11 +3,8 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-from nbenv._checkpoints.folder.run_folders import RUN_FILE, read_record
 from nbenv._checkpoints.identity.traits import digest_of
 from nbenv._checkpoints.loop import edits, object_settings
 from nbenv._checkpoints.loop.edits import Edit
@@ -18,7 +15,7 @@ _PART = "Trainer"
 _NO_EDITS = (
     r"num_train_epochs|max_steps|_.*|(.*_)?(log|logging|save|eval|report|hub|push|run|output|dir|metrics?|cache)(_.*)?"
     r"|(dataloader|ddp|fsdp|torch|tpu|use|do|include|trackio|skip|gradient_checkpointing)_(?!drop_last).*"
-    r"|(fp16|bf16|tf32|deepspeed|accelerator|parallelism|local_rank|debug|disable_tqdm|resume|project).*|.*num_proc"
+    r"|(fp16|bf16|tf32|mixed_precision|deepspeed|accelerator|parallelism|local_rank|debug|disable_tqdm|resume|project).*|.*num_proc"
     r"|fsdp|no_cuda|gradient_checkpointing|load_best_model_at_end|greater_is_better|distributed_state|full_determinism"
     r"|auto_find_batch_size|label_names|prediction_loss_only|ignore_data_skip|restore_callback_states_from_checkpoint"
 )
@@ -37,17 +34,11 @@ class TrainersSettings:
         }
         self._put_in_force = edits.keeping((), {})
 
-    def write(self, checkpoint: Path, diverged: str | None) -> None:
+    def as_data(self) -> dict[str, Any]:
         settings = {part: each for name, known in self._known.items() for part, each in known.settings(name).items()}
         best = {True: "max", False: "min", None: None}[self._arguments.greater_is_better]
-        record = {
-            "settings": {_PART: _settings_of(self._arguments), **settings},
-            "edited_at": self._edited_at,
-            "best": best,
-            "diverged": diverged,
-        }
-        with suppress(OSError):  # Trainer may have saved elsewhere
-            (checkpoint / RUN_FILE).write_text(json.dumps(record))
+        settings = {_PART: _settings_of(self._arguments), **settings}
+        return {"settings": settings, "edited_at": self._edited_at, "best": best}
 
     def edits_since(self, record: Mapping[str, Any]) -> list[Edit]:
         """Compares only what both have, since a release of transformers adds arguments and drops others."""
@@ -70,10 +61,9 @@ class TrainersSettings:
             [each for each in found if not self._is_under_trainers_schedule(each)], self._given
         )
 
-    def edits_since_the_checkpoint(self, checkpoint: Path, optimizer: Any) -> list[Edit]:
+    def edits_since_the_checkpoint(self, record: Mapping[str, Any], optimizer: Any) -> list[Edit]:
         """One that was saved without the callback has only its learning rate to go by."""
-        with suppress(OSError, ValueError, TypeError):
-            record = read_record(checkpoint)
+        if record:
             self._edited_at = list(record.get("edited_at", ()))
             return self.edits_since(record)
         rates = {f"{group['initial_lr']:.7g}" for group in optimizer.param_groups if "initial_lr" in group}

@@ -1,0 +1,59 @@
+"""Gives a Trainer that resumes inside an epoch the batches that it would have had, also if loading them is random.
+
+Trainer restores the generators only after it has drawn the epoch's order, seeded its workers and loaded a batch.
+"""
+
+import math
+import sys
+from collections.abc import Iterator, Mapping, Sized
+from pathlib import Path
+from typing import Any
+
+from nbenv._checkpoints.state import global_rng
+
+
+class TrainersBatches:
+    """Takes the place of a Trainer's `get_batch_samples()`, which loads the batches of one step."""
+
+    def __init__(self, trainer: Any, loader: Any, checkpoint: Path, saved: Mapping[str, Any]) -> None:
+        """`saved` is what `as_data()` gave at the checkpoint."""
+        self._load, self._load_generators = trainer.get_batch_samples, trainer._load_rng_state
+        self._loader, self._checkpoint = loader, checkpoint
+        self._in_a_step, step = trainer.args.gradient_accumulation_steps, trainer.state.global_step
+        steps = math.ceil(len(loader) / self._in_a_step) if isinstance(loader.dataset, Sized) else sys.maxsize
+        self._epoch, done = divmod(step, max(steps, 1))
+        self.has_to_catch_up = bool(done) and done == saved.get("done") and not trainer.args.ignore_data_skip
+        # The steps of this epoch, and the generators as its first and its latest began to load.
+        self._position = dict(saved) if self.has_to_catch_up else {"done": done}
+        self._given: Iterator[Any] | None = None
+        self._used: Iterator[Any] | None = None
+
+    def as_data(self) -> dict[str, Any]:
+        return self._position if "first" in self._position else {}
+
+    def __call__(self, batches: Iterator[Any], count: int, *others: Any) -> Any:
+        if self._given is None and self.has_to_catch_up:
+            self._given, self._used = batches, self._catch_up(*others)
+        elif batches is not self._given:
+            if self._given is not None or not self._position["done"]:
+                self._position = {"done": 0, "first": global_rng.capture()}
+            self._given = self._used = batches
+        self._position.update(done=self._position["done"] + 1, latest=global_rng.capture())
+        return self._load(self._used, count, *others)
+
+    def _catch_up(self, *others: Any) -> Iterator[Any]:
+        """Loads the last step again, which reads one batch ahead. A worker's draws follow from all of its batches."""
+        done, loader = self._position["done"], self._loader
+        skipped = 0 if loader.num_workers else max(done - 2, 0)
+        loader.set_epoch(self._epoch)
+        if skipped:
+            loader = sys.modules["accelerate"].skip_first_batches(loader, skipped * self._in_a_step)
+            loader.set_epoch(self._epoch)
+        batches: Iterator[Any] = iter(loader)
+        global_rng.put_back(self._position["first"])
+        for step in range(skipped + 1, done + 1):
+            if step == done:
+                global_rng.put_back(self._position["latest"])
+            self._load(batches, self._in_a_step, *others)
+        self._load_generators(str(self._checkpoint))
+        return batches
