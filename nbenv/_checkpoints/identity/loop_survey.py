@@ -70,6 +70,9 @@ class Survey:
         traits = {
             re.sub(r"\[#\w+\]", self._key_in_the_code, name): each for name, each in self._findings.traits.items()
         }
+        if len(traits) > _MOST_TRAITS:  # another machine may reach the limit at another layer
+            for trait in traits.values():
+                trait.is_required = False
         self.reached = set(self._seen)
         self._seen.clear()
         self._findings.clear()

@@ -4,12 +4,16 @@ Trainer restores the generators only after it has drawn the epoch's order, seede
 """
 
 import math
+import pickle
 import sys
 from collections.abc import Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
+from nbenv._base.errors import NbenvError
+from nbenv._base.modules import is_a, namespace_of
 from nbenv._checkpoints.state import global_rng
+from nbenv._checkpoints.variables.kinds import Kind, kind_of
 
 
 class TrainersBatches:
@@ -25,6 +29,7 @@ class TrainersBatches:
         self.has_to_catch_up = bool(done) and done == saved.get("done") and not trainer.args.ignore_data_skip
         # The steps of this epoch, and the generators as its first and its latest began to load.
         self._position = dict(saved) if self.has_to_catch_up else {"done": done}
+        self._unchecked = {} if step else {name: getattr(trainer, name) for name in ("data_collator", "train_dataset")}
         self._given: Iterator[Any] | None = None
         self._used: Iterator[Any] | None = None
 
@@ -39,7 +44,14 @@ class TrainersBatches:
                 self._position = {"done": 0, "first": global_rng.capture()}
             self._given = self._used = batches
         self._position.update(done=self._position["done"] + 1, latest=global_rng.capture())
-        return self._load(self._used, count, *others)
+        unchecked, self._unchecked = self._unchecked, {}
+        before, loaded = _generators_in(unchecked), self._load(self._used, count, *others)
+        if drawn := sorted(dict(_generators_in(unchecked).items() - before.items())):
+            raise NbenvError(
+                f"Loading a batch draws from `{drawn[0]}`, which Trainer does not save, so a resume would get other "
+                "batches. Use the global generator, as a collator without `seed=` does."
+            )
+        return loaded
 
     def _catch_up(self, *others: Any) -> Iterator[Any]:
         """Loads the last step again, which reads one batch ahead. A worker's draws follow from all of its batches."""
@@ -57,3 +69,13 @@ class TrainersBatches:
             self._load(batches, self._in_a_step, *others)
         self._load_generators(str(self._checkpoint))
         return batches
+
+
+def _generators_in(owners: Mapping[str, Any]) -> dict[str, bytes]:
+    """Returns the state of each random generator that is an attribute of one of these."""
+    return {
+        f"{owner}.{name}": pickle.dumps(each.get_state().tolist() if is_a(each, "torch", "Generator") else each)
+        for owner, value in owners.items()
+        for name, each in namespace_of(value).items()
+        if kind_of(each) is Kind.GENERATOR
+    }

@@ -23,8 +23,11 @@ from nbenv._checkpoints.trainers.trainer_stops import stoppers_of
 from nbenv._checkpoints.variables.calls import Call, Given
 from nbenv._machine.hosts.frontends import current_cell_source
 
-# What Trainer sets, or what a model notes in its config as it is saved.
-_NO_EDITS = r"model\b.*\.(training|forward|architectures|(torch_)?dtype)\b.*"
+# What Trainer sets, what a model notes in its config as it is saved, and what only loading or generating reads.
+_NO_EDITS = (
+    r"model\b.*\.(training|forward|architectures|(torch_)?dtype"
+    r"|\w*generation(_config)?|_(keep_in|no_split|keys_to)_\w+)\b.*"
+)
 
 
 class TrainersIdentity:

@@ -209,3 +209,11 @@ options.update(per_device_train_batch_size=1, {})
 )
 def test_it_resumes_exactly_though_loading_draws_random_numbers(programs, options, kills):
     programs.require_exact(adding(MASKING.format(options), PROGRAM.replace(LORA, "")), kills)
+
+
+def test_a_generator_that_loading_draws_from_is_refused_in_the_first_step(programs):
+    program = adding(MASKING.format("max_steps=2"), PROGRAM.replace(LORA, ""))
+    outcome = programs.run(program.replace("mlm_probability=0.7", "seed=3"))
+    assert "draws from `data_collator.generator`" in outcome.error
+    assert outcome.ticks == 0
+    assert programs.run(adding("import random; collator.unused = random.Random(1)", program)).ticks == 2
