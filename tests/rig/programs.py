@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 import traceback
 import types
 import warnings
@@ -53,6 +54,8 @@ class Programs:
 
     def run(self, code, folder=None, *, kill=None, is_plain=False, every=0, before=""):
         """`kill` is the tick at which SIGKILL comes. `before` runs first, where the program's loops cannot see it."""
+        if folder:  # a fork begins so soon that the last run's files would seem to be its own, as file times are coarse
+            time.sleep(0.025)
         folder = str(folder or self.new_folder())
         request = [textwrap.dedent(code), folder, kill, is_plain, every, textwrap.dedent(before)]
         print(json.dumps(request), file=self._server.stdin, flush=True)
