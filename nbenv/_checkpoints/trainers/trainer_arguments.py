@@ -15,7 +15,8 @@ _PART = "Trainer"
 _NO_EDITS = (
     r"num_train_epochs|max_steps|_.*|(.*_)?(log|logging|save|eval|report|hub|push|run|output|dir|metrics?|cache)(_.*)?"
     r"|(dataloader|ddp|fsdp|torch|tpu|use|do|include|trackio|skip|gradient_checkpointing)_(?!drop_last).*"
-    r"|(fp16|bf16|tf32|mixed_precision|deepspeed|accelerator|parallelism|local_rank|debug|disable_tqdm|resume|project).*|.*num_proc"
+    r"|(fp16|bf16|tf32|mixed_precision|deepspeed|accelerator|parallelism|local_rank|debug).*|.*num_proc"
+    r"|(disable_tqdm|resume|project).*"
     r"|fsdp|no_cuda|gradient_checkpointing|load_best_model_at_end|greater_is_better|distributed_state|full_determinism"
     r"|auto_find_batch_size|label_names|prediction_loss_only|ignore_data_skip|restore_callback_states_from_checkpoint"
 )

@@ -6,7 +6,7 @@ Trainer restores the generators only after it has drawn the epoch's order, seede
 import math
 import pickle
 import sys
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Collection, Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,9 @@ from nbenv._checkpoints.variables.kinds import Kind, kind_of
 class TrainersBatches:
     """Takes the place of a Trainer's `get_batch_samples()`, which loads the batches of one step."""
 
-    def __init__(self, trainer: Any, loader: Any, checkpoint: Path, saved: Mapping[str, Any]) -> None:
+    def __init__(
+        self, trainer: Any, loader: Any, checkpoint: Path, saved: Mapping[str, Any], ignore: Collection[str]
+    ) -> None:
         """`saved` is what `as_data()` gave at the checkpoint."""
         self._load, self._load_generators = trainer.get_batch_samples, trainer._load_rng_state
         self._loader, self._checkpoint = loader, checkpoint
@@ -29,7 +31,8 @@ class TrainersBatches:
         self.has_to_catch_up = bool(done) and done == saved.get("done") and not trainer.args.ignore_data_skip
         # The steps of this epoch, and the generators as its first and its latest began to load.
         self._position = dict(saved) if self.has_to_catch_up else {"done": done}
-        self._unchecked = {} if step else {name: getattr(trainer, name) for name in ("data_collator", "train_dataset")}
+        loading = () if step else ("data_collator", "train_dataset")
+        self._unchecked = {name: getattr(trainer, name) for name in loading if name not in ignore}
         self._given: Iterator[Any] | None = None
         self._used: Iterator[Any] | None = None
 
@@ -49,7 +52,8 @@ class TrainersBatches:
         if drawn := sorted(dict(_generators_in(unchecked).items() - before.items())):
             raise NbenvError(
                 f"Loading a batch draws from `{drawn[0]}`, which Trainer does not save, so a resume would get other "
-                "batches. Use the global generator, as a collator without `seed=` does."
+                "batches. Use the global generator, as a collator without `seed=` does. If that does not matter to "
+                f'you, give env.checkpoints() `ignore=["{drawn[0].partition(".")[0]}"]`.'
             )
         return loaded
 

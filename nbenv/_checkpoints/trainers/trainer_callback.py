@@ -89,7 +89,7 @@ class TrainerCallback:
             self._replace(trainer, "get_batch_samples", lambda *arguments: ([], None))  # before it had the former
         elif isinstance(loader, sys.modules["torch"].utils.data.DataLoader) and hasattr(loader, "set_epoch"):
             checkpoint = self._folder.path / stored.name_of(state.global_step)
-            self._batches = TrainersBatches(trainer, loader, checkpoint, self._run.batches)
+            self._batches = TrainersBatches(trainer, loader, checkpoint, self._run.batches, self._options.ignore)
             self._replace(trainer, "get_batch_samples", self._batches)
             if self._batches.has_to_catch_up:  # which restores the generators sooner
                 self._replace(trainer, "_load_rng_state", lambda checkpoint: None)

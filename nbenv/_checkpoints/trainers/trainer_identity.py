@@ -75,7 +75,7 @@ class TrainersIdentity:
         self._view.as_new.update(self._as_new)
 
     def edits_since(self, saved: Any) -> list[Edit]:
-        """`saved` is what `as_data()` gave. Release 0.3 has stored none."""
+        """`saved` is what `as_data()` gave. A checkpoint may have none."""
         found = []
         with suppress(AttributeError, KeyError, TypeError):
             found = self._identity.differences_from(Identity.from_data(saved))

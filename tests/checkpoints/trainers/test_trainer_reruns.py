@@ -216,4 +216,8 @@ def test_a_generator_that_loading_draws_from_is_refused_in_the_first_step(progra
     outcome = programs.run(program.replace("mlm_probability=0.7", "seed=3"))
     assert "draws from `data_collator.generator`" in outcome.error
     assert outcome.ticks == 0
+    assert 'ignore=["data_collator"]' in outcome.error
+    assert (
+        programs.run(choosing("ignore=['data_collator']", program.replace("mlm_probability=0.7", "seed=3"))).ticks == 2
+    )
     assert programs.run(adding("import random; collator.unused = random.Random(1)", program)).ticks == 2
