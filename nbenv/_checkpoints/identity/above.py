@@ -79,6 +79,17 @@ class Above:
                 found = found | {name} if is_made or (is_a_clock and has_a_call) else found - {name}
         return found
 
+    def typed_numbers(self) -> set[str]:
+        """Names the variables that hold a number which stands in the code, and so has not been read from anywhere."""
+        found: set[str] = set()
+        for each in self.statements:
+            typed = {one.argument for one in each.instructions if type(one.argument) is int and "LOAD" in one.name}
+            for name in each.assigned:
+                value = each.variables.get(name)
+                is_typed = each.is_certain and not each.words and type(value) is int and value in typed
+                found = found | {name} if is_typed else found - {name}
+        return found
+
     def loaded_models(self) -> set[str]:
         """Names the variables whose weights have been read from a file."""
         found, from_files = set[str](), {"load", "load_file", "load_state_dict_from_url"}

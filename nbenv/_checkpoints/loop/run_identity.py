@@ -1,7 +1,8 @@
 """Keeps the identity of one run up to date: from the checkpoint that it goes on from, to each that it saves."""
 
+import re
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from nbenv._checkpoints.folder import run_folders
@@ -72,6 +73,16 @@ class RunIdentity:
             self._identity.edited_at.append(way_back.saved.step or 0)
         level.feed.go_on_from(saved.done, None if all_edits else saved.items)
         return edits
+
+    def may_say_what_is_done(self, counts: Mapping[str, int], ignored: Collection[str]) -> dict[str, int]:
+        """Leaves out the numbers that are typed, and those that the result does not depend on, such as the epochs'."""
+        traits = self._identity.traits
+        read = set(re.findall(r"\w+", " ".join([*traits, *(each.live.label for each in traits.values())])))
+        return {
+            name: count
+            for name, count in counts.items()
+            if name not in self._sighting.typed and (name.rpartition(".")[2] in read or name.startswith(tuple(ignored)))
+        }
 
     def follow(self, variables: Variables) -> None:
         self._saved = SavedTraits(self._identity.traits.values(), self._sighting.optimized, variables)

@@ -28,6 +28,7 @@ class Sighting:
     optimized: set[int]  # the ids of the weights that an optimizer has
     subsets: list[Any]  # that an unseeded `random_split` has drawn
     stuck: list[str]  # the variables that are as an earlier time has left them, since that cannot be undone
+    typed: set[str]  # the variables whose numbers stand in the code
 
 
 def sight(
@@ -66,7 +67,8 @@ def sight(
     if undone:
         _as_they_began(traits, undone, stuck, same, registry)
     names = list(dict.fromkeys(each.variable for each in stuck))
-    return Sighting(Identity(traits, this_machine()), objects, survey.objects.optimized, drawn, names)
+    identity = Identity(traits, this_machine())
+    return Sighting(identity, objects, survey.objects.optimized, drawn, names, above.typed_numbers())
 
 
 def _note_where_weights_are_from(traits: Iterable[Trait], above: Above, seeds: Seeds) -> None:

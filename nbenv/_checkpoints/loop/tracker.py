@@ -63,6 +63,7 @@ class Tracker:
         named = Scope(NAMED, dict(state.objects))
         variables.find(level.statements, [named, Scope(f"{ITEMS} 0", level.feed.variables)], level.options.ignore)
         variables.save_always(variables.reach.scopes[NAMED], has_weights=not state.trainable_only)
+        self._files.appended.counts = self.identity.may_say_what_is_done(variables.counts(), level.options.ignore)
         self.identity.follow(variables)
         variables.start_watching()
         self._first_generators, self._machine = global_rng.capture(), Machine.of(variables)
@@ -73,7 +74,6 @@ class Tracker:
         if way_back and not self.identity.edits:
             self._files.read.sums = dict(way_back.loaded.run.get("identity", {}).get("files", {}))
         self._files.names.is_under_way = way_back is not None and way_back.ending is None
-        self._files.appended.counts = variables.counts()
         self._files.written.begin(variables.texts())
         self._files.appended.flush(self._held_files())
         if isinstance(way_back, FromRecord) and self.identity.edits:

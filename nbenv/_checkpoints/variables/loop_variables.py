@@ -230,15 +230,21 @@ class Variables:
 
     def counts(self) -> dict[str, int]:
         """Returns the whole numbers and the lengths of the variables, and of the attributes of the user's objects."""
-        owners = [node for node in self.reach.nodes.values() if not node.parent or is_users_class(node.type)]
+        nodes = [node for node in self.reach.nodes.values() if not node.parent or is_users_class(node.type)]
+        owners: list[tuple[str, Mapping[str, Any]]]
+        owners = [(node.name, node.attributes) for node in nodes[:_MOST_TEXTS] if node.step[1] != SWITCHES]
+        owners += [  # these have no node
+            (name, namespace_of(attributes[name]))
+            for _, attributes in owners
+            for name in self.ignored
+            if name in attributes and is_users_class(type(attributes[name]))
+        ]
         found = {}
-        for owner in owners[:_MOST_TEXTS]:
-            if owner.step[1] == SWITCHES:
-                continue
-            for name, value in owner.attributes.items():
+        for owner, attributes in owners:
+            for name, value in attributes.items():
                 is_array = kinds.kind_of(value) is Kind.ARRAY and bool(getattr(value, "shape", None))
                 if type(value) in (int, list, set, frozenset, dict) or is_array:
-                    found[f"{owner.name}.{name}".lstrip(".")] = value if type(value) is int else len(value)
+                    found[f"{owner}.{name}".lstrip(".")] = value if type(value) is int else len(value)
         return found
 
     def present_texts(self, stack: Stack) -> list[str]:

@@ -148,22 +148,58 @@ logging.info("after"); result = 0"""
 
 
 @pytest.mark.parametrize("every", [0, "1h"], ids=["after a save", "before the first save"])
+@pytest.mark.parametrize("options", ["", ", ignore='done'", ", if_edited='continue'"])
 @pytest.mark.parametrize(
     ("done", "is_done"),
-    [("set(lines)", "str(n) in done"), ("len(lines)", "n < done"), ("Done(lines)", "str(n) in done.ids")],
+    [
+        ("set(lines)", "str(n) in done"),
+        ("len(lines)", "n < done"),
+        ("0\nfor line in lines: done += 1", "n < done"),
+        ("len(lines)\ndef is_done(n): return n < done", "is_done(n)"),
+        ("Done(lines)", "str(n) in done.ids"),
+    ],
 )
-def test_a_loop_that_skips_what_its_file_has_loses_no_line(programs, done, is_done, every):
+def test_a_loop_that_skips_what_its_file_has_loses_no_line(programs, done, is_done, options, every):
     code = f"""{START}
 lines = load("out.txt").split() if os.path.exists("out.txt") else []
 class Done:
     def __init__(self, ids): self.ids = set(ids)
 done = {done}
-for n in env.loop(range(6)):
+for n in env.loop(range(6){options}):
     if {is_done}: continue
     with open("out.txt", "a") as out: print(n, file=out)
     print("tick")
 result = load("out.txt").split()"""
     programs.require_exact(code, [3], [2, 2], every=every)
+
+
+@pytest.mark.parametrize("every", [0, "1h"], ids=["after a save", "before the first save"])
+@pytest.mark.parametrize(
+    ("setting", "options", "line"),
+    [
+        ("epochs = {}", "", "print(n, 'of', epochs)"),
+        ("epochs = int('{}')", "", "print(n, 'of', epochs)"),
+        (
+            "class Config: pass\ncfg = Config(); epochs = cfg.epochs = {}; cfg.lr = 1",
+            "",
+            "print(cfg.epochs); x = cfg.lr",
+        ),
+        ("epochs = 9; last = {}", ", ignore='last'", "if n == last: break"),
+    ],
+    ids=["typed", "only shown", "in a config", "ignored"],
+)
+def test_a_setting_that_is_raised_after_a_kill_repeats_no_line(programs, setting, options, line, every):
+    code = f"""{START}
+{setting}
+for n in env.loop(range(epochs){options}):
+    with open("out.txt", "a") as out: print(n, file=out)
+    print("tick")
+    {line}
+result = load("out.txt").split()"""
+    programs.run(code.format(5), folder := programs.new_folder(), kill=3, every=every)
+    assert (
+        programs.run(code.format(7), folder, every=every).result == programs.run(code.format(7), is_plain=True).result
+    )
 
 
 def test_another_programs_file_in_the_loops_folder_is_not_written_over(programs):

@@ -33,6 +33,7 @@ class Meter:
 
 def training(env, until, lr):
     seed()
+    until = float(until)  # a whole number that has grown might count the log's lines, which would then be kept
     model, meter, best, best_weights, losses = network(), Meter(), float("inf"), None, []
     optimizer = torch.optim.SGD(model.parameters(), lr, momentum=0.9)
     loader = torch.utils.data.DataLoader(torch.randn(12, 2), batch_size=4, shuffle=True)
