@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nbenv._base.errors import NbenvError
+from nbenv._base.modules import namespace_of
 from nbenv._checkpoints import edited_settings
 from nbenv._checkpoints.folder import manifest as stored
 from nbenv._checkpoints.folder import run_folders
@@ -23,6 +24,9 @@ from nbenv._checkpoints.trainers.trainer_arguments import TrainersSettings
 from nbenv._checkpoints.trainers.trainer_identity import TrainersIdentity
 from nbenv._checkpoints.trainers.trainer_stops import TrainersStops
 
+# What the first batch and the first save note in a model's config. To a later loop, their lack would be an edit.
+_SET_BY_TRAINING = ("problem_type", "architectures")
+
 
 class TrainerRun:
     """Is made with the Trainer. It `is_late` if the callback was added later, and Trainer has made its optimizer."""
@@ -31,6 +35,7 @@ class TrainerRun:
         self._starter, self._registry, self._if_edited, self._args = starter, registry, options.if_edited, trainer.args
         self._view = registry.trainers.setdefault(starter.base, TrainersView())
         self._model = edits.recognise("model", trainer.model, registry.known_objects, registry.container_ids)
+        self._config: Any = namespace_of(getattr(trainer.model, "config", None))
         optimizer, scheduler = (None, None) if is_late else (trainer.optimizer, trainer.lr_scheduler)
         self._settings = TrainersSettings(trainer.args, optimizer, scheduler, registry)
         self._identity = TrainersIdentity(trainer, Texts(starter.paths), options.ignore, registry, self._view, is_late)
@@ -63,6 +68,7 @@ class TrainerRun:
         """`batches` has each rank's position in its data."""
         record: dict[str, Any] = {"works_on": self._identity.as_data(), "stops": self._stops.as_data(has_stopped)}
         record |= {"batches": dict(enumerate(batches)), "diverged": diverged}
+        record["config"] = {name: self._config[name] for name in _SET_BY_TRAINING if self._config.get(name)}
         with suppress(OSError):  # Trainer may have saved elsewhere
             (checkpoint / run_folders.RUN_FILE).write_text(json.dumps(self._settings.as_data() | record))
 
@@ -91,5 +97,9 @@ class TrainerRun:
         if found:
             self._settings.put_in_force(found, step, optimizer, scheduler)
             say(f"It goes on with the edit: {edits.sentence(found)}.")
+        elif self._config:
+            self._config.update(
+                {name: each for name, each in record.get("config", {}).items() if name in _SET_BY_TRAINING}
+            )
         self.batches = record.get("batches", {}).get(str(own_rank()), {})
         return self._stops.put_back(record.get("stops", {})) and not found

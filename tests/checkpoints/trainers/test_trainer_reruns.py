@@ -155,6 +155,18 @@ def test_the_trainers_cell_goes_on_with_the_model_that_it_has_trained(programs, 
     assert programs.run(longer, folder)[:3] == (outcome.result, "", 0)
 
 
+@pytest.mark.parametrize("program", [PROGRAM, PROGRAM.replace(LORA, "")], ids=["adapter", "whole model"])
+def test_a_loop_after_a_trainer_that_has_ended_resumes(programs, program):
+    testing = """
+model.eval()
+result = []
+for row in env.loop(data.to_list()):
+    print("tick")
+    result.append(model(torch.tensor([row["input_ids"]])).logits.tolist())
+"""
+    programs.require_exact(program + testing, [12])
+
+
 STOPPING = """
 options.update(num_train_epochs=9, metric_for_best_model="score", load_best_model_at_end=True, {})
 callbacks.append(hf.EarlyStoppingCallback(2))
