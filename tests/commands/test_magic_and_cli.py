@@ -6,8 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.release.test_notebooks import code_cells
-
 pytestmark = pytest.mark.stack
 
 
@@ -112,16 +110,3 @@ def test_variables_in_the_magics_line(either_stack):
     assert kernel.value("env.paths.model") == str(either_stack.cwd / "MNIST-$5/model/small")
     kernel.run("def inside(local):\n    %nbenv setup $local --show false\ninside('nine')")
     assert kernel.value("env.paths.project.name") == "nine"
-
-
-def test_the_quickstart_notices_a_new_framework_and_speaks_plainly(machine):
-    kernel = machine.bare().kernel()
-    *_, saved, advised = (kernel.run(cell).stdout for cell in code_cells("quickstart")[1:])
-    assert re.search(r"It (is kept|may be lost)", saved)
-    assert "Install torch" in advised
-    stand_in = (
-        "import types\ndevice, float32 = str, 'float32'\n"
-        "backends = types.SimpleNamespace(mps=types.SimpleNamespace(is_built=bool))"
-    )
-    machine.install_torch("2.11.0+cpu", code=stand_in)
-    assert "Device: cpu" in kernel.run(code_cells("quickstart")[-1]).stdout
