@@ -3,6 +3,7 @@
 loop, readers                               the generator, and who may read it
 starter, turns, sighting, chooser           find the outermost loop's run, which run_identity keeps up to date
 run, level, feeds, data_loaders             bring each loop to its position
+loader_workers                              follow the random generators of a DataLoader's workers
 tracker, way_back, release_0_3              put the variables back
 save_timer, signals, loop_saver             say when to save, and write in the background
 loop_files, and the other *_files           follow the files that the loop reads and writes

@@ -5,14 +5,9 @@ back its worker's random generators, from which that worker goes on after a resu
 """
 
 import gc
-import json
-import os
-import signal
 import sys
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from functools import partial
 from itertools import chain, count, islice
 from types import FrameType
 from typing import Any
@@ -21,16 +16,14 @@ from nbenv._base.errors import NbenvError
 from nbenv._base.modules import is_a
 from nbenv._checkpoints.identity.contents import Contents
 from nbenv._checkpoints.identity.seeds import LARGEST_TYPED
+from nbenv._checkpoints.loop import loader_workers
 from nbenv._checkpoints.loop.feeds import Feed, NoPosition, base_of, drawing_frame
 from nbenv._checkpoints.loop.finished_items import FinishedItems, quick_checksum
+from nbenv._checkpoints.loop.loader_workers import Ticket
 from nbenv._checkpoints.loop.seeded_order import samplers_of, seeded_order
 from nbenv._checkpoints.state import global_rng
 from nbenv._checkpoints.variables import kept_workers
 from nbenv._checkpoints.variables.kept_workers import Lane
-
-_OPTIONS = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "persistent_workers", "prefetch_factor")
-# Persistent workers outlast a loop, so the user's loader holds ours, and their generators, which are saved with it.
-_OWN_LOADER, _GENERATORS = "_nbenv_loader", "_nbenv_generators"
 
 
 def loader_feed(iterable: Any, *, is_outermost: bool) -> Feed | None:
@@ -53,11 +46,14 @@ def _feed_of_iterator(iterator: Any, *, is_outermost: bool) -> Feed | None:
             "Put it outside, as in `for number, batch in enumerate(env.loop(loader)):`."
         )
     # Its workers have drawn the order already. Without a seed, no resume could draw it again, and any other will do.
-    is_unseeded = sys.modules["torch"].initial_seed() >= LARGEST_TYPED
-    loader = _loader_behind(iterator) if iterator._num_workers and is_outermost and is_unseeded else None
+    loader = _loader_behind(iterator) if iterator._num_workers and is_outermost and not _is_seeded() else None
     if loader is not None and loader.generator is None:
         return Batches(loader)
     return StartedBatches(iterator)
+
+
+def _is_seeded() -> bool:
+    return bool(sys.modules["torch"].initial_seed() < LARGEST_TYPED)
 
 
 def _loader_behind(iterator: Any) -> Any:
@@ -104,6 +100,7 @@ class Batches(Feed):
         self._first: int | None = None  # a checksum of the first batch's indices
         self._ahead: deque[tuple[int, Any]] = deque(maxlen=(self._base.prefetch_factor or 0) * self._lanes + 2)
         self._is_drawn_out = False
+        self._begun_with: int | None = None  # the seed of workers that had begun the epoch before the loop did
         self._generators: dict[int, Any] = {}  # as the loading of a batch begins, by its number
         self._drawing: Iterator[Any] | None = None  # the sampler's iterator
 
@@ -133,6 +130,7 @@ class Batches(Feed):
         return {
             "first": self._first,
             "seeds": self._seeds,
+            "begun with": self._begun_with,
             "accelerate's seeds": [each.initial_seed for each in self._seeded_samplers],
             "ahead": [indices for number, indices in self._ahead if number >= done],
             "is_drawn_out": self._is_drawn_out,
@@ -145,13 +143,8 @@ class Batches(Feed):
         self._seeds = position and position["seeds"]
         for sampler, seed in zip(self._seeded_samplers, (position or {}).get("accelerate's seeds", ()), strict=False):
             sampler.initial_seed = seed
-        if _GENERATORS not in vars(self._base) and kept_workers.iterator_of(self._base) is not None:
-            # A look at a batch has started the loader's own workers, and ours go on from those.
-            vars(self._base)[_GENERATORS] = [json.loads(each)[0] for each in kept_workers.capture(self._base)]
         if position and len(position["generators"]) == self._lanes:
             self._generators = dict(enumerate(position["generators"], done))
-        elif kept := vars(self._base).get(_GENERATORS):
-            self._generators = {done + lane: kept[(done + lane) % len(kept)] for lane in range(self._lanes)}
         if self.iterable is self._base:
             return self._load(done, position)
         # accelerate's wrapper still moves the batches and marks the last, but takes them from us. It reads one ahead,
@@ -160,6 +153,11 @@ class Batches(Feed):
         if done:
             next(batches)
         return batches
+
+    def leave(self) -> None:
+        # Persistent workers go on from the batches that they have loaded ahead, so a save must ask them now.
+        if (iterator := kept_workers.iterator_of(self._base)) is not None:
+            vars(iterator).pop(kept_workers.IS_READ, None)
 
     def _order(self) -> Iterator[Any]:
         return seeded_order(self._base, self._seeds) if self._seeds else iter(self._base._index_sampler)
@@ -177,12 +175,28 @@ class Batches(Feed):
 
     def _load(self, done: int, position: Any) -> Iterator[Any]:
         base = self._base
+        if base.num_workers and (position.get("begun with") is not None if position else self._has_begun()):
+            return self._load_as_begun(done, position)
         if base.num_workers:
             return self._load_in_workers(done, position)
         batches = iter(base)
         indices = self._order() if self._seeds else batches._sampler_iter
         batches._sampler_iter = self._indices(indices, done, position)
         return batches if self.iterable is base else self._noting_generators(batches, done)
+
+    def _has_begun(self) -> bool:
+        """Whether torchdata has fixed the epoch's order already, as it does when it is given or asked for a state."""
+        own = vars(self._base)
+        return bool(own.get("next_iter_state") or (own.get("_initial_iter_for_state_dict") and _is_seeded()))
+
+    def _load_as_begun(self, done: int, position: Any) -> Iterator[Any]:
+        """Reads the loader's own workers, which have to load the batches that a resume leaves out."""
+        iterator = iter(self._base)
+        self._begun_with = iterator._base_seed
+        if position and position["begun with"] != self._begun_with:
+            raise NoPosition("the loader has begun its epoch with another seed this time")
+        deque(islice(iterator, done), maxlen=0)
+        return loader_workers.as_being_read(iterator)
 
     def _noting_generators(self, batches: Iterator[Any], done: int) -> Iterator[Any]:
         """Loads for a wrapper that reads one ahead, so that a resume can load that batch as it was loaded."""
@@ -222,99 +236,25 @@ class Batches(Feed):
         self._is_drawn_out = True
 
     def _load_in_workers(self, done: int, position: Any) -> Iterator[Any]:
-        base, padding = self._base, done % self._lanes  # with which each worker gets the batches that it would have
-        given = dict(self._generators)
+        # Each worker takes its generators first, and empty tickets then give it the batches that it would have had.
+        lanes = range(self._lanes if done else 0)
+        leading = [Ticket(generators=self._generators.get(done + (lane - done) % self._lanes)) for lane in lanes]
+        leading += [Ticket()] * (done % self._lanes)
 
-        def tickets(indices: Iterator[Any] | None) -> Iterator[tuple[Any, Any] | None]:
-            rest = self._indices(self._order() if indices is None else indices, done, position)
-            yield from [None] * padding
-            for number, each in enumerate(rest, done):
-                yield each, given.get(number)
+        def tickets(order: Iterator[Any]) -> Iterator[Ticket]:
+            rest = self._indices(order, done, position)
+            yield from leading
+            yield from (Ticket(indices, is_empty=False) for indices in rest)
 
-        is_kept = base.persistent_workers and _GENERATORS in vars(base)
-        own = vars(base).get(_OWN_LOADER) if is_kept else None
-        own = own or _OwnLoader(base, draws_a_seed=not is_kept)
-        # The loader's own iterator asks its sampler for one at once. Workers that are kept are asked only once.
-        own.sampler.tickets = lambda: tickets(None if is_kept else self._order())
-        if base.persistent_workers:
-            vars(base).setdefault(_GENERATORS, [None] * self._lanes)
-            vars(base)[_OWN_LOADER] = own
-        batches = iter(own.loader)
-        own.sampler.tickets = partial(iter, ())  # or the user's loader would hold this feed, and the feed the loader
-        return self._unpacking(islice(batches, padding, None), done)
+        # The order is asked for at once, as the loader's own iterator does it.
+        batches = loader_workers.read(self._base, lambda: tickets(self._order()))
+        return self._unpacking(islice(batches, len(leading), None), done)
 
     def _unpacking(self, batches: Iterator[Any], done: int) -> Iterator[Any]:
         for number, (batch, generators) in enumerate(batches, done):
             self._generators[number + self._lanes] = generators.states
             self._generators.pop(number - 2, None)
-            if self._base.persistent_workers:
-                vars(self._base)[_GENERATORS][number % self._lanes] = generators.states
             yield batch
-
-
-class _OwnLoader:
-    """A DataLoader like the user's, whose sampler gives tickets, and whose dataset loads a batch for each."""
-
-    def __init__(self, base: Any, *, draws_a_seed: bool) -> None:
-        torch = sys.modules["torch"]
-        self.sampler = _Sampler()
-        self.loader = torch.utils.data.DataLoader(
-            _BatchLoader(base),
-            batch_size=None,
-            sampler=self.sampler,
-            collate_fn=_as_it_is,
-            worker_init_fn=partial(_start_worker, os.getpid(), base.worker_init_fn),
-            generator=base.generator if draws_a_seed else _spare_generator(),
-            **{name: getattr(base, name) for name in _OPTIONS},
-        )
-
-
-def _spare_generator() -> Any:
-    """Returns one for a loader that must draw from no other. It draws on the device that new tensors are on."""
-    torch = sys.modules["torch"]
-    kind = torch.empty(0).device.type
-    return torch.Generator(kind if global_rng.is_available(torch, kind) else "cpu")
-
-
-class _Sampler:
-    def __init__(self) -> None:
-        self.tickets: Callable[[], Iterator[Any]] = partial(iter, ())
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.tickets()
-
-
-class _Generators:
-    """A lane's random generators, in a class that a DataLoader does not look into."""
-
-    def __init__(self, states: list[Any]) -> None:
-        self.states = states
-
-
-class _BatchLoader:
-    """In a worker, loads one of the user's batches, and reports the generators as that has left them."""
-
-    def __init__(self, loader: Any) -> None:
-        self.dataset, self.collate_fn = loader.dataset, loader.collate_fn
-        self._is_batched = loader.batch_sampler is not None
-        self._lane: Lane | None = None
-
-    def __getitem__(self, ticket: tuple[Any, Any] | None) -> tuple[Any, _Generators] | None:
-        if ticket is None:
-            return None
-        indices, states = ticket
-        # Not sooner, since the user's `worker_init_fn` may make a generator.
-        self._lane = self._lane or Lane(dataset=self.dataset, collate_fn=self.collate_fn)
-        if states:
-            self._lane.put_back(states)
-        return self._load(indices), _Generators(self._lane.capture())
-
-    def _load(self, indices: Any) -> Any:
-        if not self._is_batched:
-            return self.collate_fn(self.dataset[indices])
-        if load_all := getattr(self.dataset, "__getitems__", None):
-            return self.collate_fn(load_all(indices))
-        return self.collate_fn([self.dataset[index] for index in indices])
 
 
 class _Substitute:
@@ -328,32 +268,3 @@ class _Substitute:
 
     def __iter__(self) -> Iterator[Any]:
         return self._load()
-
-
-def _as_it_is(batch: Any) -> Any:
-    return batch
-
-
-def _start_worker(parent: int, users_start: Callable[[int], None] | None, number: int) -> None:
-    """`parent` is the process of the loop. Under forkserver, that is not the one that has forked this worker."""
-    info = sys.modules["torch"].utils.data.get_worker_info()
-    object.__setattr__(info, "dataset", info.dataset.dataset)  # the user's code expects its own there
-    _leave_signals_to(parent)
-    if users_start:
-        users_start(number)
-
-
-def _leave_signals_to(parent: int) -> None:
-    """Keeps a worker alive while its parent finishes the iteration. Stop and SLURM signal every process at once."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if not hasattr(signal, "sigwaitinfo"):
-        return
-    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-
-    def end_when_the_parent_says() -> None:
-        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent:
-            pass
-        os._exit(0)
-
-    threading.Thread(target=end_when_the_parent_says, daemon=True).start()

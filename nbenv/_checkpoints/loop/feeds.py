@@ -67,6 +67,9 @@ class Feed:
     def pass_over(self, done: int, position: Any) -> None:
         """Is called in place of `reopen` if the loop has ended."""
 
+    def leave(self) -> None:
+        """Is called at a `break`, before what the loop leaves behind is saved."""
+
     def checksum(self, done: int) -> int | None:
         """Sums up the items that are done, if that costs little."""
         return None

@@ -318,6 +318,7 @@ class Run:
         while self.levels[-1] is not level:
             self.close(self.levels[-1], "left otherwise")
         if ending == "left":
+            level.feed.leave()
             self._count_iteration(level)
             level.done += 1
         if level is self.levels[0]:

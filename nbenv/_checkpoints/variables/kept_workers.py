@@ -17,7 +17,7 @@ from nbenv._checkpoints.variables.frames import Scope, callers
 from nbenv._checkpoints.variables.kinds import Kind
 from nbenv._checkpoints.variables.reach import Reach
 
-# On a loader's iterator: whether a loop has it open as a stream, which a resume reads again, and the last answers.
+# On a loader's iterator: whether a loop has it open, and so sees to its workers itself, and the last answers.
 IS_READ, _ANSWERS = "_nbenv_is_read", "_nbenv_answers"
 
 
@@ -114,7 +114,8 @@ def _run(function: Callable[[Any], None], argument: Any) -> NoReturn:
 @cache
 def _workers_lane() -> Lane:
     given = next(frame.f_locals for frame in callers(sys._getframe()) if frame.f_code.co_name == "_worker_loop")
-    return Lane(dataset=given["dataset"], collate_fn=given["collate_fn"])
+    collate_fn = getattr(given["dataset"], "users_collate_fn", given["collate_fn"])  # if a loop started the worker
+    return Lane(dataset=sys.modules["torch"].utils.data.get_worker_info().dataset, collate_fn=collate_fn)
 
 
 def _answer(writer: Any) -> None:

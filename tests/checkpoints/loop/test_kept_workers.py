@@ -3,6 +3,7 @@
 import pytest
 
 from tests.checkpoints.conftest import serving
+from tests.rig import needs
 
 pytestmark = pytest.mark.full
 programs = serving("import torch", needed=("torch",))
@@ -54,6 +55,20 @@ for fold in env.loop(range(2)):
         for batch in loader: work(batch)""",
     "looked at, and then wrapped": "\nnext(iter(loader))" + WRAPPED,
 }
+SHARED = {
+    "left early": WRAPPED + "; break\n    for batch in env.loop(loader): work(batch)",
+    "left early, with no loop around it": """
+for epoch in range(3):
+    for number, batch in enumerate(env.loop(loader)):
+        work(batch)
+        if number: break""",
+    "read unwrapped after each epoch": WRAPPED + "\n    work(torch.cat(list(loader)))",
+    "read unwrapped after the loop": WRAPPED + "\nresult.append(torch.cat(list(loader)).tolist())",
+    "read unwrapped between loops": """
+for epoch in range(3):
+    for batch in env.loop(loader): work(batch)
+    result.append(next(iter(loader)).tolist())""",
+}
 
 
 @pytest.mark.parametrize("name", LOADERS)
@@ -64,6 +79,36 @@ def test_an_unwrapped_loader(programs, name):
 @pytest.mark.parametrize("name", PLACES)
 def test_a_loader_in_another_place(programs, name):
     programs.require_exact(f"{START}loader = {LOADERS['augmented']}{PLACES[name]}", [5, 5], most_redone=4)
+
+
+@pytest.mark.parametrize("name", SHARED)
+def test_a_wrapped_loader_has_one_set_of_workers(programs, name):
+    long = "Augmented.__len__ = lambda self: 14\n" if "left early" in name else ""  # which is not all loaded ahead
+    code = f"{START}{long}loader = {LOADERS['augmented']}{SHARED[name]}"
+    programs.require_exact(code, [], [2, 2, 2, 2], [5, 2], most_redone=None)
+
+
+def test_torchdatas_loader_has_one_set_too(programs):
+    needs.module("torchdata")
+    start = (
+        START + "from torchdata.stateful_dataloader import StatefulDataLoader\ndata.DataLoader = StatefulDataLoader\n"
+    )
+    code = f"{start}loader = {LOADERS['augmented']}{SHARED['read unwrapped after each epoch']}"
+    programs.require_exact(code, [], [2, 5], most_redone=None)
+
+
+@pytest.mark.parametrize("name", ["left early", "read unwrapped after each epoch"])
+def test_accelerates_loader_has_one_set_too(programs, name):
+    needs.module("accelerate")
+    code = f"""{START}Augmented.__len__ = lambda self: 14
+from accelerate import Accelerator
+loader = Accelerator(cpu=True).prepare({LOADERS["augmented"]}){SHARED[name]}"""
+    programs.require_exact(code, [], [2, 7], most_redone=None)
+
+
+def test_a_loader_that_is_started_again_while_a_loop_reads_it(programs):
+    code = f"{START}loader = {LOADERS['augmented']}{WRAPPED}; next(iter(loader))"
+    assert "Give the other use a DataLoader of its own" in programs.run(code).error
 
 
 @pytest.mark.parametrize(

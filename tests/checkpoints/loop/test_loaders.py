@@ -300,6 +300,38 @@ def test_accelerates_loader(runner, torch, options):
     assert len({tuple(batch[:12] for batch, _ in seen[start : start + 4]) for start in (0, 4, 8)}) == 3
 
 
+@pytest.mark.parametrize("kind", ["workers", "persistent"])
+def test_a_stateful_loader_whose_workers_accelerate_has_started(runner, torch, kind):
+    accelerator = accelerator_with(use_stateful_dataloader=True)
+    require_exact(runner, lambda: accelerator.prepare(loaders(torch)[kind]()))
+
+
+def test_a_stateful_loader_that_was_given_a_state(runner, torch):
+    needs.module("torchdata")
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def make():
+        earlier, loader = (StatefulDataLoader(Augmented(), 3, shuffle=True, num_workers=1) for _ in range(2))
+        next(iter(earlier))
+        loader.load_state_dict(earlier.state_dict())
+        return loader
+
+    assert len(require_exact(runner, make)) == 11
+
+
+def test_an_unseeded_stateful_loader_gives_each_sample_once(env, torch):
+    def run(fuse):
+        accelerator = accelerator_with(use_stateful_dataloader=True)
+        torch.seed()
+        loader, seen = accelerator.prepare(torch.utils.data.DataLoader(range(12), 3, shuffle=True, num_workers=1)), []
+        for batch in env.loop(loader, every=0):
+            fuse()
+            seen += batch.tolist()
+        return seen
+
+    assert sorted(after_kills(run, 2)) == list(range(12))
+
+
 def test_accelerates_order_goes_on_in_a_runtime_with_another_seed(env, torch):
     def run(fuse):
         accelerator = accelerator_with(use_seedable_sampler=True)
