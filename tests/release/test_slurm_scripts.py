@@ -22,11 +22,13 @@ task = subprocess.Popen(sys.argv[1:], start_new_session=True)
 sys.exit(task.wait())
 """
 SECOND_EPOCH_WAITS = """\
+    print("doing", epoch)
     if epoch == 1:
         Path("pid.new").write_text(str(os.getpid()))
         os.rename("pid.new", "pid")
         while not os.path.exists("go"):
             time.sleep(0.02)
+print(losses)
 """
 
 
@@ -94,9 +96,11 @@ def submit(machine):
         job.shell.wait()
 
 
-def saved_losses(machine):
-    [train] = examples("slurm.md")
-    return machine.run(train.partition("for epoch")[0] + "checkpoints.restore()\ntell(losses)")
+def require_two_epochs_saved(machine):
+    """Runs the script again, which has only the last epoch left to do."""
+    again = machine.process("train.py")
+    assert re.findall(r"^doing (\d)", again.stdout, re.MULTILINE) == ["2"], again.stderr
+    assert str([1.0, 1 / 2, 1 / 3]) in again.stdout
 
 
 @pytest.mark.parametrize("reaches", ["the script", "every process"])
@@ -105,7 +109,7 @@ def test_a_cancelled_job_saves(machine, submit, reaches):
     send = os.kill if reaches == "the script" else os.killpg
     send(job.shell.pid, signal.SIGTERM)
     job.finish()
-    assert saved_losses(machine) == [1, 1 / 2]
+    require_two_epochs_saved(machine)
 
 
 def test_a_cancelled_job_saves_under_srun(machine, submit):
@@ -113,7 +117,7 @@ def test_a_cancelled_job_saves_under_srun(machine, submit):
     os.kill(job.python, signal.SIGTERM)
     os.kill(job.shell.pid, signal.SIGTERM)
     job.finish()
-    assert saved_losses(machine) == [1, 1 / 2]
+    require_two_epochs_saved(machine)
 
 
 @pytest.mark.parametrize("number", [0, 1], ids=["alone", "with srun"])
@@ -124,4 +128,4 @@ def test_the_warning_for_an_older_slurm_saves(machine, submit, number):
     assert bool(to_the_script) != is_a_task
     os.kill(job.python, signal.Signals[f"SIG{name}"])
     job.finish()
-    assert saved_losses(machine) == [1, 1 / 2]
+    require_two_epochs_saved(machine)

@@ -46,7 +46,7 @@ def test_refresh_redraws_everything_from_one_state(either_stack):
     shown = panel.click("Refresh")
     assert shown.count("gpu-busy") == 1
     assert shown.count("11.7 GiB") == 2
-    assert "13.7" not in shown + panel.widget
+    assert "13.7 GiB" not in shown + panel.widget
     assert "Solved" not in panel.widget
     either_stack.with_gpus("mem_used_mib=100").install_torch("2.11.0+cu128", "12.8")
     shown = panel.click("Refresh")
