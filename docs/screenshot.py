@@ -22,7 +22,7 @@ IMAGES = Path(__file__).with_name("images")
 HOME = Path("/home/student")
 CGROUP = Path("/sys/fs/cgroup")  # an empty folder in the sandbox, so these limits are only pretend
 FIRST_CELL = 'import nbenv\nenv = nbenv.setup("mnist")'
-PRETEND = "import time, types\npd = types.SimpleNamespace(read_csv=lambda name: time.sleep(99))"
+PRETEND = "import time\ndef read_table(name):\n    time.sleep(99)"
 
 
 def use_ram(gib: float, kills: int = 0) -> None:
@@ -47,8 +47,8 @@ def take() -> None:
         machine.with_gpus("mem_used_mib=400;util=0").install_torch("2.11.0+cu128", "12.8")
         machine.install("jax-cuda12-plugin", "0.10.2").install("mlx-cuda-12", "0.32.5")
         use_ram(1.2)
-        dying = 'df = pd.read_csv("events.csv")'
-        long_run = SIX_HOURS.replace("<b>plot</b>", "plot")
+        dying = 'df = read_table("events.csv")'
+        long_run = SIX_HOURS.replace("<b>plot</b>(x, y) & '$a$'", "plot(x, y)")
         cells = (FIRST_CELL, "env.runs()[-2]", PRETEND, dying, long_run, "nbenv.dashboard(interval=0.1)")
         browser.write_notebook(HOME / "mnist.ipynb", *cells)
         with browser.jupyterlab(machine, width=1060, height=3000, scale=1.5) as lab:
